@@ -1,0 +1,66 @@
+"""Small helpers for ids, JSON and error messages, shared by every layer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(8).hex()}"
+
+
+def did_you_mean(name: object, choices: Iterable[str]) -> str:
+    """A sentence that names the valid choice nearest to `name`, or all of them if none is near."""
+    import difflib
+
+    valid = sorted(choices)
+    folded = {choice.lower(): choice for choice in valid}
+    if near := difflib.get_close_matches(str(name).lower()[:200], folded, n=1):
+        return f"Did you mean {folded[near[0]]!r}?"
+    if not valid:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(valid[:40])}{', ...' if len(valid) > 40 else ''}."
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value)
+
+
+def _well_formed(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode("utf-8", "replace").decode()
+    if isinstance(value, dict):
+        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+    return [_well_formed(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def to_json(value: Any) -> bytes:
+    """Encode anything that a tool may return. An object with no JSON form becomes its `str`."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # lone surrogates, which undecodable file names and output carry
+        return _encode(_well_formed(msgspec.to_builtins(value, enc_hook=_plain)))
+
+
+def to_plain(value: Any) -> Any:
+    """A private copy of `value` made of JSON types alone."""
+    return msgspec.json.decode(to_json(value))

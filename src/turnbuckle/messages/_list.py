@@ -1,0 +1,157 @@
+"""The transcript: an immutable view of a shared, append-only log.
+
+Appending to the longest view of a log extends the log in place, so a step never copies history.
+Appending to any other view forks it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Self, TypeVar, overload
+
+import msgspec
+from msgspec.structs import replace
+
+from turnbuckle._text import to_json, to_plain
+from turnbuckle.exceptions import UserError
+from turnbuckle.messages._parts import ModelMessage, ModelRequest, ModelResponse, ToolCallPart
+
+T = TypeVar("T")
+
+
+class _Log:
+    __slots__ = ("call_ids", "derived", "indexed", "messages")
+
+    def __init__(self, messages: list[ModelMessage]) -> None:
+        self.messages = messages
+        self.derived: dict[object, list[Any]] = {}
+        self.call_ids: set[str] = set()
+        self.indexed = 0
+
+
+class MessageList(Sequence[ModelMessage]):
+    """Messages that hash and compare by content, ignoring timestamps and run ids."""
+
+    __slots__ = ("_length", "_log")
+
+    def __init__(self, messages: Iterable[ModelMessage] = ()) -> None:
+        if isinstance(messages, MessageList):
+            self._log: _Log = messages._log
+            self._length: int = messages._length
+            return
+        items = list(messages)
+        for item in items:
+            if not isinstance(item, ModelRequest | ModelResponse):
+                raise UserError(
+                    f"A message history holds ModelRequest and ModelResponse, not {type(item).__name__}. "
+                    "Load saved messages with ModelMessagesTypeAdapter.validate_json()."
+                )
+        self._log, self._length = _Log(items), len(items)
+
+    def appended(self, message: ModelMessage) -> MessageList:
+        log, length = self._log, self._length
+        if length and len(log.messages) == length:
+            log.messages.append(message)
+        # Checked after the append, since another thread may have got in first.
+        if not length or log.messages[length] is not message:
+            log = _Log([*log.messages[:length], message])
+        longer = object.__new__(MessageList)
+        longer._log, longer._length = log, length + 1
+        return longer
+
+    def derive(self, function: Callable[[ModelMessage], T]) -> list[T]:
+        """`function` of each message, computed once per message however many lists hold it.
+
+        The function is the cache key, so it must be pure, long-lived and hashable.
+        """
+        log, length = self._log, self._length
+        values = log.derived.setdefault(function, [])
+        for index in range(len(values), length):
+            memo: dict[Any, Any] = log.messages[index].__dict__
+            if function not in memo:
+                memo[function] = function(log.messages[index])
+            values[index : index + 1] = (memo[function],)
+        return values[:length]
+
+    def has_call_id(self, tool_call_id: str) -> bool:
+        """Whether a call with this id is in the log, which may reach past this view."""
+        log = self._log
+        for message in log.messages[log.indexed :]:
+            log.call_ids.update(part.tool_call_id for part in message.parts if type(part) is ToolCallPart)
+        log.indexed = max(log.indexed, self._length)
+        return tool_call_id in log.call_ids
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[ModelMessage]:
+        return islice(self._log.messages, self._length)
+
+    @overload
+    def __getitem__(self, index: int) -> ModelMessage: ...
+    @overload
+    def __getitem__(self, index: slice) -> MessageList: ...
+    def __getitem__(self, index: int | slice) -> ModelMessage | MessageList:
+        messages = self._log.messages
+        if isinstance(index, slice):
+            return MessageList(messages[position] for position in range(self._length)[index])
+        return messages[range(self._length)[index]]
+
+    def __add__(self, other: Iterable[ModelMessage]) -> MessageList:
+        result = self
+        for message in MessageList(other):
+            result = result.appended(message)
+        return result
+
+    def __radd__(self, other: Iterable[ModelMessage]) -> MessageList:
+        return MessageList([*other, *self])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MessageList | list | tuple):
+            return NotImplemented
+        if len(other) != self._length or not all(isinstance(m, ModelRequest | ModelResponse) for m in other):
+            return False
+        return self.derive(_content) == MessageList(other).derive(_content)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.derive(_content)))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[list[ModelMessage]]]:
+        return type(self), (list(self),)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+def _content(message: ModelMessage) -> bytes:
+    parts = [
+        replace(part, args=part.args_as_dict() or part.args or None) if type(part) is ToolCallPart else part
+        for part in message.parts
+    ]
+    return msgspec.json.encode([message.kind, to_plain(parts)], order="sorted")
+
+
+class ModelMessagesTypeAdapter:
+    """Saves and loads messages as JSON."""
+
+    @staticmethod
+    def dump_json(messages: Iterable[ModelMessage], *, indent: int | None = None) -> bytes:
+        data = to_json(list(messages))
+        return msgspec.json.format(data, indent=indent) if indent else data
+
+    @staticmethod
+    def dump_python(messages: Iterable[ModelMessage], *, mode: str = "json") -> list[dict[str, Any]]:
+        plain: list[dict[str, Any]] = to_plain(list(messages))
+        return plain
+
+    @staticmethod
+    def validate_json(data: str | bytes) -> MessageList:
+        try:
+            return MessageList(msgspec.json.decode(data, type=list[ModelMessage]))
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise UserError(f"This is not a saved message history: {error}") from None
+
+    @classmethod
+    def validate_python(cls, data: Any) -> MessageList:
+        return cls.validate_json(to_json(data))

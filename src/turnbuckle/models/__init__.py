@@ -1,0 +1,75 @@
+"""The seam between the host and whatever answers a request."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from turnbuckle._record import Record
+from turnbuckle.messages import Emit, MessageList, ModelMessage, ModelResponse, PartEndEvent, PartStartEvent
+from turnbuckle.native_tools import AbstractNativeTool
+from turnbuckle.settings import ModelSettings
+from turnbuckle.turn.definitions import ModelRequestParameters
+
+__all__ = ["Model", "ModelRequestContext", "ModelRequestParameters"]
+
+
+class Model(ABC):
+    """Answers requests. One instance serves many turns at once, on any event loop."""
+
+    model_name: str
+    provider: str
+    """The provider's id, as genai-prices spells it where it knows the provider."""
+    runner_id: str = "provider_local_openai_compatible"
+    """The runner matrix that governs what the provider itself may do."""
+
+    @abstractmethod
+    async def request(
+        self,
+        messages: MessageList,
+        settings: ModelSettings,
+        parameters: ModelRequestParameters,
+        emit: Emit | None = None,
+    ) -> ModelResponse:
+        """Return the whole response. With `emit`, stream it and report each part as it comes.
+
+        Call ids may be empty or repeated; the host makes them unique.
+        """
+
+    def supports_native_tool(self, tool: AbstractNativeTool) -> bool:
+        return False
+
+    @property
+    def context_window(self) -> int | None:
+        """The most tokens that a request may hold, where that is known."""
+        return None
+
+
+class ModelRequestContext(msgspec.Struct, kw_only=True):
+    """One request on its way through the hooks. Assign its fields, or return a `replace`d copy."""
+
+    __dataclass_fields__ = vars(Record)["__dataclass_fields__"]
+
+    model: Model
+    messages: Sequence[ModelMessage]
+    """Hashable and immutable when a hook receives it. Changes apply to this request alone."""
+    model_settings: ModelSettings
+    model_request_parameters: ModelRequestParameters
+    streaming: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        msgspec.Struct.__setattr__(self, name, MessageList(value) if name == "messages" else value)
+
+    def __post_init__(self) -> None:
+        if type(self.messages) is not MessageList:
+            self.messages = MessageList(self.messages)
+
+
+def emit_whole(response: ModelResponse, emit: Emit) -> None:
+    """Report a response that did not arrive in pieces."""
+    for index, part in enumerate(response.parts):
+        emit(PartStartEvent(index, part))
+        emit(PartEndEvent(index, part))

@@ -1,0 +1,54 @@
+"""Settings for a model request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from turnbuckle._text import did_you_mean
+from turnbuckle.exceptions import UserError
+
+__all__ = ["ModelSettings", "ThinkingEffort"]
+
+ThinkingEffort = bool | Literal["minimal", "low", "medium", "high", "xhigh"]
+
+
+class ModelSettings(TypedDict, total=False):
+    """Settings that mean the same on every provider. One that a provider cannot take is reported."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[str, int]
+    stop_sequences: Sequence[str]
+    parallel_tool_calls: bool
+    tool_choice: Literal["auto", "none", "required"]
+    thinking: ThinkingEffort
+    cache: bool
+    """Mark the prompt for caching where the provider needs to be told. On by default."""
+    service_tier: str
+    timeout: float
+    """Seconds for one request, retries included."""
+    max_retries: int
+    extra_headers: Mapping[str, str]
+    extra_body: Mapping[str, Any]
+    """Merged into the request as it is, for whatever only one provider takes."""
+
+
+def merge_settings(*layers: Mapping[str, Any] | None) -> ModelSettings:
+    """Later layers win; `extra_body` and `extra_headers` merge key by key. Unknown names are refused."""
+    merged: Any = {}
+    for layer in layers:
+        for name, value in (layer or {}).items():
+            if name not in ModelSettings.__optional_keys__:
+                raise UserError(
+                    f"Unknown model setting {name!r}. {did_you_mean(name, ModelSettings.__optional_keys__)} "
+                    "A provider's own settings go in 'extra_body'."
+                )
+            merged[name] = {**merged.get(name, {}), **value} if name.startswith("extra_") else value
+    settings: ModelSettings = merged
+    return settings

@@ -1,0 +1,88 @@
+"""What tools, hooks and instructions are told about the turn that they run in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Protocol
+
+import msgspec
+from typing_extensions import TypeVar
+
+from turnbuckle._record import Record
+from turnbuckle.messages import MessageList, ToolResultPart, UserContent
+from turnbuckle.usage import RunUsage
+
+if TYPE_CHECKING:
+    from turnbuckle.turn.definitions import ToolDefinition
+    from turnbuckle.turn.journal import Store
+
+AgentDepsT = TypeVar("AgentDepsT", default=Any)
+
+
+class TurnServices(Protocol):
+    """What the host does for a capability."""
+
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def tools(self) -> Sequence[ToolDefinition]:
+        """The function tools on offer at this step."""
+
+    def get_value(self, key: str, default: Any = None) -> Any:
+        """A copy of the JSON that was kept with the session under `key`."""
+
+    async def set_value(self, key: str, value: Any) -> None: ...
+
+    async def call_tool(self, ctx: RunContext[Any], name: str, args: Mapping[str, Any]) -> ToolResultPart:
+        """From inside a tool, call another through the hooks and the gate.
+
+        The outer tool cannot be suspended half way, so a call that would have to wait is denied.
+        """
+
+
+class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
+    """A snapshot of the turn at one step or call. `usage` alone keeps counting."""
+
+    deps: AgentDepsT
+    usage: RunUsage = msgspec.field(default_factory=RunUsage)
+    messages: MessageList = MessageList()
+    prompt: str | Sequence[UserContent] | None = None
+    model: Any = None
+    """The `Model` that answers, or None on a runtime that talks to its model itself."""
+    agent_name: str | None = None
+    runtime: str = "native"
+    session_id: str | None = None
+    run_id: str | None = None
+    """The turn's id, which stays the same across resumes."""
+    run_step: int = 0
+
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+    tool_call_approved: bool = False
+    idempotency_key: str | None = None
+    """In a tool: the same for every attempt at this call with these arguments, also after a crash."""
+    retry: int = 0
+    max_retries: int = 0
+
+    loaded_capability_ids: frozenset[str] = frozenset()
+    available_capability_ids: frozenset[str] = frozenset()
+    capability_loaded: bool | None = None
+    """True in a hook or tool that belongs to a capability."""
+
+    turn: TurnServices = None  # type: ignore[assignment]  # None only in a context that a test builds
+
+    @property
+    def last_attempt(self) -> bool:
+        return self.retry >= self.max_retries
+
+    @property
+    def active_capability_ids(self) -> frozenset[str]:
+        return self.available_capability_ids
+
+    @property
+    def capability_active(self) -> bool | None:
+        return self.capability_loaded
+
+    def __repr__(self) -> str:
+        return f"RunContext(run_id={self.run_id!r}, run_step={self.run_step}, tool_name={self.tool_name!r})"

@@ -1,0 +1,132 @@
+"""A session's state: its journal, folded one entry at a time. Nothing else is needed to resume."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+
+from turnbuckle.messages import MessageList, ModelRequest, ToolResultPart
+from turnbuckle.turn import journal
+from turnbuckle.turn.pending import Answer, DeferredToolRequests, PendingCall
+from turnbuckle.turn.receipt import Receipt
+
+
+class CallState(msgspec.Struct):
+    """One call that has begun and whose result is not yet in a message."""
+
+    intents: list[journal.Intent] = []
+    outcomes: dict[int, str] = {}
+    questions: tuple[PendingCall, ...] = ()
+    """The latest ones, answered or not."""
+    asked_after: int = 0
+    """How many attempts came before `questions`."""
+    result: ToolResultPart | None = None
+
+    @property
+    def unfinished(self) -> list[journal.Intent]:
+        return [intent for intent in self.intents if intent.attempt not in self.outcomes]
+
+    @property
+    def live_questions(self) -> tuple[PendingCall, ...]:
+        """The questions that no attempt or result has followed yet."""
+        return self.questions if self.result is None and len(self.intents) == self.asked_after else ()
+
+
+class SessionState:
+    __slots__ = (
+        "answers",
+        "calls",
+        "ended",
+        "in_doubt",
+        "last_receipt",
+        "messages",
+        "questions",
+        "receipts",
+        "turn",
+        "turn_start",
+        "values",
+    )
+
+    def __init__(self, entries: Iterable[journal.Entry] = ()) -> None:
+        self.messages = MessageList()
+        self.turn: journal.TurnStarted | None = None
+        self.turn_start = 0
+        """The index of the latest turn's first message."""
+        self.ended: journal.TurnEnded | None = None
+        self.calls: dict[str, CallState] = {}
+        self.questions: dict[str, PendingCall] = {}
+        """Every question that the session has asked, by id."""
+        self.answers: dict[str, Answer] = {}
+        self.in_doubt: set[str] = set()
+        """Digests of calls that may already have had their effect. An identical call asks."""
+        self.receipts: list[Receipt] = []
+        """The latest turn's."""
+        self.last_receipt: Receipt | None = None
+        self.values: dict[str, Any] = {}
+        for entry in entries:
+            self.apply(entry)
+
+    @property
+    def pending(self) -> DeferredToolRequests:
+        if not self.calls:
+            return DeferredToolRequests()
+        last = self.messages[-1].parts if self.messages else ()
+        order = {getattr(part, "tool_call_id", None): index for index, part in enumerate(last)}
+        return DeferredToolRequests(
+            question
+            for call_id in sorted(self.calls, key=lambda call_id: order.get(call_id, 0))
+            for question in self.calls[call_id].live_questions
+            if question.id not in self.answers
+        )
+
+    @property
+    def status(self) -> Literal["empty", "open", "suspended", "completed", "failed", "cancelled"]:
+        if self.turn is None:
+            return "empty"
+        if self.ended is not None:
+            return self.ended.status
+        return "suspended" if any(call.questions for call in self.calls.values()) and self.pending else "open"
+
+    def apply(self, entry: journal.Entry) -> None:
+        match entry:
+            case journal.MessageAdded(message):
+                self.messages = self.messages.appended(message)
+                if type(message) is ModelRequest:
+                    self.calls.clear()
+            case journal.Intent():
+                self._call(entry.tool_call_id).intents.append(entry)
+                if entry.approval is not None:
+                    self.in_doubt.discard(entry.digest)
+            case journal.Outcome():
+                call = self._call(entry.tool_call_id)
+                call.outcomes[entry.attempt] = entry.status
+                if entry.status == "unknown":
+                    self.in_doubt.update(i.digest for i in call.intents if i.attempt == entry.attempt)
+            case journal.Receipted(receipt):
+                self.receipts.append(receipt)
+                self.last_receipt = receipt
+            case journal.CallFinished(result):
+                self._call(result.tool_call_id).result = result
+            case journal.TurnStarted():
+                self.turn, self.ended, self.turn_start = entry, None, len(self.messages)
+                self.receipts = []
+            case journal.TurnEnded():
+                self.ended = entry
+                self.calls.clear()
+            case journal.TurnResumed():
+                self.ended = None
+            case journal.Asked():
+                call = self._call(entry.tool_call_id)
+                call.questions, call.asked_after = entry.questions, len(call.intents)
+                self.questions.update((question.id, question) for question in entry.questions)
+            case journal.Answered():
+                self.answers[entry.question_id] = entry.answer
+            case journal.ValueSet():
+                self.values[entry.key] = entry.value
+
+    def _call(self, tool_call_id: str) -> CallState:
+        if (call := self.calls.get(tool_call_id)) is None:
+            call = self.calls[tool_call_id] = CallState()
+        return call

@@ -1,0 +1,33 @@
+"""Keeps every test away from the developer's keys, logins and home folder."""
+
+import os
+import re
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+_FOREIGN = re.compile(
+    r"^(OPENAI|ANTHROPIC|CLAUDE|CODEX|GEMINI|GOOGLE|AZURE|AWS|OLLAMA|LMSTUDIO|VLLM|OPENROUTER|XAI|OTEL|XDG"
+    r"|TURNBUCKLE(?!_TEST_))|_API_KEY$|_TOKEN$|_PROXY$",
+    re.IGNORECASE,
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _clean_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if _FOREIGN.search(name)]:
+            patch.delenv(name)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"A skip fails in CI: {report.longrepr}"
+    return report
