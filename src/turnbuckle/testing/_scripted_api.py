@@ -1,0 +1,137 @@
+"""`ScriptedAPI`: picks the answer to each request, and keeps the requests."""
+
+import asyncio
+import inspect
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import Self
+
+from turnbuckle.exceptions import UserError
+from turnbuckle.testing._request import Request
+from turnbuckle.testing._script import Call, Error, Reply
+from turnbuckle.testing._server import Outcome, Server
+from turnbuckle.testing._unscripted import improvise
+
+Answer = Outcome | Call | str
+Responder = Callable[[Request], Answer | Awaitable[Answer]]
+Step = Answer | Responder
+
+_OPENAI_LIKE = ("OPENAI", "OLLAMA", "LMSTUDIO", "VLLM", "OPENROUTER", "XAI")
+_KEYED = ("OPENAI", "ANTHROPIC", "GEMINI", "OPENROUTER", "XAI", "AZURE_OPENAI")
+
+
+class ScriptedAPI:
+    """A model API on a loopback port, for the length of a `with` block.
+
+    It speaks Chat Completions, Responses, Anthropic Messages and Gemini, streamed or not, as each request asks.
+    `script` is a list with one step for each request, or one function that answers them all. A request past
+    the end of the list gets a 400. With no script, every request gets a plain answer.
+
+    A function may block. An async one runs on the event loop that supplied it, if there is one, so it can
+    wait for that loop's events. What a function raises is raised again when the block ends.
+    """
+
+    def __init__(self, script: Iterable[Step] | Responder | None = None) -> None:
+        self.requests: list[Request] = []
+        self._steps: deque[Step] = deque()
+        self._otherwise: Responder = improvise
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+        self._call_numbers = count(1)
+        self._faults: list[BaseException] = []
+        self._server: Server | None = None
+        if callable(script):
+            self.respond(script)
+        elif script is not None:
+            self.add(*[script] if isinstance(script, Answer) else script)
+
+    def add(self, *steps: Step) -> None:
+        """Append steps to the script. They come before a function that answers every request."""
+        self._note_loop()
+        if self._otherwise is improvise:
+            self._otherwise = self._exhausted
+        self._steps.extend(steps)
+
+    def respond(self, responder: Responder) -> None:
+        """Answer with `responder` whenever no step is waiting."""
+        self._note_loop()
+        self._otherwise = responder
+
+    @property
+    def url(self) -> str:
+        """The address with no path. OpenAI's clients expect `/v1` after it."""
+        if self._server is None:
+            raise UserError("This ScriptedAPI has not started. Use it as `with ScriptedAPI(...) as api:`.")
+        return "http://{}:{}".format(*self._server.address)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The environment variables that send each vendor's traffic here, with dummy keys."""
+        return {
+            **{f"{vendor}_BASE_URL": f"{self.url}/v1" for vendor in _OPENAI_LIKE},
+            **dict.fromkeys(
+                ("ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL", "AZURE_OPENAI_ENDPOINT"), self.url
+            ),
+            **{f"{vendor}_API_KEY": "scripted-dummy-key" for vendor in _KEYED},
+        }
+
+    def __enter__(self) -> Self:
+        self._server = Server(self._answer)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._server:
+            self._server.close()
+        if self._faults:
+            raise self._faults[0]
+
+    def _note_loop(self) -> None:
+        with suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
+
+    def _answer(self, request: Request) -> Outcome:
+        with self._lock:
+            self.requests.append(request)
+            step = self._steps.popleft() if self._steps else self._otherwise
+        try:
+            answer = step(request) if callable(step) else step
+            return self._outcome(self._wait(answer) if inspect.isawaitable(answer) else answer)
+        except BaseException as fault:  # pytest.fail() is not an Exception
+            if not isinstance(fault, CancelledError):
+                self._faults.append(fault)
+            return _refusal(f"The script raised {fault!r}")
+
+    def _wait(self, pending: Awaitable[Answer]) -> Answer:
+        async def result() -> Answer:
+            return await pending
+
+        if self._loop and self._loop.is_running():
+            return asyncio.run_coroutine_threadsafe(result(), self._loop).result()
+        return asyncio.run(result())
+
+    def _outcome(self, answer: Answer) -> Outcome:
+        match answer:
+            case str():
+                return Reply(answer)
+            case Call():
+                return self._outcome(Reply(calls=[answer]))
+            case Reply():
+                return replace(answer, calls=[self._numbered(call) for call in answer.calls])
+        if not isinstance(answer, Outcome):
+            raise UserError(f"{answer!r} is not a step. Use text, Reply, Call, Error, Raw, Drop or Hold.")
+        return answer
+
+    def _numbered(self, call: Call) -> Call:
+        return replace(call, id=f"call_{next(self._call_numbers)}") if call.id is None else call
+
+    def _exhausted(self, request: Request) -> Error:
+        return _refusal(f"The script is exhausted: it has no step for request {len(self.requests)}")
+
+
+def _refusal(problem: str) -> Error:
+    return Error(400, f"ScriptedAPI: {problem}.", headers={"x-should-retry": "false"})
