@@ -12,7 +12,7 @@ from turnbuckle.testing._script import Call, Json
 
 @dataclass
 class Request:
-    """`path` includes the query, and header names are lower case. Requests on one socket share `connection`."""
+    """`path` includes the query. Header names are lower case. Requests on one socket share `connection`."""
 
     format: str
     path: str

@@ -106,7 +106,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Raw:
-    """A response body, exactly as given. Each item of `chunks` is one write; `bytewise` makes each byte one."""
+    """A response body, exactly as given. Each chunk is one write or, with `bytewise`, each byte is."""
 
     chunks: bytes | str | Iterable[bytes | str]
     _: KW_ONLY

@@ -28,7 +28,7 @@ _KEYED = ("OPENAI", "ANTHROPIC", "GEMINI", "OPENROUTER", "XAI", "AZURE_OPENAI")
 class ScriptedAPI:
     """A model API on a loopback port, for the length of a `with` block.
 
-    It speaks Chat Completions, Responses, Anthropic Messages and Gemini, streamed or not, as each request asks.
+    It speaks Chat Completions, Responses, Anthropic Messages and Gemini, streamed or not.
     `script` is a list with one step for each request, or one function that answers them all. A request past
     the end of the list gets a 400. With no script, every request gets a plain answer.
 
