@@ -1,0 +1,50 @@
+"""What a call may do to the world, and the record that it leaves: matrices, grants and receipts."""
+
+from turnbuckle.policy._builtin import (
+    CANONICAL_CAPABILITIES,
+    MODEL_CAPABILITIES,
+    default_runner_capability_matrices,
+    get_runner_capability_matrix,
+    matrix_for,
+    undeclared_matrix,
+)
+from turnbuckle.policy._chain import Verification, from_json_lines, seal, to_json_lines, verify
+from turnbuckle.policy._grant import Grant
+from turnbuckle.policy._matrix import (
+    RunnerCapability,
+    RunnerCapabilityMatrix,
+    RunnerMetadata,
+    RunnerTrustProfile,
+    capability_requires_grant,
+    capability_supported,
+)
+from turnbuckle.policy._policy import Action, Decision, Policy
+from turnbuckle.policy._redact import redact, redact_text
+from turnbuckle.turn.receipt import Receipt
+
+__all__ = [
+    "CANONICAL_CAPABILITIES",
+    "MODEL_CAPABILITIES",
+    "Action",
+    "Decision",
+    "Grant",
+    "Policy",
+    "Receipt",
+    "RunnerCapability",
+    "RunnerCapabilityMatrix",
+    "RunnerMetadata",
+    "RunnerTrustProfile",
+    "Verification",
+    "capability_requires_grant",
+    "capability_supported",
+    "default_runner_capability_matrices",
+    "from_json_lines",
+    "get_runner_capability_matrix",
+    "matrix_for",
+    "redact",
+    "redact_text",
+    "seal",
+    "to_json_lines",
+    "undeclared_matrix",
+    "verify",
+]

@@ -1,0 +1,68 @@
+"""Checks on what people write in a policy. A slip here could widen authority, so nothing is guessed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from turnbuckle._text import did_you_mean
+from turnbuckle.exceptions import UserError
+
+T = TypeVar("T")
+
+
+def instance(what: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        expected = "true or false" if kind is bool else f"a {kind.__name__}"
+        raise UserError(f"{what} must be {expected}, not {value!r:.80}.")
+    return value
+
+
+def text(what: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise UserError(f"{what} must be a string that is not empty, not {value!r:.80}.")
+    return value
+
+
+def effect(what: str, value: object) -> str:
+    name = text(what, value)
+    if " " in name or "," in name or not name.isprintable():
+        raise UserError(f"{what} must be one effect name, such as 'file.write', not {name!r:.80}.")
+    return name
+
+
+def choice(what: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UserError(f"{what} cannot be {value!r:.80}. {did_you_mean(value, choices)}")
+
+
+def items(what: str, value: object) -> tuple[Any, ...]:
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        raise UserError(f"{what} must be a list, not {value!r:.80}.")
+    return tuple(value)
+
+
+def texts(what: str, value: object) -> tuple[str, ...]:
+    """A lone string is one item, never a list of its letters."""
+    found = (value,) if isinstance(value, str) else items(what, value)
+    return tuple(text(f"Each of {what}", item) for item in found)
+
+
+def keys(what: str, data: object, known: Collection[str], required: Iterable[str] = ()) -> dict[str, Any]:
+    if not isinstance(data, Mapping):
+        raise UserError(f"{what} must be a mapping, not a {type(data).__name__}.")
+    for key in data:
+        if key not in known:
+            raise UserError(f"{what} has an unknown key {key!r:.80}. {did_you_mean(key, known)}")
+    for key in required:
+        if key not in data:
+            raise UserError(f"{what} needs the key {key!r}.")
+    return dict(data)
+
+
+def receipt_key(key: object) -> bytes | None:
+    if key is None:
+        return None
+    if not isinstance(key, str | bytes) or not key:
+        raise UserError("A receipt key must be a string or bytes, and not empty. Pass None for no key.")
+    return key.encode("utf-8", "surrogateescape") if isinstance(key, str) else key

@@ -1,0 +1,148 @@
+"""A grant: standing permission for an effect, within limits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from datetime import UTC, date, datetime
+from typing import TYPE_CHECKING, Any, Self
+
+from turnbuckle._text import to_json, to_plain
+from turnbuckle.exceptions import UserError
+from turnbuckle.policy import _check
+from turnbuckle.policy._glob import has_wildcard
+
+if TYPE_CHECKING:
+    from turnbuckle.policy._hosts import HostScope
+    from turnbuckle.policy._targets import PathScope, TextScope
+
+MAX_TARGET = 65_536
+
+
+@dataclass(frozen=True, init=False)
+class Grant:
+    """Allows `effect`, a name or a glob such as "payments.*", without asking.
+
+    With `targets` or `exclude`, a call must have targets, and each must match one of the former and none
+    of the latter. They are paths for `file.*` effects, hosts for `network.*`, commands for `shell.*` and
+    otherwise plain text. Relative paths start from the working directory as it is now.
+
+    `session_id` covers that session and its handoffs. The store counts `max_uses` under `id`, which by
+    default derives from every term but `reason`: other terms make another grant, with a fresh count.
+    """
+
+    effect: str
+    targets: tuple[str, ...] | None
+    exclude: tuple[str, ...]
+    expires_at: datetime | None
+    max_uses: int | None
+    session_id: str | None
+    reason: str | None
+    id: str
+
+    def __init__(
+        self,
+        effect: str,
+        *,
+        targets: Iterable[str] | None = None,
+        exclude: Iterable[str] = (),
+        expires_at: datetime | date | str | None = None,
+        max_uses: int | None = None,
+        session_id: str | None = None,
+        reason: str | None = None,
+        id: str | None = None,
+    ) -> None:
+        import hashlib
+
+        _check.effect("A grant's effect", effect)
+        if targets is not None and not (targets := _check.texts("a grant's targets", targets)):
+            raise UserError(f"The grant for {effect!r} has no targets. To allow any, leave `targets` out.")
+        if max_uses is not None and (type(max_uses) is not int or not 0 < max_uses < 2**31):
+            raise UserError(f"max_uses must be a whole number from 1 to {2**31 - 1}, not {max_uses!r:.80}.")
+        for name, value in (("session_id", session_id), ("reason", reason), ("id", id)):
+            if value is not None:
+                _check.text(f"A grant's {name}", value)
+        targets, exclude, scope = _scope(effect, targets, _check.texts("a grant's excludes", exclude))
+        expires_at = None if expires_at is None else _moment(expires_at)
+        terms = [effect, sorted({*(targets or ())}), sorted({*exclude}), expires_at, max_uses, session_id]
+        self._scope: TextScope | PathScope | HostScope | None
+        vars(self).update(
+            effect=effect,
+            targets=targets,
+            exclude=exclude,
+            expires_at=expires_at,
+            max_uses=max_uses,
+            session_id=session_id,
+            reason=reason,
+            id=id or f"g_{hashlib.sha256(to_json(terms)).hexdigest()[:16]}",
+            _scope=scope,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_dict, (self.to_dict(),)
+
+    def obstacle(self, targets: Sequence[str], session_ids: Sequence[str] = ()) -> str | None:
+        """Why this grant does not cover a call that has its effect, or None if it does. Uses are not counted."""
+        if self.session_id is not None and self.session_id not in session_ids:
+            return "is for another session"
+        if self.expires_at is not None and datetime.now(UTC) >= self.expires_at:
+            return f"expired at {self.expires_at:%Y-%m-%d %H:%M:%S} UTC"
+        if self._scope is None:
+            return None
+        if not targets:
+            return "is for certain targets and this call names none"
+        if all(len(target) <= MAX_TARGET and self._scope.admits(target) for target in targets):
+            return None
+        return "does not cover this target" if len(targets) == 1 else "does not cover all of these targets"
+
+    def to_dict(self) -> dict[str, Any]:
+        terms = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: to_plain(value) for name, value in terms.items() if value}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        terms = _check.keys("A grant", data, [field.name for field in fields(cls)], ["effect"])
+        for name in ("targets", "exclude", "expires_at", "max_uses", "session_id"):
+            if name in terms and terms[name] is None:  # a blank in YAML must not lift a limit
+                raise UserError(f"A grant's {name!r} is blank. Give it a value, or leave it out.")
+        return cls(**terms)
+
+
+def _scope(
+    effect: str, targets: tuple[str, ...] | None, exclude: tuple[str, ...]
+) -> tuple[tuple[str, ...] | None, tuple[str, ...], TextScope | PathScope | HostScope | None]:
+    """The patterns as they will be matched, and what matches them."""
+    if targets is None and not exclude:
+        return None, (), None
+    from turnbuckle.policy._hosts import HostScope
+    from turnbuckle.policy._targets import CommandScope, PathScope, TextScope, anchor
+
+    family = effect.partition(".")[0].lower()
+    if has_wildcard(family):
+        raise UserError(
+            f"A grant for {effect!r} cannot have targets or excludes, since paths, hosts and commands are "
+            "matched differently. Make one grant for each family, such as 'file.*'."
+        )
+    if family == "file":
+        targets = targets and tuple(map(anchor, targets))
+        exclude = tuple(anchor(pattern, excluding=True) for pattern in exclude)
+        return targets, exclude, PathScope(targets, exclude)
+    if family == "network":
+        return targets, exclude, HostScope(targets, exclude)
+    return targets, exclude, (CommandScope if family == "shell" else TextScope)(targets, exclude)
+
+
+def _moment(value: object) -> datetime:
+    """An expiry in UTC. A date alone means the start of that day there."""
+    if isinstance(value, str):
+        try:
+            value = (datetime if len(value) > len("2030-01-31") else date).fromisoformat(value)
+        except ValueError:
+            raise UserError(f"expires_at must look like 2030-01-31T09:00:00Z, not {value!r:.80}.") from None
+    if not isinstance(value, date):
+        raise UserError(f"expires_at must be a moment, such as datetime.now(UTC) + delay, not {value!r:.80}.")
+    if not isinstance(value, datetime):
+        return datetime(value.year, value.month, value.day, tzinfo=UTC)
+    if value.utcoffset() is None:
+        raise UserError(f"expires_at ({value}) has no time zone. Add tzinfo=UTC, or a 'Z' in a spec.")
+    return datetime.combine((utc := value.astimezone(UTC)).date(), utc.timetz())  # never a YAML subclass

@@ -1,0 +1,105 @@
+"""Whether a target is within a grant's patterns: as plain text, as a command or as a path.
+
+Doubt always narrows. A target that a tool could read in two ways must be admitted in both, and is
+excluded if either is. One that cannot be read at all is never admitted.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from turnbuckle.exceptions import UserError
+from turnbuckle.policy._glob import Glob, escape, has_wildcard
+
+MAX_PATH = 4096
+
+_PARENT = r"(?<![^/\\\s=:])\.\.(?![^/\\\s;?#])"
+_SHELL_SYNTAX = ";&|<>(){}$`\\#"
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+class TextScope:
+    """Targets that are names or ids."""
+
+    _stops = ""
+
+    def __init__(self, targets: Sequence[str] | None, exclude: Sequence[str]) -> None:
+        self._exact = {pattern for pattern in targets or () if not has_wildcard(pattern)}
+        self._globs = [Glob(p, stops=self._stops) for p in targets or ("*",) if has_wildcard(p)]
+        self._exclude = [Glob(p) for p in {*exclude, *map(self._loosely, exclude)}]
+
+    @staticmethod
+    def _loosely(text: str) -> str:
+        """What a forgiving tool might take the text for."""
+        return " ".join(_fold(unquote(text)).split())
+
+    def admits(self, target: str) -> bool:
+        loose = self._loosely(target)
+        if any(glob.matches(target) or glob.matches(loose) for glob in self._exclude):
+            return False
+        if target in self._exact:
+            return True
+        if not target.isprintable() or (".." in loose and re.search(_PARENT, loose)):
+            return False
+        return any(glob.matches(target) for glob in self._globs)
+
+
+class CommandScope(TextScope):
+    """Targets that are shell commands. A wildcard stands for words, never for the shell's own syntax."""
+
+    _stops = _SHELL_SYNTAX
+
+    @staticmethod
+    def _loosely(text: str) -> str:
+        return TextScope._loosely(text.replace('"', "").replace("'", ""))
+
+
+class PathScope:
+    """Targets that are paths. The patterns have been through `anchor`."""
+
+    def __init__(self, targets: Sequence[str] | None, exclude: Sequence[str]) -> None:
+        self._globs = [Glob(pattern, stops="/", deep=True) for pattern in targets or ("**",)]
+        # Excluding a folder excludes all that is in it, and some file systems ignore case.
+        trees = {f"{pattern.removesuffix('/**').rstrip('/')}/**" for pattern in exclude}
+        self._exclude = [Glob(p, stops="/", deep=True) for p in {*trees, *map(_fold, trees)}]
+
+    def admits(self, target: str) -> bool:
+        # Some tools expand "~" or take a URL, and some do not.
+        if not 0 < len(target) <= MAX_PATH or not target.isprintable() or target[0] == "~" or "://" in target:
+            return False
+        written = os.path.abspath(target)  # noqa: PTH100 - links must stay unresolved here
+        # "link/.." is one place to the system, and another to a tool that tidies the path first.
+        places = {os.path.realpath(path) for path in ((target, written) if ".." in target else (written,))}
+        if ".." in target:  # realpath stops resolving at a loop of links, which ".." can then step out of
+            places |= {os.path.realpath(place) for place in places}
+        names = {f"{path.replace(os.sep, '/')}/" for path in (written, *places)}
+        if any(glob.matches(name) or glob.matches(_fold(name)) for glob in self._exclude for name in names):
+            return False
+        return all(any(glob.matches(p.replace(os.sep, "/")) for glob in self._globs) for p in places)
+
+
+def anchor(pattern: str, *, excluding: bool = False) -> str:
+    """A path pattern made absolute, with the links before its first wildcard resolved.
+
+    An exclude that starts with `*` applies in every folder, so that `*.pem` misses none.
+    """
+    if re.search(r"\{[^{}]*,[^{}]*\}", pattern) or not pattern.isprintable():
+        raise UserError(f"The path pattern {pattern!r} has braces or control characters. List each path.")
+    parts = pattern.replace(os.sep, "/").split("/")
+    fixed = next((index for index, part in enumerate(parts) if has_wildcard(part)), len(parts))
+    rest = [part for part in parts[fixed:] if part not in ("", ".")]
+    if ".." in rest:
+        raise UserError(f"The path pattern {pattern!r} has '..' after a wildcard. Name the folder itself.")
+    if excluding and pattern[0] == "*":
+        return "/".join(["**", *rest[rest[0] == "**" :]])
+    folder = Path("/".join(parts[:fixed]) + "/" if fixed else ".").expanduser()
+    root = escape(os.path.realpath(folder).replace(os.sep, "/"))
+    return "/".join([root.rstrip("/"), *rest]) or "/"
