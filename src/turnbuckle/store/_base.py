@@ -1,0 +1,73 @@
+"""What the built-in stores have in common: limits on names, times, and the means to be copied."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from turnbuckle._text import did_you_mean
+from turnbuckle.exceptions import StoreError, UserError
+from turnbuckle.turn.journal import Note, SessionInfo
+
+MAX_NAME = 400
+"""Characters. Escaped, the longest name still fits in a PostgreSQL index."""
+
+_STATUSES = ("empty", "open", "suspended", "completed", "failed", "cancelled")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class Shared(NamedTuple):
+    """What a store keeps apart from its sessions."""
+
+    uses: dict[tuple[str, str], int]
+    """By grant and by the store that counted them, so that copying twice never counts twice."""
+    notes: list[tuple[str, Note]]
+    """Each with its namespace."""
+
+
+class BuiltinStore(ABC):
+    @abstractmethod
+    async def _export(self) -> Shared: ...
+
+    @abstractmethod
+    async def _merge(self, shared: Shared) -> None:
+        """Add whatever is not here yet."""
+
+    @abstractmethod
+    async def _backdate(self, info: SessionInfo) -> None:
+        """Give the session with this id these times."""
+
+
+def check_name(what: str, name: str) -> None:
+    if not isinstance(name, str):
+        raise UserError(f"A {what} is a string, not {type(name).__name__}.")
+    if len(name) > MAX_NAME:
+        raise UserError(f"A {what} has at most {MAX_NAME} characters, and this one has {len(name)}.")
+
+
+def check_listing(limit: int | None, status: str | None = None) -> None:
+    if limit is not None and limit < 0:
+        raise UserError(f"limit must be 0 or more, not {limit}.")
+    if status is not None and status not in _STATUSES:
+        raise UserError(f"{status!r} is not a session's status. {did_you_mean(status, _STATUSES)}")
+
+
+def closed(session_id: str) -> StoreError:
+    return StoreError(
+        f"Session {session_id!r} was closed, deleted or replaced. Open it again to write to it."
+    )
+
+
+def now() -> int:
+    """Stores keep times as microseconds since 1970."""
+    return time.time_ns() // 1000
+
+
+def to_datetime(microseconds: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=microseconds)
+
+
+def to_microseconds(moment: datetime) -> int:
+    return (moment - _EPOCH) // timedelta(microseconds=1)

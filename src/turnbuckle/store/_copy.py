@@ -1,0 +1,46 @@
+"""Copying one store into another."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AsyncExitStack
+
+from turnbuckle.exceptions import StoreError, UserError
+from turnbuckle.store._base import BuiltinStore
+from turnbuckle.store._codec import encode
+from turnbuckle.store._open import open_store
+from turnbuckle.turn.journal import Store
+
+
+async def copy_store(source: str | os.PathLike[str] | Store, target: str | os.PathLike[str] | Store) -> int:
+    """Add the sessions, grant uses and notes of `source` to `target`, and say how many sessions changed.
+
+    Safe to repeat: only what the target lacks is written. It stops with `SessionBusyError` at a session
+    that is in use, and with `StoreError` at one that has a different history in each store.
+    """
+    source, target = open_store(source), open_store(target)
+    if not (isinstance(source, BuiltinStore) and isinstance(target, BuiltinStore)):
+        raise UserError("Only the memory, SQLite and PostgreSQL stores can be copied.")
+    if source is target:
+        raise UserError("The source and the target are the same store. Name two different ones.")
+    # Uses go first, so that a copy that stops half way never leaves a grant with more than it had.
+    await target._merge(await source._export())
+    changed = 0
+    for info in reversed(await source.sessions()):
+        async with AsyncExitStack() as held:
+            held.push_async_callback((await source.open(info.id)).close)
+            journal = await target.open(info.id, parent_id=info.parent_id)
+            held.push_async_callback(journal.close)
+            theirs, ours = await source.entries(info.id), await target.entries(info.id)
+            for position, (their, our) in enumerate(zip(theirs, ours, strict=False)):
+                if their != our and encode(their) != encode(our):
+                    raise StoreError(
+                        f"Session {info.id!r} differs between the two stores from entry {position}. "
+                        "Delete it from one of them and copy again."
+                    )
+            if missing := theirs[len(ours) :]:
+                await journal.append(missing)
+                changed += 1
+            if theirs and len(theirs) >= len(ours):
+                await target._backdate(info)
+    return changed

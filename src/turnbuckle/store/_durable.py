@@ -1,0 +1,228 @@
+"""A store on a SQL database. Subclasses supply transactions, leases and the search query.
+
+A lease keeps a second writer out. Behind it, every append checks that nobody else has written, so a
+lease that is lost in any way cannot put two writers' entries in one journal.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+from turnbuckle._text import new_id
+from turnbuckle.exceptions import SessionBusyError
+from turnbuckle.store import _rows as rows
+from turnbuckle.store._base import BuiltinStore, Shared, check_listing, check_name, closed, now, to_datetime
+from turnbuckle.store._codec import escape
+from turnbuckle.store._folded import Folded, FoldedCache
+from turnbuckle.store._rows import Row, Sql
+from turnbuckle.store._words import query_words, words
+from turnbuckle.store._workers import Workers, finish
+from turnbuckle.turn import journal
+from turnbuckle.turn.journal import Entry, GrantUse, Journal, LateOutcome, Note, SessionInfo
+
+T = TypeVar("T")
+
+# A power cut that loses one of these leaves what a crash just before it would have left: no tool has
+# run and nobody has been told anything on its strength. The next synced commit takes it to disk too.
+_NEED_NO_SYNC = (journal.TurnStarted, journal.TurnResumed, journal.MessageAdded, journal.CallFinished)
+
+
+class Access(IntEnum):
+    READ = 0
+    EDIT = 1
+    """Changes only what is there, so a missing file stays missing."""
+    WRITE_UNSYNCED = 2
+    WRITE = 3
+
+
+class Job(NamedTuple):
+    """One transaction. `work` may be run again after a fault, and its result counts only once committed."""
+
+    work: Callable[[Sql], Any]
+    access: Access
+    future: Future[Any]
+
+
+class Lease(NamedTuple):
+    session_id: str
+    token: int
+
+
+class DurableStore(BuiltinStore):
+    durable = True
+
+    def __init__(self, workers: Workers[Job]) -> None:
+        self._workers = workers
+        self._cache = FoldedCache()
+
+    @abstractmethod
+    def _acquire(self, sql: Sql, lease: Lease) -> None:
+        """Raises `SessionBusyError` if a live writer has the session."""
+
+    @abstractmethod
+    def _holds(self, sql: Sql, lease: Lease) -> bool:
+        """Whether the lease is still held. If so, it is until the transaction ends."""
+
+    @abstractmethod
+    async def _release(self, lease: Lease) -> None:
+        """Never fails, and does nothing to a lease that was lost or never won."""
+
+    @abstractmethod
+    def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
+        """The id, text and time of the notes that have any of these words, best first."""
+
+    def _submit(self, work: Callable[[Sql], T], access: Access) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._workers.submit(Job(work, access, future))
+        return future
+
+    async def _read(self, work: Callable[[Sql], T]) -> T:
+        return await asyncio.wrap_future(self._submit(work, Access.READ))
+
+    async def _write(self, work: Callable[[Sql], T], access: Access = Access.WRITE) -> T:
+        return await finish(self._submit(work, access))
+
+    async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
+        check_name("session id", session_id)
+        lease = Lease(session_id, rows.new_token())
+
+        def load(sql: Sql) -> Folded:
+            folded = self._cache.take(session_id)
+            unseen = rows.read_after(sql, session_id, folded.length, folded.stamp)
+            if unseen is None:
+                folded, unseen = Folded(), rows.read(sql, session_id, 0)
+            folded.extend(unseen)
+            return folded
+
+        try:
+            await self._write(lambda sql: self._acquire(sql, lease), Access.WRITE_UNSYNCED)
+            return _DurableJournal(self, lease, parent_id, await self._read(load))
+        except (Exception, asyncio.CancelledError):
+            await self._release(lease)
+            raise
+
+    async def record_late(self, session_id: str, outcome: LateOutcome) -> None:
+        row = Row.of(outcome)
+        await self._write(lambda sql: rows.append_late(sql, session_id, row), Access.EDIT)
+
+    async def entries(self, session_id: str, *, start: int = 0) -> list[Entry]:
+        return await self._read(lambda sql: [row.entry for row in rows.read(sql, session_id, max(start, 0))])
+
+    async def sessions(
+        self, *, status: str | None = None, parent_id: str | None = None, limit: int | None = None
+    ) -> list[SessionInfo]:
+        check_listing(limit, status)
+        return await self._read(lambda sql: rows.sessions(sql, status, parent_id, limit))
+
+    async def delete(self, session_id: str) -> bool:
+        check_name("session id", session_id)
+        token = rows.new_token()
+        leases: set[Lease] = set()
+
+        def work(sql: Sql) -> bool:
+            family = rows.family(sql, session_id)
+            for name in family:
+                leases.add(lease := Lease(name, token))
+                self._acquire(sql, lease)
+            return session_id in self._remove(sql, family)
+
+        try:
+            return await self._write(work, Access.EDIT)
+        finally:
+            await asyncio.shield(asyncio.gather(*map(self._release, leases)))
+
+    def _remove(self, sql: Sql, names: list[str]) -> list[str]:
+        for name in names:
+            self._cache.take(name)
+        return [name for name in names if rows.remove(sql, name)]
+
+    async def remember(self, namespace: str, text: str) -> Note:
+        check_name("namespace", namespace)
+        note = Note(new_id("note"), text, to_datetime(now()))
+        await self._merge(Shared({}, [(namespace, note)]))
+        return note
+
+    async def search(self, namespace: str, query: str, *, limit: int = 10) -> list[Note]:
+        check_listing(limit)
+
+        def work(sql: Sql) -> list[Note]:
+            wanted = query_words(query)
+            found = self._match(sql, escape(namespace), wanted, min(limit, 2**62)) if wanted else []
+            return [rows.note(*fields) for fields in found]
+
+        return await self._read(work)
+
+    async def forget(self, namespace: str, note_id: str) -> bool:
+        return await self._write(lambda sql: rows.forget(sql, namespace, note_id), Access.EDIT)
+
+    async def close(self) -> None:
+        """Let go of threads and connections. Open journals stay open, and any later use reconnects."""
+        await finish(self._workers.stop())
+
+    async def _export(self) -> Shared:
+        return await self._read(rows.export)
+
+    async def _merge(self, shared: Shared) -> None:
+        def work(sql: Sql) -> None:
+            notes = [(namespace, note, " ".join(words(note.text))) for namespace, note in shared.notes]
+            rows.merge(sql, shared.uses, notes)
+
+        await self._write(work)
+
+    async def _backdate(self, info: SessionInfo) -> None:
+        await self._write(lambda sql: rows.backdate(sql, info))
+
+
+class _DurableJournal:
+    def __init__(self, store: DurableStore, lease: Lease, parent_id: str | None, folded: Folded) -> None:
+        self._store, self._lease, self._parent_id, self._folded = store, lease, parent_id, folded
+        self._closed = False
+        self.state = folded.state
+
+    async def append(self, entries: Sequence[Entry], spend: Sequence[GrantUse] = ()) -> None:
+        folded, session_id = self._folded, self._lease.session_id
+        if self._closed:
+            raise closed(session_id)
+        new = [Row.of(entry) for entry in entries]
+        summary = folded.summary_after(entries)
+
+        def work(sql: Sql) -> list[Row]:
+            if not self._store._holds(sql, self._lease):
+                raise SessionBusyError(session_id)
+            if new:
+                rows.summarise(sql, session_id, self._parent_id, summary)
+            added = rows.append(sql, session_id, folded.length, folded.stamp, new)
+            rows.charge(sql, spend)
+            return added
+
+        unsynced = not spend and all(isinstance(entry, _NEED_NO_SYNC) for entry in entries)
+        future = self._store._submit(work, Access.WRITE_UNSYNCED if unsynced else Access.WRITE)
+        try:
+            await finish(future)
+        finally:
+            if future.done() and future.exception() is None:
+                folded.extend(future.result())
+
+    async def close(self, *, discard: bool = False) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        store, lease = self._store, self._lease
+
+        def remove(sql: Sql) -> None:
+            if store._holds(sql, lease):
+                store._remove(sql, rows.family(sql, lease.session_id))
+
+        try:
+            if discard:
+                await store._write(remove, Access.EDIT)
+            elif self._folded.length:
+                store._cache.put(lease.session_id, self._folded)
+        finally:
+            await store._release(lease)

@@ -1,0 +1,176 @@
+"""The store in one SQLite file. One thread does its I/O, and writes that queue up share a commit."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+from turnbuckle.exceptions import SessionBusyError, UserError
+from turnbuckle.store import _locks, _sqlite_file
+from turnbuckle.store._durable import Access, DurableStore, Job, Lease
+from turnbuckle.store._rows import Sql
+from turnbuckle.store._workers import Workers
+
+_MAX_GROUP = 256
+
+
+class SQLiteStore(DurableStore):
+    """Keeps sessions in the file at `path`, which the first write creates. For one machine's processes."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        text = os.fspath(path)
+        if not text or "\0" in text or "://" in text:
+            raise UserError(
+                "A SQLite store needs a file's path, such as 'agent.db'. For a URL, use open_store."
+            )
+        self.path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (this one never raises)
+        self._file = _File(self.path)
+        super().__init__(Workers(self._file.run, self._file.close, batch=_MAX_GROUP))
+
+    def __repr__(self) -> str:
+        return f"SQLiteStore({str(self.path)!r})"
+
+    def _acquire(self, sql: Sql, lease: Lease) -> None:
+        if self._file.lock_path and not _locks.acquire(self._file.lock_path, lease):
+            raise SessionBusyError(lease.session_id)
+
+    def _holds(self, sql: Sql, lease: Lease) -> bool:
+        return _locks.holds(lease)
+
+    async def _release(self, lease: Lease) -> None:
+        _locks.release(lease)
+
+    def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
+        return sql(
+            "SELECT id, text, created_at FROM note_index JOIN notes ON number = note_index.rowid"
+            " WHERE note_index MATCH ? AND namespace = ? ORDER BY rank, created_at DESC LIMIT ?",
+            (" OR ".join(f'"{word}"' for word in wanted), namespace, limit),
+        ).fetchall()
+
+
+class _File:
+    """The connection, and the transactions on it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock_path: Path | None = None
+        """None while there is no file, and so no session to hold."""
+        self.in_use = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        self._identity: tuple[int, int] | None = None
+        with _files_guard:
+            _files.add(self)
+
+    def run(self, jobs: list[Job]) -> None:
+        with self.in_use:
+            for job in jobs:
+                if job.access is Access.READ:
+                    self._settle([job])
+            if writes := [job for job in jobs if job.access is not Access.READ]:
+                self._settle(writes)
+
+    def close(self) -> None:
+        with self.in_use:
+            connection, self._connection, self.lock_path = self._connection, None, None
+            if connection is not None:
+                connection.close()
+
+    def _settle(self, jobs: list[Job]) -> None:
+        try:
+            with ExitStack() as stack:
+                connection = self._connect(create=any(job.access > Access.EDIT for job in jobs))
+                connection = connection or stack.enter_context(closing(_sqlite_file.empty_store()))
+                if jobs[0].access is Access.READ:
+                    outcomes = [jobs[0].work(connection.execute)]
+                else:
+                    outcomes = self._transact(connection, jobs)
+        except Exception as error:
+            outcomes = [error] * len(jobs)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, sqlite3.Error | OSError):
+                outcome = _sqlite_file.explain(self.path, outcome)
+            if isinstance(outcome, Exception):
+                job.future.set_exception(outcome)
+            else:
+                job.future.set_result(outcome)
+
+    def _transact(self, connection: sqlite3.Connection, jobs: list[Job]) -> list[Any]:
+        """Each job's result or error. One job's failure does not undo another's work."""
+        unsynced = all(job.access is Access.WRITE_UNSYNCED for job in jobs)
+        connection.execute(f"PRAGMA synchronous = {'NORMAL' if unsynced else 'FULL'}")
+        connection.execute("BEGIN IMMEDIATE")
+        try:
+            with connection:
+                _sqlite_file.check_format(connection, self.path)  # A newer release may have migrated it.
+                return [_attempt(connection, job) for job in jobs]
+        except sqlite3.Error as error:
+            if len(jobs) == 1:
+                return [error]
+        # The database failed, and whose write was too much for it shows only when each goes alone.
+        outcomes = []
+        for job in jobs:
+            try:
+                outcomes += self._transact(connection, [job])
+            except sqlite3.Error as error:
+                outcomes.append(error)
+        return outcomes
+
+    def _connect(self, *, create: bool) -> sqlite3.Connection | None:
+        # Writes to a file that has been deleted or replaced would succeed, and be lost.
+        if self._connection is None or self._identity != self._identify():
+            self.close()
+            real = self.path.resolve()
+            self._connection = _sqlite_file.connect(real, create=create)
+            self._identity = self._identify()
+            self.lock_path = real.with_name(f"{real.name}-lock") if self._connection else None
+        return self._connection
+
+    def _identify(self) -> tuple[int, int] | None:
+        with suppress(FileNotFoundError):
+            status = self.path.stat()
+            return status.st_dev, status.st_ino
+        return None
+
+
+def _attempt(connection: sqlite3.Connection, job: Job) -> Any:
+    connection.execute("SAVEPOINT job")
+    try:
+        outcome = job.work(connection.execute)
+    except sqlite3.Error:
+        raise
+    except Exception as error:
+        connection.execute("ROLLBACK TO job")
+        outcome = error
+    connection.execute("RELEASE job")
+    return outcome
+
+
+_files: WeakSet[_File] = WeakSet()
+_files_guard = threading.Lock()
+_paused: list[_File] = []
+
+
+def _close_before_fork() -> None:
+    # A child that inherits a connection believes that it holds the parent's locks, and can corrupt the file.
+    _files_guard.acquire()
+    _paused.extend(_files)
+    for file in _paused:
+        file.in_use.acquire()
+        file.close()
+
+
+def _resume_after_fork() -> None:
+    while _paused:
+        _paused.pop().in_use.release()
+    _files_guard.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_before_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork
+    )

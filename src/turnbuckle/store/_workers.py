@@ -1,0 +1,106 @@
+"""The threads that do a store's I/O for every event loop. They start on demand and end when idle."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+T = TypeVar("T")
+
+IDLE_SECONDS = 10.0
+
+
+class Workers(Generic[T]):
+    """Passes jobs to `run`, up to `batch` at a time. The last thread to end calls `rest`.
+
+    Neither may raise, and `rest` may overlap a new thread's `run`.
+    """
+
+    def __init__(
+        self, run: Callable[[list[T]], None], rest: Callable[[], None], *, threads: int = 1, batch: int = 1
+    ) -> None:
+        self._run, self._rest = run, rest
+        self._threads, self._batch = threads, batch
+        self._reset()
+        _all.add(self)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: deque[T] = deque()
+        self._running = self._idle = 0
+        self._stopping: list[Future[None]] = []
+
+    def submit(self, job: T) -> None:
+        with self._changed:
+            if len(self._jobs) >= self._idle and self._running < self._threads:
+                threading.Thread(target=self._serve, name="turnbuckle-store", daemon=True).start()
+                self._running += 1
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def stop(self) -> Future[None]:
+        """End the threads once the jobs are done. A later job starts them again."""
+        stopped: Future[None] = Future()
+        with self._changed:
+            if self._running:
+                self._stopping.append(stopped)
+                self._changed.notify_all()
+            else:
+                stopped.set_result(None)
+        return stopped
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._idle += 1
+                self._changed.wait_for(lambda: self._jobs or self._stopping, IDLE_SECONDS)
+                self._idle -= 1
+                jobs = [self._jobs.popleft() for _ in range(min(self._batch, len(self._jobs)))]
+                if not jobs:
+                    self._running -= 1
+                    if self._running:
+                        return
+                    stopping, self._stopping = self._stopping, []
+                    break
+            self._run(jobs)
+        self._rest()
+        for stopped in stopping:
+            stopped.set_result(None)
+
+
+async def finish(future: Future[T]) -> T:
+    """The future's result. A cancellation is held back until it is done, so no write is left in flight."""
+    done = asyncio.wrap_future(future)
+    cancellation = None
+    while not done.done():
+        try:
+            await asyncio.wait([done])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation is not None:
+        raise cancellation from done.exception()
+    return done.result()
+
+
+_all: WeakSet[Workers[Any]] = WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    wait([workers.stop() for workers in list(_all)], timeout=5)
+
+
+def _forget_threads() -> None:
+    for workers in _all:
+        workers._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
