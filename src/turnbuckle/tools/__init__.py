@@ -1,0 +1,25 @@
+"""Functions that a model may call."""
+
+from turnbuckle.tools._tool import Tool, ToolOptions, tool
+from turnbuckle.turn.definitions import ToolDefinition
+from turnbuckle.turn.pending import (
+    DeferredToolRequests,
+    DeferredToolResults,
+    ToolApproved,
+    ToolDenied,
+    ToolOutcome,
+)
+from turnbuckle.turn.run_context import RunContext
+
+__all__ = [
+    "DeferredToolRequests",
+    "DeferredToolResults",
+    "RunContext",
+    "Tool",
+    "ToolApproved",
+    "ToolDefinition",
+    "ToolDenied",
+    "ToolOptions",
+    "ToolOutcome",
+    "tool",
+]

@@ -1,0 +1,116 @@
+"""Describes and converts the types that need pydantic. Imported only when one turns up."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import UnionType
+from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+import pydantic
+import typing_extensions
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from turnbuckle.exceptions import UserError
+from turnbuckle.tools._hints import local_names
+from turnbuckle.tools._json_schema import Schema, tidy
+from turnbuckle.tools._plain_types import is_typed_dict, typed_dict_fields
+from turnbuckle.tools._reading import path_of, problem, retry
+
+_CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "description")
+
+
+class _Generator(GenerateJsonSchema):
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        return value
+
+
+def describe(tp: Any) -> tuple[Schema, Callable[[Any, str], Any]]:
+    """The schema of `tp`, and the function that converts a value found at a path."""
+    names: dict[str, Any] = {}
+    try:
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(_translate(tp, names, {}))
+        if not adapter.pydantic_complete:
+            adapter.rebuild(_types_namespace=names)
+        schema = adapter.json_schema(schema_generator=_Generator)
+    except NameError as error:
+        raise UserError(f"{_first_sentence(error)}. Define or import it at the top of its module.") from error
+    except (pydantic.PydanticUserError, TypeError) as error:
+        raise UserError(
+            f"{tp!r} has no JSON Schema ({_first_sentence(error)}). "
+            "Use JSON types, enums, dataclasses, TypedDicts or pydantic models."
+        ) from error
+    return tidy(schema), partial(_convert, adapter)
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0]
+
+
+def _convert(adapter: pydantic.TypeAdapter[Any], value: Any, path: str) -> Any:
+    try:
+        # Only in JSON mode does a strict model take a string for a date, or a list for a tuple.
+        validate = partial(adapter.validate_json, msgspec.json.encode(value))
+    except (TypeError, UnicodeError):  # it holds objects already
+        validate = partial(adapter.validate_python, value)
+    try:
+        return validate()
+    except pydantic.ValidationError as error:
+        found = error.errors(include_url=False, include_input=False)
+        raise retry([problem(path + path_of(each["loc"]), each["msg"]) for each in found]) from None
+
+
+def split_field(hint: Any, default: Any) -> tuple[Any, str | None, Callable[[], Any] | None]:
+    """Part a parameter that uses `Field` into its type, its alias and the maker of its default."""
+    if default is msgspec.NODEFAULT:
+        info = FieldInfo.from_annotation(hint)
+    else:
+        info = FieldInfo.from_annotated_attribute(hint, default)
+    rest = pydantic.Field(
+        description=info.description,
+        examples=info.examples,
+        discriminator=info.discriminator,
+        json_schema_extra=info.json_schema_extra,
+    )
+    make_default = partial(info.get_default, call_default_factory=True, validated_data={})
+    tp = Annotated[(info.annotation, *info.metadata, rest)]  # type: ignore[name-defined,valid-type]
+    return tp, info.alias, None if info.is_required() else make_default
+
+
+def _translate(tp: Any, names: dict[str, Any], twins: dict[type, Any]) -> Any:
+    """`tp` in terms that pydantic knows. Collects in `names` the locals that its string hints may use."""
+    origin: Any = get_origin(tp)
+    if isinstance(tp, type):
+        names |= local_names(tp)
+        if is_typed_dict(tp) and sys.version_info < (3, 12) and type(tp).__module__ == "typing":
+            return twins.get(tp) or _twin(tp, names, twins)
+    if isinstance(tp, msgspec.Meta):
+        return pydantic.Field(
+            **{key: getattr(tp, key) for key in _CONSTRAINTS if getattr(tp, key) is not None}
+        )
+    if origin is None or origin is Literal:
+        return tp
+    args = tuple(_translate(arg, names, twins) for arg in get_args(tp))
+    if origin is Annotated:
+        args = tuple(pydantic.Field(description=arg) if isinstance(arg, str) else arg for arg in args)
+    return tp if args == get_args(tp) else (Union if origin is UnionType else origin)[args]
+
+
+def _twin(tp: Any, names: dict[str, Any], twins: dict[type, Any]) -> Any:
+    """Before Python 3.12, pydantic takes only the TypedDict of typing_extensions."""
+    make: Any = typing_extensions.TypedDict
+    twin = twins[tp] = make(tp.__name__, {})
+    twin.__doc__ = tp.__doc__
+    hints = get_type_hints(tp, localns=names | {tp.__name__: tp}, include_extras=True)
+    fields = list(typed_dict_fields(tp, hints))
+    twin.__required_keys__ = frozenset(name for name, _, required in fields if required)
+    twin.__annotations__ = {
+        name: (Required if required else NotRequired)[_translate(hint, names, twins)]
+        for name, hint, required in fields
+    }
+    if hasattr(tp, "__pydantic_config__"):
+        twin.__pydantic_config__ = tp.__pydantic_config__
+    return twin

@@ -1,0 +1,154 @@
+"""Reads what a model wrote, before any type is checked.
+
+Slips whose meaning is certain are accepted: an object sent as a JSON string, or null for something that
+may be left out. Broken JSON is never repaired, because a repaired call looks complete and is not.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from turnbuckle.exceptions import ModelRetry
+from turnbuckle.tools._json_schema import Schema
+
+MAX_DEPTH = 100
+TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} levels deep. Send a flatter value."
+_MOST_PROBLEMS = 8
+
+# Lax conversion would turn these strings into floats and decimals that no comparison can stop.
+_NOT_FINITE = re.compile(r"\s*[+-]?(s?nan\d*|inf|infinity|[\d._]{1,400}e\+?\d{3,}|\d{309,})\s*", re.I)
+_CONTAINER = re.compile(r'\s*[\[{"]')
+
+
+def shorten(text: str, limit: int = 300) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def problem(path: str, message: str) -> str:
+    """One line that tells the model what is wrong, and where."""
+    return f"{shorten(path.lstrip('.'), 100)}: {shorten(message)}" if path else shorten(message)
+
+
+def retry(problems: Sequence[str]) -> ModelRetry:
+    lines = list(problems[:_MOST_PROBLEMS])
+    if len(problems) > _MOST_PROBLEMS:
+        lines.append(f"... and {len(problems) - _MOST_PROBLEMS} more.")
+    return ModelRetry("\n".join(lines))
+
+
+def path_of(steps: Iterable[str | int]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+
+
+def parse_json(text: str | bytes, path: str = "") -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except RecursionError:
+        raise ModelRetry(TOO_DEEP) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        advice = "It may have been cut off. Send one complete JSON value, with no NaN or Infinity."
+        raise ModelRetry(problem(path, f"Invalid JSON ({error}). {advice}")) from None
+
+
+class Reader:
+    """Copies a value, mending slips where the schema leaves no doubt."""
+
+    def __init__(self, root: Schema, *, coerce_scalars: bool) -> None:
+        self._root = root
+        self._coerce_scalars = coerce_scalars
+        self._top = self._options([root])
+
+    def read(self, value: Any) -> Any:
+        return self._read(value, self._top, "", 0)
+
+    def _read(self, value: Any, schemas: list[Any], path: str, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ModelRetry(TOO_DEEP)
+        if isinstance(value, str):
+            return self._read_text(value, schemas, path, depth)
+        if isinstance(value, int):
+            return value
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ModelRetry(problem(path, "Send a finite number, not NaN or Infinity."))
+        if isinstance(value, list):
+            arrays = self._options(schemas, "array")
+            items = [each.get("items", True) for each in arrays]
+            items += [item for each in arrays for item in each.get("prefixItems", ())]
+            return [self._read(item, items, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+        if isinstance(value, dict | Mapping):
+            return self._read_object(value, self._options(schemas, "object"), path, depth)
+        return value
+
+    def _read_object(self, value: Mapping[Any, Any], objects: list[Schema], path: str, depth: int) -> Any:
+        copy = {}
+        for key, item in value.items():
+            owners = [each for each in objects if key in each.get("properties", ())]
+            schemas = [each["properties"][key] for each in owners]
+            if item is None and owners and not self._options(schemas, "null"):
+                if not any(key in each.get("required", ()) for each in owners):
+                    continue  # strict mode has no way to leave a property out but to send null
+            elif not owners:
+                schemas = [each.get("additionalProperties", True) for each in objects]
+            copy[key] = self._read(item, schemas, f"{path}.{key}", depth + 1)
+        return copy
+
+    def _read_text(self, text: str, schemas: list[Any], path: str, depth: int) -> Any:
+        if _NOT_FINITE.fullmatch(text) and not math.isfinite(_as_float(text)):
+            numeric = self._options(schemas, "number")
+            strings = self._options(schemas, "string")
+            if (numeric and not strings) or any(each.get("format") == "decimal" for each in strings):
+                raise ModelRetry(problem(path, "Send a finite number, not NaN or Infinity."))
+        is_container = _CONTAINER.match(text)
+        if not (is_container or self._coerce_scalars) or self._options(schemas, "string"):
+            return text
+        if is_container and (self._options(schemas, "object") or self._options(schemas, "array")):
+            return self._read(parse_json(text, path), schemas, path, depth + 1)
+        if self._coerce_scalars and not is_container and self._options(schemas):
+            try:
+                return parse_json(text)
+            except ModelRetry:
+                return text  # the validator says what was expected
+        return text
+
+    def _options(self, schemas: list[Any], kind: str | None = None) -> list[Schema]:
+        """The alternatives that `schemas` stand for, less those that rule out the JSON type `kind`."""
+        found: list[Schema] = []
+        followed: set[str] = set()
+        waiting = list(schemas)
+        while waiting:
+            node = waiting.pop()
+            if node is False:
+                continue
+            if not isinstance(node, dict):
+                node = {}
+            types = node.get("type")
+            if kind and types and kind != types and not (isinstance(types, list) and kind in types):
+                continue
+            if ref := node.get("$ref"):
+                if ref not in followed:
+                    followed.add(ref)
+                    waiting.append(self._resolve(ref))
+            elif not types and (members := node.get("anyOf") or node.get("oneOf")):
+                waiting += members
+            else:
+                found.append(node)
+        return found
+
+    def _resolve(self, ref: str) -> Any:
+        """What `ref` points at. Where that takes more than a plain pointer, assume nothing."""
+        node: Any = self._root if ref == "#" or ref.startswith("#/") else True
+        for step in ref.split("/")[1:]:
+            node = node.get(step, True) if isinstance(node, dict) else True
+        return node
+
+
+def _as_float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,126 @@
+"""A type's JSON Schema, together with the means to check a model's answer against it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from itertools import islice
+from typing import Any
+
+from turnbuckle._text import to_plain
+from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.tools import _plain_types
+from turnbuckle.tools._json_schema import Schema, embed, references
+from turnbuckle.tools._reading import TOO_DEEP, Reader, parse_json, path_of, problem, retry
+
+
+class TypeSchema:
+    """Shared between agents, so treat `json_schema` as read-only. The validators raise `ModelRetry`."""
+
+    def __init__(
+        self, json_schema: Schema, convert: Callable[[Any, str], Any], *, coerce_scalars: bool = False
+    ) -> None:
+        self.json_schema = json_schema
+        self.convert = convert
+        """Types a value that has been read. Its second argument is the value's path, for messages."""
+        self.coerce_scalars = coerce_scalars
+        """Whether "3" must become 3 before `convert`, which otherwise decides that itself."""
+        self._read = Reader(json_schema, coerce_scalars=coerce_scalars).read
+
+    def validate_json(self, text: str | bytes) -> Any:
+        return self.validate_python(parse_json(text))
+
+    def validate_python(self, value: Any) -> Any:
+        try:
+            return self.convert(self._read(value), "")
+        except RecursionError:
+            raise ModelRetry(TOO_DEEP) from None
+
+
+def type_schema(tp: Any) -> TypeSchema:
+    """Raises `UserError` for a type that JSON cannot carry."""
+    try:
+        hash(tp)
+    except TypeError:
+        return _build(tp)
+    return _remembered(tp, repr(tp))
+
+
+@lru_cache(maxsize=1024)
+def _remembered(tp: Any, spelling: str) -> TypeSchema:
+    """`spelling` tells apart unions and literals that are equal but in another order."""
+    return _build(tp)
+
+
+def _build(tp: Any) -> TypeSchema:
+    try:
+        schema = _plain_types.describe(tp)
+    except _plain_types.NotPlain:
+        pass
+    else:
+        return TypeSchema(schema, partial(_plain_types.convert, tp, schema))
+    from turnbuckle.tools import _pydantic_types
+
+    return TypeSchema(*_pydantic_types.describe(tp))
+
+
+def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
+    """Values that fit a raw schema. Raises `UserError` if it is invalid or refers outside itself."""
+    import jsonschema
+    import referencing.exceptions
+    import referencing.jsonschema
+
+    if not isinstance(schema, Mapping):
+        raise UserError(f"A JSON Schema must be a dict, not {type(schema).__name__}.")
+    own = to_plain(schema)
+    default = jsonschema.Draft202012Validator
+    dialect = (
+        jsonschema.validators.validator_for(own, default) if isinstance(own.get("$schema"), str) else default
+    )
+    # jsonschema's default registry downloads what a $ref names. An empty one cannot.
+    registry: referencing.Registry[Any] = referencing.Registry()
+    try:
+        dialect.check_schema(own)
+        resource = referencing.Resource.from_contents(own, referencing.jsonschema.DRAFT202012)
+        resolver = registry.resolver_with_root(resource)
+        for ref in references(own):
+            resolver.lookup(ref)
+    except jsonschema.SchemaError as error:
+        raise UserError(
+            f"The JSON Schema is invalid. {problem(path_of(error.path), error.message)}"
+        ) from None
+    except referencing.exceptions.Unresolvable as error:
+        raise UserError(
+            f"The JSON Schema refers to {error.ref!r}, which it does not contain. "
+            "Nothing is fetched: put the definition under $defs."
+        ) from None
+    except RecursionError:
+        raise UserError("The JSON Schema is nested too deeply. Move its inner parts under $defs.") from None
+    validator = dialect(own, registry=registry)
+
+    def convert(value: Any, path: str) -> Any:
+        if errors := [jsonschema.exceptions.best_match([e]) for e in islice(validator.iter_errors(value), 8)]:
+            raise retry([problem(path + path_of(error.absolute_path), error.message) for error in errors])
+        return value
+
+    return TypeSchema(own, convert, coerce_scalars=True)
+
+
+def wrapped(ts: TypeSchema, key: str = "response") -> TypeSchema:
+    """An object that holds `ts` under `key`, for where only an object will do. It validates to the inner value."""
+    defs: dict[str, Schema] = {}
+    schema: Schema = {
+        "type": "object",
+        "properties": {key: embed(ts.json_schema, f"#/properties/{key}", defs)},
+        "required": [key],
+        "additionalProperties": False,
+    }
+    if defs:
+        schema["$defs"] = defs
+
+    def convert(value: Any, path: str) -> Any:
+        if not isinstance(value, dict) or value.keys() != {key}:
+            raise ModelRetry(problem(path, f"Expected an object whose only key is {key!r}."))
+        return ts.convert(value[key], f"{path}.{key}")
+
+    return TypeSchema(schema, convert, coerce_scalars=ts.coerce_scalars)
