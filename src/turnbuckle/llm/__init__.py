@@ -1,0 +1,6 @@
+"""Models behind an HTTP API, in four wire formats."""
+
+from turnbuckle.llm.dialect import ChatDialect
+from turnbuckle.llm.llm import LLM
+
+__all__ = ["LLM", "ChatDialect"]

@@ -1,0 +1,323 @@
+"""Reads Chat Completions responses, in every dialect whose meaning is clear."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from turnbuckle._text import new_id
+from turnbuckle.llm._failures import from_payload
+from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, decode, invalid, is_json
+from turnbuckle.llm._think_tags import ThinkTags
+from turnbuckle.messages import Emit, FinishReason, ModelResponse, TextPart, ThinkingPart, ToolCallPart
+from turnbuckle.usage import RequestUsage
+
+_FINISH: dict[str, FinishReason] = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+    "content_filter": "content_filter",
+    "safety": "content_filter",
+    "sensitive": "content_filter",
+}
+_FAILED = ("error", "abort", "network_error", "insufficient_system_resource")
+
+
+class _Function(Shape):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _Call(Shape):
+    index: int | None = None
+    id: str | int | None = None
+    function: _Function | None = None
+    extra_content: dict[str, Any] | None = None
+
+
+class _Block(Shape):
+    text: str | None = None
+    thinking: str | list[_Block] | None = None
+
+
+class _Address(Shape):
+    url: str = ""
+
+
+class _Image(Shape):
+    image_url: _Address
+
+
+class _Message(Shape):
+    content: str | list[_Block] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[dict[str, Any]] | None = None
+    tool_calls: list[_Call] | None = None
+    function_call: _Function | None = None
+    refusal: str | None = None
+    annotations: list[dict[str, Any]] | None = None
+    images: list[_Image] | None = None
+
+
+class _Choice(Shape):
+    index: int | None = None
+    delta: _Message | None = None
+    message: _Message | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _Details(Shape):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Shape):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    prompt_cache_hit_tokens: int | None = None
+    cost: Any = None
+
+
+class _Groq(Shape):
+    usage: _Usage | None = None
+
+
+class _Chunk(Shape):
+    id: str | int | None = None
+    model: str | None = None
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    x_groq: _Groq | None = None
+    error: Any = None
+    message: Any = None
+    code: Any = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk, strict=False)
+_NO_DETAILS, _NO_FUNCTION = _Details(), _Function()
+
+
+class _OpenCall:
+    """A call becomes a part once it has a name, which some servers send after its id or arguments."""
+
+    __slots__ = ("id", "name", "pieces", "slot")
+
+    def __init__(self) -> None:
+        self.id = self.name = ""
+        self.pieces: list[str] = []
+        self.slot: Slot | None = None
+
+    @property
+    def complete(self) -> bool:
+        pieces = self.pieces
+        return bool(pieces) and pieces[-1].rstrip().endswith("}") and is_json("".join(pieces))
+
+
+class ChatReader(Reader):
+    def __init__(self, provider: str, model: str, emit: Emit | None, think_tags: str) -> None:
+        super().__init__(provider, model, emit)
+        self._tags = None if think_tags == "off" else ThinkTags(self.write, think_tags == "unopened")
+        self._calls: list[_OpenCall] = []
+        self._by_index: dict[int, _OpenCall] = {}
+        self._by_id: dict[str, _OpenCall] = {}
+        self._reasoning_details: list[list[dict[str, Any]]] = []
+        self._citations: list[dict[str, Any]] = []
+        self._refused = False
+
+    def read_body(self, data: bytes) -> None:
+        chunk = decode(_CHUNK, data)
+        self._read(chunk)
+        if chunk.choices is None:
+            raise invalid("a response with no `choices`. Check the address")
+
+    def read_event(self, data: bytes) -> None:
+        if data[:1] == b"{" or data not in (b"null", b"ping", b"keep-alive"):
+            self._read(decode(_CHUNK, data))
+
+    def _read(self, chunk: _Chunk) -> None:
+        if chunk.error or (chunk.message and not chunk.choices):
+            raise from_payload(chunk.error or {"message": chunk.message, "code": chunk.code})
+        if self.response_id is None and chunk.id:
+            self.response_id, self.model = str(chunk.id), chunk.model or self.model
+        if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
+            self._count(usage)
+        for choice in chunk.choices or ():
+            if choice.error:
+                raise from_payload(choice.error)
+            if choice.index and self.slots and len(chunk.choices or ()) > 1:
+                continue
+            if choice.delta is not None and (choice.message is None or self.slots):
+                self._read_message(choice.delta, whole=False)
+            elif choice.message is not None and not self.slots:  # after deltas, it only repeats them
+                self._read_message(choice.delta or choice.message, whole=choice.delta is None)
+            if choice.finish_reason:
+                if (reason := choice.finish_reason.lower()) in _FAILED:
+                    raise from_payload(f"it stopped with the reason {reason!r}")
+                self.finish_reason = _FINISH.get(reason, "stop")
+
+    def _read_message(self, message: _Message, whole: bool) -> None:
+        if thought := message.reasoning_content or message.reasoning:  # some servers fill in both
+            slot = self.write(ThinkingPart, thought)
+            if len(slot.pieces) == 1:
+                slot.note(field="reasoning_content" if message.reasoning_content else "reasoning")
+                if self._tags:
+                    self._tags.unopened = False
+        if message.reasoning_details:
+            self._read_reasoning_details(message.reasoning_details)
+        if content := message.content:
+            if not isinstance(content, str):
+                self._read_blocks(content, TextPart)
+            elif self._tags is None:
+                self.write(TextPart, content)
+            elif self._tags.feed(content):
+                self._tags = None
+        if message.tool_calls:
+            for call in message.tool_calls:
+                self._read_call(call, whole)
+        elif message.function_call:
+            self._read_call(_Call(function=message.function_call), whole)
+        if message.refusal:
+            self._refused = True
+            self.write(TextPart, message.refusal)
+        if message.annotations:
+            self._citations += [
+                note["url_citation"] for note in message.annotations if "url_citation" in note
+            ]
+        for image in message.images or ():
+            head, found, data = image.image_url.url.partition(";base64,")
+            if found:
+                self.add_file(data, head.removeprefix("data:"))
+
+    def _read_blocks(self, blocks: str | list[_Block], kind: type[TextPart | ThinkingPart]) -> None:
+        for block in [_Block(blocks)] if isinstance(blocks, str) else blocks:
+            if block.thinking:
+                self._read_blocks(block.thinking, ThinkingPart)
+            elif block.text:
+                self.write(kind, block.text)
+
+    def _read_reasoning_details(self, details: list[dict[str, Any]]) -> None:
+        """OpenRouter streams a signed block in fragments, and takes it back only in one piece."""
+        runs = self._reasoning_details
+        for detail in details:
+            last = runs[-1][-1] if runs else {"data": True}
+            same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+            if same and not last.get("data") and not last.get("signature"):
+                runs[-1].append(detail)
+            else:
+                runs.append([detail])
+
+    def _read_call(self, delta: _Call, whole: bool) -> None:
+        function = delta.function or _NO_FUNCTION
+        call_id = "" if delta.id is None else str(delta.id)
+        name, piece = function.name or "", arguments(function.arguments)
+        call = None if whole else self._continued(delta.index, call_id, name, piece)
+        if call is None:
+            call = _OpenCall()
+            self._calls.append(call)
+        if delta.index is not None:
+            self._by_index[delta.index] = call
+        if call_id and not call.id:
+            call.id, self._by_id[call_id] = call_id, call
+        if name and name != call.name:
+            call.name = name if name.startswith(call.name) else call.name + name
+        if piece and call.slot:
+            self.extend(call.slot, piece)
+        elif piece:
+            call.pieces.append(piece)
+        if call.slot is None and call.name:
+            first = "".join(call.pieces)
+            part = ToolCallPart(call.name, first, call.id or new_id("call"), provider_name=self.provider)
+            call.slot = self.start(part, first)
+            call.pieces = call.slot.pieces
+        if delta.extra_content and call.slot:
+            call.slot.note(extra_content=delta.extra_content)
+
+    def _continued(self, index: int | None, call_id: str, name: str, piece: str) -> _OpenCall | None:
+        """The call that a delta belongs to, or None if it opens one."""
+        last = self._calls[-1] if self._calls else None
+        if index is None:
+            call = self._by_id.get(call_id, last)
+        elif (call := self._by_index.get(index)) is None:
+            # An index that rises with every fragment of one call.
+            return last if last and piece and not name and call_id in ("", last.id) and last.name else None
+        elif call_id and call_id != call.id:
+            call = self._by_id.get(call_id, call)
+        if call is None or not name or not call.name:
+            return call  # an id that changes while no name comes with it is noise
+        if call_id and call.id and call_id != call.id:
+            return None
+        # With no id to tell calls apart, a name after finished arguments opens the next one.
+        repeats = name == call.name and (not piece or (call_id and piece == "".join(call.pieces[-1:])))
+        if repeats or (name == call.name and call_id):
+            return call
+        return None if call.complete or (piece[:1] == "{" and not call.pieces and name != call.name) else call
+
+    def _count(self, usage: _Usage) -> None:
+        prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        if not prompt and not completion:
+            return
+        cache = usage.prompt_tokens_details or _NO_DETAILS
+        cost = usage.cost if self.provider == "openrouter" else None
+        self.usage = RequestUsage(
+            input_tokens=prompt,
+            # Gemini and xAI leave reasoning out of the completion's count, but not out of the total.
+            output_tokens=max(completion, (usage.total_tokens or 0) - prompt),
+            cache_read_tokens=cache.cached_tokens or usage.prompt_cache_hit_tokens or 0,
+            cache_write_tokens=cache.cache_write_tokens or 0,
+            output_reasoning_tokens=(usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+            reported_cost=Decimal(str(cost)) if type(cost) in (int, float) else None,
+        )
+
+    def response(self) -> ModelResponse:
+        if self._tags:
+            self._tags.flush()
+        for call in self._calls:
+            if call.slot:
+                call.pieces[:] = [_unwrapped(call.pieces)]
+                if call.id:
+                    call.slot.update(tool_name=call.name, tool_call_id=call.id)
+                else:
+                    call.slot.update(tool_name=call.name)
+            elif "".join(call.pieces).strip():
+                raise invalid("a tool call with no name")
+        if self._reasoning_details:
+            thoughts = (slot for slot in self.slots if type(slot.part) is ThinkingPart)
+            slot = next(thoughts, None) or self.write(ThinkingPart, "")
+            slot.note(reasoning_details=[_joined(run) for run in self._reasoning_details])
+        if self._citations:
+            self.add_native_use("web_search", None, self._citations, new_id("search"))
+        if self._refused:
+            self.finish_reason = "content_filter"
+        return super().response()
+
+
+def _unwrapped(pieces: list[str]) -> str:
+    """A call's arguments, without what servers are known to put around them. Nothing is ever completed."""
+    text = "".join(pieces)
+    if len(pieces) > 1 and not is_json(text):
+        head, tail = "".join(pieces[:-1]), "".join(pieces[1:])
+        if pieces[0] == "{}":  # a placeholder before the arguments
+            return tail
+        if pieces[-1] == "{}" and is_json(head):  # or after them
+            return head
+        if is_json(pieces[-1]) and pieces[-1].startswith((head, pieces[-2])) and pieces[-1][:1] == "{":
+            return pieces[-1]  # the whole sent again, or each delta holding all so far
+    if text.startswith('"{') and is_json(text):  # encoded twice
+        return decode(msgspec.json.Decoder(str), text.encode())
+    return "" if text == "null" else text
+
+
+def _joined(fragments: list[dict[str, Any]]) -> dict[str, Any]:
+    joined = {key: value for fragment in fragments for key, value in fragment.items() if value is not None}
+    for key in ("text", "summary"):
+        if key in joined:
+            joined[key] = "".join(str(fragment.get(key) or "") for fragment in fragments)
+    return joined

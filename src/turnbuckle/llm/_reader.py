@@ -1,0 +1,246 @@
+"""What every format's reader shares: telling a stream from a whole body, limits, and building parts."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from turnbuckle._text import to_json
+from turnbuckle.exceptions import ModelConnectionError, ModelInvalidResponseError
+from turnbuckle.llm._failures import Failure
+from turnbuckle.llm._sse import EventStream
+from turnbuckle.messages import (
+    BinaryContent,
+    Emit,
+    FilePart,
+    FinishReason,
+    ModelResponse,
+    ModelResponsePart,
+    NativeToolCallPart,
+    NativeToolReturnPart,
+    PartDeltaEvent,
+    PartEndEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+    ThinkingPart,
+    ThinkingPartDelta,
+    ToolCallPart,
+    ToolCallPartDelta,
+)
+from turnbuckle.usage import RequestUsage
+
+T = TypeVar("T")
+
+MAX_RESPONSE_BYTES = 256 * 2**20
+MAX_EVENT_BYTES = 64 * 2**20
+_NO_USAGE = RequestUsage()
+
+
+class Shape(msgspec.Struct, gc=False):
+    """The base of what is decoded from the wire. Unknown fields are ignored."""
+
+
+class Slot:
+    """A part that is still arriving. `pieces` are its text, or its arguments."""
+
+    __slots__ = ("ended", "index", "part", "pieces")
+
+    def __init__(self, index: int, part: ModelResponsePart, first: str) -> None:
+        self.index, self.part, self.ended = index, part, False
+        self.pieces = [first] if first else []
+
+    def update(self, **fields: Any) -> None:
+        self.part = replace(self.part, **fields)
+
+    def note(self, **details: Any) -> None:
+        self.update(provider_details={**(self.part.provider_details or {}), **details})
+
+    def whole(self) -> ModelResponsePart:
+        part = self.part
+        if len(self.pieces) == 0:
+            return part
+        if isinstance(part, TextPart | ThinkingPart):
+            return replace(part, content="".join(self.pieces))
+        return replace(part, args="".join(self.pieces))
+
+
+class Reader(ABC):
+    """Reads one response. It does no I/O: bytes go in, events and a `ModelResponse` come out."""
+
+    def __init__(self, provider: str, model: str, emit: Emit | None) -> None:
+        self.provider, self.model, self.emit = provider, model, emit
+        self.slots: list[Slot] = []
+        self.usage = _NO_USAGE
+        self.response_id: str | None = None
+        self.finish_reason: FinishReason | None = None
+        self.details: dict[str, Any] = {}
+        self.done = False
+        """The server has said that nothing more will come."""
+        self._events: EventStream | None = None
+        self._body = bytearray()
+        self._first = b""
+        self._size = self._size_at_event = 0
+
+    @abstractmethod
+    def read_body(self, data: bytes) -> None:
+        """Take a response that was not streamed."""
+
+    @abstractmethod
+    def read_event(self, data: bytes) -> None:
+        """Take the data of one event."""
+
+    @property
+    def started(self) -> bool:
+        return bool(self.slots)
+
+    def feed(self, data: bytes) -> bool:
+        self._size += len(data)
+        if self._size > MAX_RESPONSE_BYTES or self._size - self._size_at_event > MAX_EVENT_BYTES:
+            raise invalid(
+                f"more than {MAX_EVENT_BYTES >> 20} MB at once, or {MAX_RESPONSE_BYTES >> 20} in all"
+            )
+        if not data:
+            self._end()
+            return True
+        if self._events is None:
+            # The first byte tells the two apart, since servers ignore `stream` and mislabel the body.
+            self._first = self._first or data.lstrip(BOM_UTF8 + b" \t\r\n")[:200]
+            self._body += data
+            if self._first[:1] in b"{[":
+                return False
+            self._events, data = EventStream(), bytes(self._body).removeprefix(BOM_UTF8)
+        for event in self._events.feed(data):
+            self._size_at_event = self._size
+            if event == b"[DONE]":
+                self.done = True
+            else:
+                self.read_event(event)
+            if self.done:
+                break
+        return self.done
+
+    def _end(self) -> None:
+        if self._events is None and self._first:
+            self.read_body(bytes(self._body).removeprefix(BOM_UTF8))
+            return
+        for event in self._events.feed(b"\n\n\n") if self._events else ():
+            self._size_at_event = self._size
+            if event == b"[DONE]":
+                self.done = True
+            elif is_json(event):  # anything else was cut off
+                self.read_event(event)
+        if self._first and not self._size_at_event and not self._first.startswith((b":", b"data", b"event")):
+            raise invalid("neither JSON nor an event stream. Check the address")
+        if not self.done and not self.finish_reason:
+            raise Failure(ModelConnectionError, "ended its response before it was complete.")
+
+    def response(self) -> ModelResponse:
+        for slot in self.slots:
+            self.end(slot)
+        parts = tuple([slot.whole() for slot in self.slots])
+        reason = self.finish_reason or "stop"
+        if reason == "stop" and any(type(part) is ToolCallPart for part in parts):
+            reason = "tool_call"
+        return ModelResponse(
+            parts,
+            self.usage,
+            self.model,
+            self.provider,
+            self.response_id,
+            self.details or None,
+            reason,
+        )
+
+    def start(self, part: ModelResponsePart, first: str = "") -> Slot:
+        """Begin a part, which ends the text or reasoning before it. `first` is the piece that it holds."""
+        if self.slots and isinstance(self.slots[-1].part, TextPart | ThinkingPart):
+            self.end(self.slots[-1])
+        slot = Slot(len(self.slots), part, first)
+        self.slots.append(slot)
+        if self.emit:
+            self.emit(PartStartEvent(slot.index, part))
+        return slot
+
+    def extend(self, slot: Slot, piece: str) -> None:
+        slot.pieces.append(piece)
+        if self.emit:
+            part = slot.part
+            if type(part) is TextPart:
+                self.emit(PartDeltaEvent(slot.index, TextPartDelta(piece)))
+            elif type(part) is ThinkingPart:
+                self.emit(PartDeltaEvent(slot.index, ThinkingPartDelta(piece)))
+            elif isinstance(part, ToolCallPart | NativeToolCallPart):
+                self.emit(PartDeltaEvent(slot.index, ToolCallPartDelta(piece, part.tool_call_id)))
+
+    def end(self, slot: Slot) -> None:
+        if self.emit and not slot.ended:
+            self.emit(PartEndEvent(slot.index, slot.whole()))
+        slot.ended = True
+
+    def write(self, kind: type[TextPart | ThinkingPart], piece: str) -> Slot:
+        """Continue the last part if it is of this kind, and otherwise start one."""
+        if self.slots and type((slot := self.slots[-1]).part) is kind and not slot.ended:
+            self.extend(slot, piece)
+            return slot
+        return self.start(kind(piece, provider_name=self.provider), piece)
+
+    def add_native_use(self, name: str, args: Any, result: Any, call_id: str, failed: bool = False) -> None:
+        """Record that the provider ran one of its own tools."""
+        self.start(NativeToolCallPart(name, args, call_id, provider_name=self.provider))
+        self.start(
+            NativeToolReturnPart(
+                name, result, call_id, "failed" if failed else "success", provider_name=self.provider
+            )
+        )
+
+    def add_file(self, base64: str, media_type: str) -> Slot:
+        import binascii
+
+        try:
+            content = BinaryContent(
+                binascii.a2b_base64(base64.replace("-", "+").replace("_", "/")), media_type
+            )
+        except ValueError:
+            raise invalid("a file that is not base64") from None
+        return self.start(FilePart(content, provider_name=self.provider))
+
+
+def invalid(what: str) -> Failure:
+    return Failure(ModelInvalidResponseError, f"sent {what}.", retryable=False)
+
+
+def is_json(text: str | bytes) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+    try:
+        return decoder.decode(data)
+    except (ValueError, RecursionError):
+        pass
+    try:  # The standard library forgives NaN, raw control characters and half a surrogate pair.
+        return decoder.decode(to_json(json.loads(data.decode(errors="replace"), strict=False)))
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"something that its wire format does not allow: {error}") from None
+
+
+def convert(value: Any, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"something that its wire format does not allow: {error}") from None
+
+
+def arguments(value: Any) -> str:
+    """A call's arguments as text, from a server that may have sent them as an object or null."""
+    return value if isinstance(value, str) else "" if value is None else to_json(value).decode()

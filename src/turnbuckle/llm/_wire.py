@@ -1,0 +1,312 @@
+"""What every format's writer shares.
+
+A message is encoded once per wire and a set of tools once, so a body is mostly a join of cached bytes.
+A writer takes each setting that it sends out of `settings`, and what is left is reported.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from msgspec import Raw
+from msgspec.structs import asdict, replace
+
+from turnbuckle._text import did_you_mean, to_json
+from turnbuckle.exceptions import UnsupportedSettingWarning, UserError
+from turnbuckle.llm._providers import Format
+from turnbuckle.llm._schema import drop_nulls
+from turnbuckle.messages import (
+    BinaryContent,
+    Emit,
+    FilePart,
+    MessageList,
+    ModelMessage,
+    ModelResponse,
+    ModelResponsePart,
+    NativeToolReturnPart,
+    RetryPromptPart,
+    SystemPromptPart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+    ToolReturnPart,
+    UserContent,
+    UserPromptPart,
+)
+from turnbuckle.models import ModelRequestParameters
+from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
+from turnbuckle.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from turnbuckle.llm._reader import Reader
+
+Json: TypeAlias = dict[str, Any]
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
+PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+_NEVER_SENT = frozenset({"timeout", "max_retries", "extra_headers", "extra_body", "cache"})
+# A native tool that cannot honour one of these is not offered at all. Other options only warn.
+_RESTRICTIONS = frozenset({"allowed_domains", "blocked_domains", "allowed_tools", "headers"})
+
+
+class Turn(NamedTuple):
+    """One side's say, encoded. `calls` are the ids that it asks, or that its `results` answer."""
+
+    from_model: bool
+    calls: tuple[str, ...]
+    results: tuple[bytes, ...]
+    blocks: tuple[bytes, ...]
+    json: bytes
+
+
+class Wire(ABC):
+    """One format, as one model of one provider takes it."""
+
+    native_options: Mapping[type[AbstractNativeTool], tuple[str, ...]] = {}
+    """The native tools on offer, with the options that each honours."""
+    id_pattern = PORTABLE_ID
+
+    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
+        self.provider, self.model = provider, model
+
+    @abstractmethod
+    def path(self, stream: bool) -> str: ...
+
+    @abstractmethod
+    def reader(self, emit: Emit | None) -> Reader: ...
+
+    @abstractmethod
+    def fields(
+        self, turns: list[Turn], settings: Json, parameters: ModelRequestParameters, stream: bool
+    ) -> Json:
+        """The request's top-level fields."""
+
+    @abstractmethod
+    def encode_system(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]: ...
+
+    @abstractmethod
+    def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
+        """A call's result, and those of its files that have to follow as a prompt."""
+
+    @abstractmethod
+    def encode_response(self, response: ModelResponse) -> list[Json]: ...
+
+    def wrap(self, from_model: bool, blocks: bytes) -> bytes:
+        """A turn's entries in the request's list of messages."""
+        return blocks
+
+    def headers(self, key: str, parameters: ModelRequestParameters) -> dict[str, str]:
+        headers = {"content-type": "application/json"}
+        if key and self.provider == "azure":
+            headers["api-key"] = key
+        elif key:
+            headers["authorization"] = f"Bearer {key}"
+        return headers
+
+    def supports(self, tool: AbstractNativeTool) -> bool:
+        return type(tool) in self.native_options and _RESTRICTIONS.isdisjoint(self._unhonoured(tool))
+
+    def body(
+        self, messages: MessageList, settings: ModelSettings, parameters: ModelRequestParameters, stream: bool
+    ) -> bytes:
+        left = {name: value for name, value in settings.items() if value is not None}
+        if not isinstance(effort := left.get("thinking", True), bool) and effort not in EFFORTS:
+            raise UserError(f"Unknown thinking effort {effort!r}. {did_you_mean(effort, EFFORTS)}")
+        if not parameters.tools:  # these say nothing without tools, and providers refuse them
+            left.pop("parallel_tool_calls", None)
+            left.pop("tool_choice", None)
+        for tool in parameters.native_tools:
+            if not self.supports(tool):
+                options = f" with {', '.join(self._unhonoured(tool))}" * (type(tool) in self.native_options)
+                raise UserError(f"{self.model} cannot run {type(tool).__name__}{options} on its own side.")
+            left.update(dict.fromkeys(f"{type(tool).__name__}.{name}" for name in self._unhonoured(tool)))
+        fields = self.fields(self._turns(messages), left, parameters, stream)
+        for name in left:
+            if name not in _NEVER_SENT:
+                message = f"{self.model} cannot take {name!r} in this request, so it was left out."
+                warnings.warn(message, UnsupportedSettingWarning, stacklevel=2)
+        return to_json(_merged(fields, left["extra_body"]) if "extra_body" in left else fields)
+
+    def restore_defaults(self, response: ModelResponse, parameters: ModelRequestParameters) -> ModelResponse:
+        """Strict mode has the model write null for an argument that it would leave out. Take those out."""
+        schemas = parameters.derive(_strict_schemas)
+        if not schemas:
+            return response
+        parts = list(response.parts)
+        for index, part in enumerate(parts):
+            if type(part) is ToolCallPart and isinstance(part.args, str) and part.tool_name in schemas:
+                parts[index] = replace(part, args=drop_nulls(part.args, schemas[part.tool_name]))
+            elif type(part) is TextPart and None in schemas:
+                parts[index] = replace(part, content=drop_nulls(part.content, schemas[None]))
+        return replace(response, parts=tuple(parts))
+
+    def wire_id(self, call_id: str) -> str:
+        """The id itself where it is legal, and otherwise a stand-in that is the same every time."""
+        if self.id_pattern.fullmatch(call_id):
+            return call_id
+        import base64
+        import hashlib
+
+        return base64.b32encode(hashlib.sha256(to_json(call_id)).digest())[:9].decode()
+
+    def own(self, part: ModelResponsePart) -> Json:
+        """The state that this provider left on a part. No other provider is shown it."""
+        return part.provider_details or {} if part.provider_name == self.provider else {}
+
+    def cannot_take(self, item: UserContent) -> UserError:
+        what = item.media_type if isinstance(item, BinaryContent) else type(item).__name__
+        return UserError(
+            f"{self.model} cannot be sent {what} through this API. "
+            "Send it as BinaryContent of a type that the API takes, or choose another model."
+        )
+
+    def join(self, turn: Turn) -> Turn:
+        """`turn` with its `json` worked out. Results lead, as every format demands."""
+        blocks = b",".join(turn.results + turn.blocks)
+        return Turn(*turn[:-1], blocks and self.wrap(turn.from_model, blocks))
+
+    def _encode(self, message: ModelMessage) -> Turn:
+        if isinstance(message, ModelResponse):
+            asked = tuple([part.tool_call_id for part in message.tool_calls])
+            return self.join(Turn(True, asked, (), tuple(map(to_json, self.encode_response(message))), b""))
+        calls, results, blocks = [], [], []
+        for part in message.parts:
+            items: Sequence[UserContent] = ()
+            if isinstance(part, SystemPromptPart):
+                blocks += [self.encode_system(part.content)] if part.content.strip() else []
+            elif isinstance(part, UserPromptPart):
+                items = part.items
+            elif isinstance(part, RetryPromptPart) and part.tool_name is None:
+                items = (part.model_response_str(),)
+            else:
+                result, files = self.encode_result(part)
+                calls.append(part.tool_call_id)
+                results.append(to_json(result))
+                items = (f"Files returned by {part.tool_name}:", *files) if files else ()
+            if items and (items := readable(items)):
+                blocks += self.encode_prompt(items)
+        return self.join(Turn(False, tuple(calls), tuple(results), tuple(map(to_json, blocks)), b""))
+
+    def _turns(self, messages: MessageList) -> list[Turn]:
+        """Turns that alternate, none empty, with results in the order of their calls."""
+        turns: list[Turn] = []
+        for turn in messages.derive(self._encode):
+            if not turn.json:
+                continue
+            if turns and turns[-1].from_model is turn.from_model:
+                last = turns.pop()
+                joined = (last.calls + turn.calls, last.results + turn.results, last.blocks + turn.blocks)
+                turn = self.join(Turn(turn.from_model, *joined, b""))
+            if len(turn.results) > 1 and turns and turn.calls != turns[-1].calls:
+                place = {call: index for index, call in enumerate(turns[-1].calls)}
+                pairs = sorted(zip(turn.calls, turn.results, strict=True), key=lambda p: place.get(p[0], 0))
+                calls, results = zip(*pairs, strict=True)
+                turn = self.join(turn._replace(calls=calls, results=results))
+            turns.append(turn)
+        return turns
+
+    def _unhonoured(self, tool: AbstractNativeTool) -> list[str]:
+        honoured = self.native_options.get(type(tool), ())
+        given = (name for name, value in asdict(tool).items() if value is not None and value is not False)
+        return [name for name in given if name not in honoured]
+
+
+@lru_cache(maxsize=256)
+def wire_for(format: Format, provider: str, model: str, dialect: tuple[tuple[str, Any], ...]) -> Wire:
+    """Equal `LLM`s share a wire, and with it whatever has been encoded for it."""
+    kind: type[Wire] = getattr(import_module(f"turnbuckle.llm._{format}"), f"{format.title()}Wire")
+    return kind(provider, model, dict(dialect))
+
+
+def has_remote_effects(parameters: ModelRequestParameters) -> bool:
+    """Whether the provider may act on the world while it answers, so that asking twice is unsafe."""
+    return any(isinstance(tool, MCPServerTool) for tool in parameters.native_tools)
+
+
+def without_reasoning(messages: MessageList) -> MessageList | None:
+    """The history without its reasoning, or None if it has none."""
+    if not any(type(part) is ThinkingPart for message in messages for part in message.parts):
+        return None
+    return MessageList(
+        replace(message, parts=tuple(part for part in message.parts if type(part) is not ThinkingPart))
+        for message in messages
+    )
+
+
+def json_array(entries: Sequence[bytes]) -> Raw:
+    return Raw(b"[%b]" % b",".join(entries))
+
+
+def take(settings: Json, names: Mapping[str, str]) -> Json:
+    """Remove these settings, and return them under the names that the wire gives them."""
+    return {names[name]: settings.pop(name) for name in list(settings) if name in names}
+
+
+def present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def nearest(effort: str, offered: Sequence[str]) -> str:
+    """The lowest effort on offer that is at least `effort`, or else the highest."""
+    return next((level for level in EFFORTS[EFFORTS.index(effort) :] if level in offered), offered[-1])
+
+
+def files_of(part: ToolResultPart) -> Sequence[UserContent]:
+    return part.files if isinstance(part, ToolReturnPart) else ()
+
+
+def is_failure(part: ToolResultPart) -> bool:
+    return isinstance(part, RetryPromptPart) or part.outcome != "success"
+
+
+def readable(items: Sequence[UserContent]) -> list[UserContent]:
+    """`items` without blank text, and with text files as text, which every format takes."""
+    kept: list[UserContent] = []
+    for item in items:
+        if isinstance(item, BinaryContent) and re.match(r"text/|.*[/+-](json|xml|yaml)\b", item.media_type):
+            encoding = "utf-16" if item.data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            item = f"File {item.identifier or item.media_type}:\n{item.data.decode(encoding, 'replace')}"
+        if not isinstance(item, str) or item.strip():
+            kept.append(item)
+    return kept
+
+
+def as_text(part: ModelResponsePart) -> str:
+    """What can be said in plain text of a part that cannot go back as it came.
+
+    Searches are left out, since the answer holds what they found. What acted is kept, lest it be repeated.
+    """
+    if isinstance(part, TextPart):
+        return part.content
+    if isinstance(part, FilePart):
+        return f"[I made a file of type {part.content.media_type}.]\n"
+    if isinstance(part, NativeToolReturnPart) and part.tool_name.startswith(("mcp_server", "code_execution")):
+        return f"[I ran {part.tool_name}, which returned: {to_json(part.content).decode()}]\n"
+    return ""
+
+
+def _strict_schemas(parameters: ModelRequestParameters) -> dict[str | None, Json]:
+    """By tool name, with the output's under None."""
+    schemas: dict[str | None, Json] = {t.name: t.parameters_json_schema for t in parameters.tools if t.strict}
+    if parameters.output_mode == "native" and parameters.output_object:
+        schemas[None] = parameters.output_object.json_schema
+    return schemas
+
+
+def _merged(base: Mapping[str, Any], extra: Mapping[str, Any]) -> Json:
+    merged = dict(base)
+    for name, value in extra.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
+        merged[name] = _merged(base[name], value) if nested else value
+    return merged

@@ -1,0 +1,240 @@
+"""`LLM`: one model at one endpoint, and the only layer that retries its requests."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin, get_type_hints
+
+from turnbuckle._text import did_you_mean
+from turnbuckle.exceptions import ModelAPIError, ModelTimeoutError, TurnbuckleWarning, UserError
+from turnbuckle.llm import _window
+from turnbuckle.llm._failures import Failure
+from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS, Provider, split_prefix
+from turnbuckle.llm._transport import Endpoint, endpoint_at, post
+from turnbuckle.llm._wire import has_remote_effects, wire_for, without_reasoning
+from turnbuckle.llm.dialect import ChatDialect
+from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
+from turnbuckle.models import Model, ModelRequestParameters
+from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
+from turnbuckle.settings import ModelSettings, merge_settings
+
+if TYPE_CHECKING:
+    from turnbuckle.llm._wire import Wire
+
+__all__ = ["LLM"]
+
+_DEFAULT_TIMEOUT = 1800.0
+_DEFAULT_RETRIES = 2
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
+_LONGEST_RETRY_AFTER = 60.0
+
+
+class LLM(Model):
+    """A model behind an HTTP API.
+
+    The provider's variables are read here, once. Nothing is sent, and no key is needed, until a request.
+    `settings` are defaults that each request's own override. `idle_timeout` is the longest silence, which
+    for a request that is not streamed is the time to write the whole answer.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_base: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        settings: ModelSettings | None = None,
+        dialect: ChatDialect | None = None,
+        context_window: int | None = None,
+        connect_timeout: float = 10.0,
+        idle_timeout: float = 600.0,
+    ) -> None:
+        provider, self.model_name, self._address = _locate(model, api_base)
+        self.model = model
+        self.provider = provider.id
+        self.runner_id = provider.runner_id
+        self._provider = provider
+        self._key = provider.key() if api_key is None else api_key.strip()
+        self._headers = dict(headers) if headers else {}
+        self._settings = merge_settings(settings) if settings else None
+        self._dialect = _checked(dialect, provider) if dialect else ()
+        self._declared_window = context_window
+        self._timeouts = (connect_timeout, idle_timeout)
+
+    def __repr__(self) -> str:
+        return f"LLM({self.model!r})"
+
+    @property
+    def api_base(self) -> str:
+        return self._address
+
+    @property
+    def context_window(self) -> int | None:
+        return self._declared_window or _window.listed(self.provider, self.model_name)
+
+    @property
+    def _wire(self) -> Wire:
+        return wire_for(self._provider.format, self.provider, self.model_name, self._dialect)
+
+    def supports_native_tool(self, tool: AbstractNativeTool) -> bool:
+        return self._wire.supports(tool)
+
+    async def request(
+        self,
+        messages: MessageList,
+        settings: ModelSettings,
+        parameters: ModelRequestParameters,
+        emit: Emit | None = None,
+    ) -> ModelResponse:
+        """Ask the model. Raises `UserError` before anything is sent, or a `ModelAPIError` after."""
+        if self._settings:
+            settings = merge_settings(self._settings, settings)
+        seconds = settings.get("timeout", _DEFAULT_TIMEOUT)
+        deadline = asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                return await self._ask(MessageList(messages), settings, parameters, emit, deadline)
+        except Failure as caught:
+            failure = caught
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            failure = Failure(ModelTimeoutError, f"did not finish within its `timeout` of {seconds:g} s.")
+        # Raised out here so that nothing is chained to it: the original may hold a key.
+        raise self._error(failure, settings, parameters)
+
+    async def _ask(
+        self,
+        messages: MessageList,
+        settings: ModelSettings,
+        parameters: ModelRequestParameters,
+        emit: Emit | None,
+        deadline: asyncio.Timeout,
+    ) -> ModelResponse:
+        wire, stream = self._wire, emit is not None
+        body = wire.body(messages, settings, parameters, stream)
+        _window.check_fits(self._declared_window, messages, parameters)
+        endpoint = self._endpoint(wire.path(stream))
+        headers = self._request_headers(wire, settings, parameters)
+        retries = 0 if has_remote_effects(parameters) else settings.get("max_retries", _DEFAULT_RETRIES)
+        attempt = 0
+        while True:
+            reader = wire.reader(emit)
+            try:
+                await post(endpoint, headers, body, reader, self._timeouts)
+                response = reader.response()
+            except Failure as failure:
+                if failure.rejects_reasoning and (bare := without_reasoning(messages)):
+                    message = f"{self.model} refused its earlier reasoning, so it is asked again without."
+                    warnings.warn(message, TurnbuckleWarning, stacklevel=2)
+                    return await self._ask(bare, settings, parameters, emit, deadline)
+                if attempt >= retries or (pause := _pause(failure, attempt, deadline)) is None:
+                    raise
+                if emit and reader.started:
+                    emit(StreamResetEvent(str(self._error(failure, settings, parameters))))
+            else:
+                if self._provider.runner_id.startswith("provider_local") or not self._at_home:
+                    _window.warn_if_cut(self.model, response.usage.input_tokens, messages, parameters)
+                return wire.restore_defaults(response, parameters)
+            await asyncio.sleep(pause)
+            attempt += 1
+
+    @property
+    def _at_home(self) -> bool:
+        return self._address == self._provider.address
+
+    def _endpoint(self, path: str) -> Endpoint:
+        provider = self._provider
+        if not self._address:
+            raise UserError(
+                f"{self.model} needs an address: set {provider.address_variables[0]} or api_base=."
+            )
+        hosted = self._at_home and self._address.startswith("https:")
+        if hosted and not self._key and not self._headers:
+            raise UserError(f"{self.model} needs a key: {self._key_advice}.")
+        return endpoint_at(self._address, provider, path)
+
+    @property
+    def _key_advice(self) -> str:
+        return " or ".join([*(f"set {name}" for name in self._provider.key_variables[:1]), "pass api_key="])
+
+    def _request_headers(
+        self, wire: Wire, settings: ModelSettings, parameters: ModelRequestParameters
+    ) -> dict[str, str]:
+        headers = wire.headers(self._key, parameters)
+        for extra in (self._headers, settings.get("extra_headers", {})):
+            for name, value in extra.items():
+                headers[name.lower()] = value
+        for name, value in headers.items():
+            if not (isinstance(value, str) and (line := name + value).isprintable() and line.isascii()):
+                raise UserError(
+                    f"The {name!r} header for {self.model} is not one line of ASCII text. "
+                    "If it carries the key, copy the key again."
+                )
+        return headers
+
+    def _error(
+        self, failure: Failure, settings: ModelSettings, parameters: ModelRequestParameters
+    ) -> ModelAPIError:
+        secrets = [self._key, *self._headers.values(), *settings.get("extra_headers", {}).values()]
+        secrets += [pair.partition("=")[2] for pair in self._address.partition("?")[2].split("&")]
+        for tool in parameters.native_tools:
+            if isinstance(tool, MCPServerTool):
+                secrets += [tool.authorization_token or "", *(tool.headers or {}).values()]
+                failure.retryable = False
+        advice = f"{'Check the key' if self._key else 'No key was sent'}: {self._key_advice}."
+        return failure.public(self.model_name, secrets, advice)
+
+
+def _pause(failure: Failure, attempt: int, deadline: asyncio.Timeout) -> float | None:
+    """Seconds to wait before trying again, or None if that is of no use."""
+    pause = failure.retry_after
+    if pause is None:
+        pause = min(_FIRST_BACKOFF * 2 ** min(attempt, 8), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
+    end = deadline.when()
+    late = end is not None and asyncio.get_running_loop().time() + pause >= end
+    return pause if failure.retryable and pause <= _LONGEST_RETRY_AFTER and not late else None
+
+
+def _locate(ref: str, api_base: str | None) -> tuple[Provider, str, str]:
+    """The provider, the model's name there, and the address."""
+    if not isinstance(ref, str):
+        raise UserError(f"A model is named by a string such as 'openai:gpt-5.4-mini', not {ref!r}.")
+    prefix, name = split_prefix(ref)
+    if not name.strip():
+        raise UserError(f"{ref!r} names no model. Write it as '{prefix or 'PROVIDER'}:MODEL'.")
+    if api_base and name == ref and prefix != "openai":
+        return COMPATIBLE, name, api_base
+    if prefix is None:
+        head = ref.replace("/", ":").partition(":")[0]
+        hint = did_you_mean(head, [*PROVIDERS, "local", "test"])
+        raise UserError(
+            f"Unknown model {ref!r}: write it as 'PROVIDER:MODEL'. {hint} "
+            f"For another OpenAI-compatible server, use LLM({ref!r}, api_base=...)."
+        )
+    provider = PROVIDERS[prefix]
+    address = (api_base or provider.configured_address()).rstrip("/")
+    if prefix == "openai" and not address.partition("//")[2].partition("/")[0].endswith(".api.openai.com"):
+        provider = provider if address == provider.address else PROVIDERS["openai-chat"]
+    return provider, name, address
+
+
+def _checked(dialect: Mapping[str, Any], provider: Provider) -> tuple[tuple[str, Any], ...]:
+    if provider.format != "chat":
+        raise UserError("dialect= applies to Chat Completions only. Name the model 'openai-chat:MODEL'.")
+    for name, value in dialect.items():
+        if name not in _DIALECT_CHOICES:
+            raise UserError(f"Unknown dialect setting {name!r}. {did_you_mean(name, _DIALECT_CHOICES)}")
+        if value not in (choices := _DIALECT_CHOICES[name]):
+            raise UserError(f"The dialect setting {name!r} is one of {choices}, not {value!r}.")
+    return tuple(dialect.items())
+
+
+_DIALECT_CHOICES = {
+    name: get_args(hint) if get_origin(hint) is Literal else (True, False)
+    for name, hint in get_type_hints(ChatDialect).items()
+}
