@@ -6,9 +6,11 @@ their defaults. So `Receipt` can gain a field and old chains still verify.
 
 from __future__ import annotations
 
+import hashlib
+import hmac
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +22,9 @@ from turnbuckle.policy import _check
 from turnbuckle.policy._redact import MAX_ITEMS, MAX_TEXT, redact, redact_text
 from turnbuckle.turn.receipt import Receipt
 
+Problem: TypeAlias = Literal["altered", "removed", "reordered", "unkeyed", "needs-key"]
+_Fault: TypeAlias = tuple[Problem, int, str]
+
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -30,7 +35,7 @@ class Verification(Record, frozen=True, kw_only=True, omit_defaults=False):
     count: int
     """How many receipts held, up to the first that did not."""
     message: str
-    problem: Literal["altered", "removed", "reordered", "unkeyed", "needs-key"] | None = None
+    problem: Problem | None = None
     session_id: str | None = None
     sequence: int | None = None
     heads: dict[str, str] = {}
@@ -47,9 +52,6 @@ class _Padded(Receipt, frozen=True, kw_only=True):
 
 
 def _digest(unhashed: Receipt, key: bytes | None) -> str:
-    import hashlib
-    import hmac
-
     try:
         data = _canonical(unhashed)
     except UnicodeEncodeError:  # a lone surrogate in a name or id: hash what a store would keep of it
@@ -108,12 +110,7 @@ def verify(
     )
 
 
-_Fault = tuple[Literal["altered", "removed", "reordered", "unkeyed", "needs-key"], int, str]
-
-
 def _seal_fault(receipt: Receipt, key: bytes | None) -> _Fault | None:
-    import hmac
-
     if receipt.keyed and not key:
         return "needs-key", receipt.sequence, "was sealed with a key, and cannot be checked without it"
     if key and not receipt.keyed:
@@ -136,7 +133,7 @@ def _link_fault(receipt: Receipt, previous: Receipt | None, everything: Sequence
     return None
 
 
-def _failure(count: int, session_id: str, problem: Any, sequence: int, why: str) -> Verification:
+def _failure(count: int, session_id: str, problem: Problem, sequence: int, why: str) -> Verification:
     message = f"Receipt {sequence} of session {session_id!r} {why}."
     return Verification(
         ok=False, count=count, message=message, problem=problem, session_id=session_id, sequence=sequence

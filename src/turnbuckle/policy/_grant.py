@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, date, datetime
@@ -52,8 +53,6 @@ class Grant:
         reason: str | None = None,
         id: str | None = None,
     ) -> None:
-        import hashlib
-
         _check.effect("A grant's effect", effect)
         if targets is not None and not (targets := _check.texts("a grant's targets", targets)):
             raise UserError(f"The grant for {effect!r} has no targets. To allow any, leave `targets` out.")
@@ -82,7 +81,7 @@ class Grant:
         return self.from_dict, (self.to_dict(),)
 
     def obstacle(self, targets: Sequence[str], session_ids: Sequence[str] = ()) -> str | None:
-        """Why this grant does not cover a call that has its effect, or None if it does. Uses are not counted."""
+        """Why this grant does not cover a call with its effect, or None. The store counts its uses."""
         if self.session_id is not None and self.session_id not in session_ids:
             return "is for another session"
         if self.expires_at is not None and datetime.now(UTC) >= self.expires_at:

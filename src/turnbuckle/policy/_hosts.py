@@ -19,7 +19,10 @@ _URL = (
     r"(?s)(?:(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*+)://(?:[A-Za-z0-9._~%!$&'()*+,;=:-]*+@)?)?"
     r"(?P<host>\[[0-9A-Fa-f:.]++\]|[^\s/?#:@\\\[\]]++)(?::(?P<port>[0-9]{1,5}|\*))?(?P<rest>[/?#].*)?"
 )
-_DISPUTED = "\u00df\u03c2\u1e9e\u04c0\u1806\u115f\u1160\u17b4\u17b5\u3164\uffa0"
+_DISPUTED = (
+    r"[\u00df\u03c2\u04c0\u10a0-\u10c5\u115f\u1160\u13a0-\u13f4\u17b4\u17b5\u1806\u3164\uffa0"
+    r"\U0002f800-\U0002fa1f]"
+)
 """The two IDNA standards send these, such as the German sharp s, to different hosts."""
 
 
@@ -47,9 +50,8 @@ def _host(host: str) -> str:
         address = ipaddress.IPv6Address(host[1:-1])
         return str(address.ipv4_mapped or address)
     if not host.isascii():
-        if "*" in host.lstrip("*") or any(
-            char in _DISPUTED or unicodedata.ucd_3_2_0.category(char) == "Cn" for char in host
-        ):
+        too_new = any(unicodedata.ucd_3_2_0.category(char) == "Cn" for char in host)  # for Python's IDNA
+        if too_new or re.search(_DISPUTED, host) or "*" in host.lstrip("*"):
             raise ValueError("it must be written in its xn-- form")
         host = host.encode("idna").decode()
     host = host.lower().removesuffix(".")

@@ -42,21 +42,21 @@ _VALUE = (
 _RULES = (
     ((":", "="), rf"""(?:{_SECRET_NAME})[\w-]{{0,32}}+\\?["']?[ \t]{{0,8}}(?:=>|[:=])[ \t]{{0,8}}{_VALUE}"""),
     (("--",), rf"--(?:[a-z]{{1,16}}-){{0,3}}(?:{_SECRET_NAME})(?:-key)? {{1,8}}(?!-){_VALUE}"),
-    (
-        ("cookie:", "authorization:"),
-        r"""(?:cookie:|authorization: ?(?:digest|aws4\S{0,20}+)) ?([^\r\n"']++)""",
-    ),
-    (("bearer ",), r"bearer {1,8}(?![a-z]{1,15}+(?![\w~+/=-]))([\w.~+/=-]++)"),
-    (("://",), r"://([^\s/?#\"]{1,255}(?=@)|[^\s/?#\"]{256,}+)"),
-    (("?", "&"), r"""[?&](?:key|sig|code|(?:x-amz-|x-goog-)?signature)=([^\s"'&#]++)"""),
+    (("cookie:", "authorization:"), r"""(?:cookie|authorization): ?+([^\r\n"']++)"""),
+    (("bearer ",), r"bearer {1,8}+(?![a-z]{1,15}+(?![\w~+/=-]))([\w.~+/=-]++)"),
+    (("://",), r'://([^\s/?#"\\]{1,255}(?=@)|[^\s/?#"\\]{256,}+)'),
+    (("@",), r'://([\w.-]{0,64}+:(?!\d*+[/?#])[^\s@"\\]{1,128}+)@'),  # a password with / ? or # unescaped
+    (("=",), r"""[?&](?:key|sig|code|(?:x-amz-|x-goog-)?signature)=([^\s"'&#]++)"""),
     (("curl",), r"""(?: -u| --user)[ =]["']?[^\s:]{1,64}+:([^\s"']++)"""),
     (("hooks",), r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]++)"),
     (("-----begin",), r"(?s)(-----begin [a-z0-9 ]{1,40}+-----.*?(?:-----end [a-z0-9 ]{1,40}+-----|\Z))"),
 )
 _VENDOR_KEY = (
     r"(?<![A-Za-z0-9])(?:(?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|xai-"
-    r"|gsk_|hf_|npm_|pypi-|AIza|ya29\.)[\w-]{16,}+|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}+(?:\.[\w-]*+){0,4})"
+    r"|gsk_|hf_|npm_|pypi-|AIza|ya29\.)[\w-]{16,}+|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{16,}+(?:\.[\w-]*+){0,4})"
 )
+_is_short_word = re.compile(r"[\w.-]{0,18}", re.ASCII).fullmatch
+"""Most ids are such words, and no pattern above matches one."""
 
 
 @cache
@@ -78,14 +78,16 @@ def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
 def redact_text(text: str, *, limit: int | None = None) -> str:
     """`text` without what looks like a secret. Past `limit` characters it is cut, and the rest not read."""
     end = len(text) if limit is None else min(limit, len(text))
-    if end == len(text) < 16 and text.isalnum():
+    if end == len(text) and _is_short_word(text):
         return text
-    pieces, position = [], 0
+    pieces: list[str] = []
+    position = 0
     for start, stop in sorted(_secret_spans(text[: end + _LOOKAHEAD])):
-        if position <= start < end:
+        if start >= end:
+            break
+        if start >= position:
             pieces += text[position:start], REDACTED
-        if start < end:
-            position = max(position, stop)
+        position = max(position, stop)
     pieces.append(text[position:end])
     if end < len(text):
         pieces.append(f"[cut: {len(text) - end} more characters]")
@@ -147,8 +149,9 @@ class _Copier:
         copy: dict[str, Any] = {}
         for key, value in islice(mapping.items(), MAX_ITEMS):
             name = key if type(key) is str else str(self.copy(key, 1))
-            secret = _is_secret_name(name[-_SHORT_TEXT:]) or (labelled and name == "value")
-            name = redact_text(name, limit=_SHORT_TEXT)
+            secret = _is_secret_name(name[:_SHORT_TEXT]) or (labelled and name == "value")
+            if not _is_short_word(name):
+                name = redact_text(name, limit=_SHORT_TEXT)
             self._room -= len(name)
             while name in copy:
                 name += "'"
@@ -175,7 +178,7 @@ def _opened(value: Any) -> Any:
         return msgspec.structs.asdict(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if hasattr(type(value), "model_fields"):
+    if hasattr(type(value), "model_fields"):  # pydantic, without importing it
         return dict(value)
     try:
         return to_plain(value)

@@ -69,6 +69,8 @@ class PathScope:
         self._globs = [Glob(pattern, stops="/", deep=True) for pattern in targets or ("**",)]
         # Excluding a folder excludes all that is in it, and some file systems ignore case.
         trees = {f"{pattern.removesuffix('/**').rstrip('/')}/**" for pattern in exclude}
+        # "[id]" may well be a folder's real name, so it is also taken as written.
+        trees |= {re.sub(r"(\[[*?\[]\])|\[", lambda found: found[1] or "[[]", tree) for tree in trees}
         self._exclude = [Glob(p, stops="/", deep=True) for p in {*trees, *map(_fold, trees)}]
 
     def admits(self, target: str) -> bool:
@@ -76,14 +78,27 @@ class PathScope:
         if not 0 < len(target) <= MAX_PATH or not target.isprintable() or target[0] == "~" or "://" in target:
             return False
         written = os.path.abspath(target)  # noqa: PTH100 - links must stay unresolved here
-        # "link/.." is one place to the system, and another to a tool that tidies the path first.
-        places = {os.path.realpath(path) for path in ((target, written) if ".." in target else (written,))}
-        if ".." in target:  # realpath stops resolving at a loop of links, which ".." can then step out of
-            places |= {os.path.realpath(place) for place in places}
+        try:
+            # "link/.." is one place to the system, and another to a tool that tidies the path first.
+            places = {_resolve(written), _resolve(target)} if ".." in target else {_resolve(written)}
+        except (OSError, RecursionError):
+            return False
         names = {f"{path.replace(os.sep, '/')}/" for path in (written, *places)}
         if any(glob.matches(name) or glob.matches(_fold(name)) for glob in self._exclude for name in names):
             return False
         return all(any(glob.matches(p.replace(os.sep, "/")) for glob in self._globs) for p in places)
+
+
+def _resolve(path: str) -> str:
+    """The path without links. It need not exist, but a link that cannot be followed raises `OSError`."""
+    try:
+        return os.path.realpath(path, strict=True)
+    except FileNotFoundError:
+        place = os.path.realpath(path)
+    # The lenient form gives up silently at a loop of links, and may leave others unresolved after it.
+    if os.path.realpath(place) != place:
+        raise OSError(f"{path!r} cannot be resolved.")
+    return place
 
 
 def anchor(pattern: str, *, excluding: bool = False) -> str:
