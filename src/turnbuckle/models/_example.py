@@ -102,8 +102,8 @@ def _followed(schema: Any, root: dict[str, Any]) -> Any:
 
 def _merge(schema: dict[str, Any], spent: str, other: Any) -> dict[str, Any]:
     """`schema` without the keyword `spent`, and with what `other` demands."""
-    other = other if isinstance(other, dict) else {}
-    merged = {key: value for key, value in schema.items() if key != spent} | other
+    other = other if isinstance(other, dict) else {}  # a boolean schema demands nothing
+    merged: dict[str, Any] = {key: value for key, value in schema.items() if key != spent} | other
     if "properties" in schema:
         merged["properties"] = schema["properties"] | other.get("properties", {})
     for key in ("required", "allOf"):

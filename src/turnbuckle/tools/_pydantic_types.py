@@ -76,7 +76,7 @@ def split_field(hint: Any, default: Any) -> tuple[Any, str | None, Callable[[], 
         json_schema_extra=info.json_schema_extra,
     )
     make_default = partial(info.get_default, call_default_factory=True, validated_data={})
-    tp = Annotated[(info.annotation, *info.metadata, rest)]  # type: ignore[name-defined,valid-type]
+    tp = Annotated[(info.annotation, *info.metadata, rest)]  # type: ignore[name-defined]
     return tp, info.alias, None if info.is_required() else make_default
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -18,10 +19,10 @@ from turnbuckle.tools._json_schema import Schema
 
 MAX_DEPTH = 100
 TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} levels deep. Send a flatter value."
+_NOT_FINITE = "Send a finite number, not NaN or Infinity."
 _MOST_PROBLEMS = 8
 
-# Lax conversion would turn these strings into floats and decimals that no comparison can stop.
-_NOT_FINITE = re.compile(r"\s*[+-]?(s?nan\d*|inf|infinity|[\d._]{1,400}e\+?\d{3,}|\d{309,})\s*", re.I)
+_NUMBER_LIKE = re.compile(r"[\s\d_.+\-aefinsty]+", re.IGNORECASE)
 _CONTAINER = re.compile(r'\s*[\[{"]')
 
 
@@ -74,7 +75,7 @@ class Reader:
         if isinstance(value, int):
             return value
         if isinstance(value, float) and not math.isfinite(value):
-            raise ModelRetry(problem(path, "Send a finite number, not NaN or Infinity."))
+            raise ModelRetry(problem(path, _NOT_FINITE))
         if isinstance(value, list):
             arrays = self._options(schemas, "array")
             items = [each.get("items", True) for each in arrays]
@@ -98,11 +99,11 @@ class Reader:
         return copy
 
     def _read_text(self, text: str, schemas: list[Any], path: str, depth: int) -> Any:
-        if _NOT_FINITE.fullmatch(text) and not math.isfinite(_as_float(text)):
+        if _NUMBER_LIKE.fullmatch(text) and _spells_non_finite(text):
             numeric = self._options(schemas, "number")
             strings = self._options(schemas, "string")
             if (numeric and not strings) or any(each.get("format") == "decimal" for each in strings):
-                raise ModelRetry(problem(path, "Send a finite number, not NaN or Infinity."))
+                raise ModelRetry(problem(path, _NOT_FINITE))
         is_container = _CONTAINER.match(text)
         if not (is_container or self._coerce_scalars) or self._options(schemas, "string"):
             return text
@@ -147,8 +148,10 @@ class Reader:
         return node
 
 
-def _as_float(text: str) -> float:
+def _spells_non_finite(text: str) -> bool:
+    """Lax conversion would make a NaN or an infinity of it, and a NaN slips past `amount > limit`."""
     try:
-        return float(text)
-    except ValueError:
-        return math.nan
+        number = Decimal(text)
+    except ArithmeticError:
+        return False
+    return not number.is_finite() or math.isinf(number)

@@ -107,7 +107,7 @@ def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
 
 
 def wrapped(ts: TypeSchema, key: str = "response") -> TypeSchema:
-    """An object that holds `ts` under `key`, for where only an object will do. It validates to the inner value."""
+    """`ts` under `key`, for where only an object will do. It validates to the inner value."""
     defs: dict[str, Schema] = {}
     schema: Schema = {
         "type": "object",

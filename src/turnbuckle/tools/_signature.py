@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from inspect import Parameter
 from types import UnionType
@@ -32,7 +32,8 @@ class Signature(NamedTuple):
     arguments: TypeSchema
     takes_ctx: bool
     description: str | None = None
-    names: tuple[str, ...] = ()
+    targetable: tuple[str, ...] = ()
+    """The names that `target=` may give."""
     positional: tuple[str, ...] = ()
     """The parameters that cannot be passed by keyword."""
     variadic: str | None = None
@@ -52,7 +53,7 @@ class _Argument(NamedTuple):
 
 def layers(function: Any) -> Iterator[Any]:
     """`function`, then whatever it wraps, down to the one that was written with `def`."""
-    for _ in range(100):  # a mock invents one `__wrapped__` after another
+    for _ in range(100):  # `__wrapped__` can form a cycle
         yield function
         if isinstance(function, partial):
             function = function.func
@@ -78,7 +79,7 @@ def schema_signature(json_schema: Mapping[str, Any], takes_ctx: bool) -> Signatu
 
     schema = {"type": "object"} | raw.json_schema
     arguments = TypeSchema(schema, convert, coerce_scalars=True)
-    return Signature(arguments, takes_ctx, names=tuple(schema.get("properties", ())))
+    return Signature(arguments, takes_ctx, targetable=tuple(schema.get("properties", ())))
 
 
 def function_signature(function: Callable[..., Any], takes_ctx: bool | None) -> Signature:
@@ -127,7 +128,7 @@ def function_signature(function: Callable[..., Any], takes_ctx: bool | None) -> 
         TypeSchema(schema, convert),
         takes_ctx,
         description,
-        tuple(by_name),
+        (*by_name, *(schema["properties"] if flattened else ())),
         positional,
         variadic,
         flattened,
@@ -136,12 +137,10 @@ def function_signature(function: Callable[..., Any], takes_ctx: bool | None) -> 
 
 
 def _docstring(chain: list[Any]) -> str | None:
-    """A callable object's is that of its `__call__`, else its class's. A partial has none of its own."""
-    for layer in reversed(chain):
-        if not isinstance(layer, partial) and layer.__doc__:
-            outer = [each for each in chain if inspect.isroutine(each) and each.__doc__]
-            return str((outer[0] if outer else layer).__doc__)
-    return None
+    """The outermost function's, else a callable object's class's. A partial has none of its own."""
+    functions = [each for each in chain if inspect.isroutine(each)]
+    others = [each for each in chain if not isinstance(each, partial)]
+    return next((each.__doc__ for each in (*functions, *others) if each.__doc__), None)
 
 
 def _is_context(parameter: Parameter, function: Any) -> bool:
@@ -183,7 +182,7 @@ def _argument(parameter: Parameter, function: Any) -> _Argument:
             "Define or import the type at the top of the module, outside `if TYPE_CHECKING`."
         ) from error
 
-    default = NODEFAULT if parameter.default is Parameter.empty else parameter.default
+    default: Any = NODEFAULT if parameter.default is Parameter.empty else parameter.default
     make_default: Callable[[], Any] | None = None if default is NODEFAULT else lambda: default
     alias = None
     if parameter.kind is Parameter.VAR_POSITIONAL:
@@ -259,27 +258,26 @@ def _convert_into(
 def _convert_flattened(only: _Argument, given: Any, path: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise ModelRetry(_NOT_AN_OBJECT)
-    if given.keys() == {only.name}:
-        # Validated arguments have this shape, and must validate again after a hook or a resume.
-        try:
-            return {only.name: _convert_fields(only.type, given)}
-        except ModelRetry:
-            inner = given[only.name]
-            if only.name in only.type.json_schema["properties"] and isinstance(
-                inner, str | int | float | list
-            ):
-                raise
-            return {only.name: only.type.validate_python(inner)}
-    return {only.name: _convert_fields(only.type, given)}
+    schema = only.type.json_schema
+    try:
+        _refuse_unknown(given, schema)
+        return {only.name: only.type.convert(given, "")}
+    except ModelRetry:
+        inner = given.get(only.name)
+        if len(given) != 1 or isinstance(inner, str | int | float | list | None):
+            raise
+    # Validated arguments have this shape, and must validate again after a hook or a resume.
+    value = only.type.validate_python(inner)
+    if isinstance(inner, dict):
+        _refuse_unknown(inner.keys() - to_plain(value).keys(), schema)  # computed fields are not unknown
+    return {only.name: value}
 
 
-def _convert_fields(kind: TypeSchema, given: dict[str, Any]) -> Any:
-    fields = kind.json_schema["properties"]
-    if not kind.json_schema.get("additionalProperties"):
-        unknown = [key for key in given if key not in fields]
-        if unknown:
-            raise retry([_unknown(key, list(fields), count) for count, key in enumerate(unknown)])
-    return kind.convert(given, "")
+def _refuse_unknown(keys: Iterable[str], schema: Schema) -> None:
+    fields = schema["properties"]
+    unknown = [key for key in keys if key not in fields]
+    if unknown and not schema.get("additionalProperties"):
+        raise retry([_unknown(key, list(fields), count) for count, key in enumerate(unknown)])
 
 
 def _unknown(key: str, choices: list[str], reported: int) -> str:

@@ -59,6 +59,8 @@ _DEFINITION_FIELDS = frozenset(ToolDefinition.__struct_fields__) - {"parameters_
 _GATE_FIELDS = ("max_retries", "prepare", "effects", "target", "requires_approval", "idempotent", "timeout")
 _FIELDS = _DEFINITION_FIELDS | {*_GATE_FIELDS, "brings_grant"}
 
+_PROXY_MARKS = ("__name__", "__wrapped__", "__signature__")
+"""An object with one of these stands for some other function, which may differ by instance."""
 _MEMO = "__turnbuckle_tool__"
 _by_class: WeakKeyDictionary[Any, Tool] = WeakKeyDictionary()
 """The tool for each method and callable class, without the instance that it was made from."""
@@ -155,7 +157,7 @@ class Tool(Generic[P, R]):
                 raise UserError("It is a generator, but a call has one result. Return a list.")
             if schema is not None:
                 self._signature = schema_signature(schema, bool(takes_ctx))
-            elif base is function and takes_ctx in (None, function.takes_ctx):
+            elif isinstance(function, Tool) and takes_ctx in (None, function.takes_ctx):
                 self._signature = function._signature
             else:
                 self._signature = function_signature(function, takes_ctx)
@@ -210,14 +212,8 @@ class Tool(Generic[P, R]):
             return "Give True or False."
         if key == "prepare" and not callable(value):
             return "Give a function of (ctx, tool_def)."
-        if key == "target" and not callable(value):
-            signature = self._signature
-            names = {
-                *signature.names,
-                *(signature.arguments.json_schema["properties"] if signature.flattened else ()),
-            }
-            if not isinstance(value, str) or value not in names:
-                return f"Give the name of an argument, or a function of the arguments. {did_you_mean(value, names)}"
+        if key == "target" and not callable(value) and value not in (names := self._signature.targetable):
+            return f"Give an argument's name, or a function of the arguments. {did_you_mean(value, names)}"
         return None
 
     @property
@@ -242,9 +238,8 @@ class Tool(Generic[P, R]):
             return ()
         if callable(self.target):
             return _as_targets(self.target(dict(args)))
-        if (whole := self._signature.flattened) and self.target in self.definition.parameters_json_schema[
-            "properties"
-        ]:
+        whole = self._signature.flattened
+        if whole and self.target in self._signature.arguments.json_schema["properties"]:
             args = to_plain(args[whole])
         return _as_targets(args.get(self.target))
 
@@ -289,10 +284,8 @@ def _of_instance(function: Any) -> Tool:
     key = function.__func__ if isinstance(function, MethodType) else type(function)
     if isinstance(key, Tool):  # a classmethod over a tool
         return key._copy(function=function, _signature=key._signature._replace(needs_instance=False))
-    if not isinstance(key, FunctionType) and (
-        hasattr(function, "__name__") or hasattr(function, "__wrapped__")
-    ):
-        return Tool(function)  # it stands for some other function
+    if not isinstance(key, FunctionType) and any(hasattr(function, mark) for mark in _PROXY_MARKS):
+        return Tool(function)
     known = _by_class.get(key)
     if known is None:
         known = _by_class[key] = Tool(function)._copy(function=None)
