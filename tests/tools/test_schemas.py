@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -124,6 +125,8 @@ CASES = [
     (UUID, str(UUID(int=5)), UUID(int=5), "5"),
     (tuple[int, str], [1, "a"], (1, "a"), [1]),
     (tuple[int, ...], [1, 2], (1, 2), ["a"]),
+    (Iterable[int], [1], [1], ["a"]),
+    (Annotated[float, Field(gt=0)], 1, 1.0, 10**400),
     (set[int], [1, 2], {1, 2}, ["a"]),
     (dict[int, Speed], {"1": "slow"}, {1: Speed.SLOW}, {"a": "slow"}),
     (Point, [1, 2], Point(1, 2), [1]),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin, get_type_hints
@@ -91,6 +91,8 @@ def _translate(tp: Any, names: dict[str, Any], twins: dict[type, Any]) -> Any:
         return pydantic.Field(
             **{key: getattr(tp, key) for key in _CONSTRAINTS if getattr(tp, key) is not None}
         )
+    if origin is Iterable:  # pydantic would check the items only as the tool consumed them
+        tp, origin = list[get_args(tp) or Any], list  # type: ignore[misc]
     if origin is None or origin is Literal:
         return tp
     args = tuple(_translate(arg, names, twins) for arg in get_args(tp))

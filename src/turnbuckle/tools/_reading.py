@@ -73,6 +73,8 @@ class Reader:
         if isinstance(value, str):
             return self._read_text(value, schemas, path, depth)
         if isinstance(value, int):
+            if value.bit_length() > 1023 and self._options(schemas, "number"):  # too large for a float
+                raise ModelRetry(problem(path, _NOT_FINITE))
             return value
         if isinstance(value, float) and not math.isfinite(value):
             raise ModelRetry(problem(path, _NOT_FINITE))
