@@ -11,12 +11,13 @@ from msgspec import Raw
 from turnbuckle._text import to_json
 from turnbuckle.llm._chat_reader import ChatReader
 from turnbuckle.llm._openai import OpenAIWire
-from turnbuckle.llm._wire import PORTABLE_ID, Json, Turn, as_text, files_of, json_array, present, take
+from turnbuckle.llm._wire import PORTABLE_ID, Json, as_text, files_of, json_array, present, take
 from turnbuckle.messages import (
     BinaryContent,
     DocumentUrl,
     Emit,
     ImageUrl,
+    MessageList,
     ModelResponse,
     ThinkingPart,
     ToolCallPart,
@@ -65,10 +66,10 @@ class ChatWire(OpenAIWire):
         return ChatReader(self.provider, self.model, emit, self._think_tags)
 
     def fields(
-        self, turns: list[Turn], settings: Json, parameters: ModelRequestParameters, stream: bool
+        self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
         system, fixed = parameters.derive(self._fixed)
-        fields = {**fixed, "messages": json_array(system + [turn.json for turn in turns])}
+        fields = {**fixed, "messages": json_array(system + [turn.json for turn in self.turns(messages)])}
         if settings:
             effort = self.take_effort(settings)
             if effort and self.provider == "openrouter":
@@ -107,10 +108,10 @@ class ChatWire(OpenAIWire):
                     search_context_size=tool.search_context_size, user_location=place
                 )
         text = parameters.instructions
-        return [to_json(self.encode_system(text))] if text else [], fields
+        return [to_json(*self.encode_system(text))] if text else [], fields
 
-    def encode_system(self, text: str) -> Json:
-        return {"role": "system", "content": text}
+    def encode_system(self, text: str) -> list[Json]:
+        return [{"role": "system", "content": text}]
 
     def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
         texts = [item for item in items if isinstance(item, str)]

@@ -28,7 +28,9 @@ _TOO_LONG = (
 )
 _OUT_OF_CREDIT = r"(?i)insufficient_quota|billing_hard_limit|enforced_spend_limit"
 _BAD_KEY = r"API_KEY_INVALID|API key not valid|Incorrect API key"
-_STALE_REASONING = r"(?i)invalid_encrypted_content|invalid .?signature.? in .?thinking|prefix_mismatch"
+_STALE_REASONING = (
+    r"(?i)invalid_encrypted_content|invalid .?signature.? in .?thinking|bound to a different conversation"
+)
 _STATUS_OF_TYPE = {
     "invalid": 400,
     "bad_request": 400,

@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from msgspec import Raw
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.exceptions import UnsupportedSettingWarning, UserError
@@ -85,12 +85,13 @@ class Wire(ABC):
 
     @abstractmethod
     def fields(
-        self, turns: list[Turn], settings: Json, parameters: ModelRequestParameters, stream: bool
+        self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
         """The request's top-level fields."""
 
     @abstractmethod
-    def encode_system(self, text: str) -> Json: ...
+    def encode_system(self, text: str) -> list[Json]:
+        """Nothing, in a format that has no such message and sends `system_prompts` instead."""
 
     @abstractmethod
     def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]: ...
@@ -131,7 +132,7 @@ class Wire(ABC):
                 options = f" with {', '.join(self._unhonoured(tool))}" * (type(tool) in self.native_options)
                 raise UserError(f"{self.model} cannot run {type(tool).__name__}{options} on its own side.")
             left.update(dict.fromkeys(f"{type(tool).__name__}.{name}" for name in self._unhonoured(tool)))
-        fields = self.fields(self._turns(messages), left, parameters, stream)
+        fields = self.fields(messages, left, parameters, stream)
         for name in left:
             if name not in _NEVER_SENT:
                 message = f"{self.model} cannot take {name!r} in this request, so it was left out."
@@ -184,7 +185,7 @@ class Wire(ABC):
         for part in message.parts:
             items: Sequence[UserContent] = ()
             if isinstance(part, SystemPromptPart):
-                blocks += [self.encode_system(part.content)] if part.content.strip() else []
+                blocks += self.encode_system(part.content) if part.content.strip() else []
             elif isinstance(part, UserPromptPart):
                 items = part.items
             elif isinstance(part, RetryPromptPart) and part.tool_name is None:
@@ -198,7 +199,7 @@ class Wire(ABC):
                 blocks += self.encode_prompt(items)
         return self.join(Turn(False, tuple(calls), tuple(results), tuple(map(to_json, blocks)), b""))
 
-    def _turns(self, messages: MessageList) -> list[Turn]:
+    def turns(self, messages: MessageList) -> list[Turn]:
         """Turns that alternate, none empty, with results in the order of their calls."""
         turns: list[Turn] = []
         for turn in messages.derive(self._encode):
@@ -218,8 +219,7 @@ class Wire(ABC):
 
     def _unhonoured(self, tool: AbstractNativeTool) -> list[str]:
         honoured = self.native_options.get(type(tool), ())
-        given = (name for name, value in asdict(tool).items() if value is not None and value is not False)
-        return [name for name in given if name not in honoured]
+        return [name for name in options(tool, tool.__struct_fields__) if name not in honoured]
 
 
 @lru_cache(maxsize=256)
@@ -244,6 +244,14 @@ def without_reasoning(messages: MessageList) -> MessageList | None:
     )
 
 
+def system_prompts(messages: MessageList, parameters: ModelRequestParameters) -> list[str]:
+    return list(filter(None, [parameters.instructions, *messages.derive(_system_text)]))
+
+
+def _system_text(message: ModelMessage) -> str:
+    return "\n\n".join([part.content for part in message.parts if type(part) is SystemPromptPart]).strip()
+
+
 def json_array(entries: Sequence[bytes]) -> Raw:
     return Raw(b"[%b]" % b",".join(entries))
 
@@ -255,6 +263,13 @@ def take(settings: Json, names: Mapping[str, str]) -> Json:
 
 def present(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def options(tool: AbstractNativeTool, names: Sequence[str]) -> Json:
+    """Those of a tool's named options that are set."""
+    return {
+        name: value for name in names if (value := getattr(tool, name)) is not None and value is not False
+    }
 
 
 def nearest(effort: str, offered: Sequence[str]) -> str:

@@ -1,0 +1,264 @@
+"""Writes Anthropic Messages requests."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Raw
+
+from turnbuckle._text import to_json
+from turnbuckle.exceptions import UserError
+from turnbuckle.llm._anthropic_reader import AnthropicReader
+from turnbuckle.llm._schema import as_object, converted, for_anthropic_strict
+from turnbuckle.llm._wire import (
+    Json,
+    Turn,
+    Wire,
+    as_text,
+    files_of,
+    is_failure,
+    json_array,
+    options,
+    present,
+    readable,
+    system_prompts,
+    take,
+)
+from turnbuckle.messages import (
+    BinaryContent,
+    DocumentUrl,
+    Emit,
+    ImageUrl,
+    MessageList,
+    ModelResponse,
+    ModelResponsePart,
+    NativeToolCallPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+    UserContent,
+)
+from turnbuckle.models import ModelRequestParameters
+from turnbuckle.native_tools import (
+    AbstractNativeTool,
+    CodeExecutionTool,
+    MCPServerTool,
+    WebFetchTool,
+    WebSearchTool,
+)
+from turnbuckle.turn.definitions import ToolDefinition
+
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+_ANSWER_TOKENS = 16384
+_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_CACHED_END = b"," + to_json(_CACHED)[1:]
+_DOMAINS = ("allowed_domains", "blocked_domains", "max_uses")
+
+
+class AnthropicWire(Wire):
+    id_pattern = re.compile(r"[A-Za-z0-9_-]+")
+    native_options = {
+        WebSearchTool: (*_DOMAINS, "user_location"),
+        WebFetchTool: (*_DOMAINS, "max_content_tokens", "enable_citations"),
+        CodeExecutionTool: (),
+        MCPServerTool: ("id", "url", "authorization_token", "allowed_tools"),
+    }
+
+    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
+        super().__init__(provider, model, dialect)
+        match = re.search(r"claude-(?:([a-z]+)-)?(\d+)(?:[-.](\d)(?!\d))?", model)
+        # Another maker's model behind this format is taken for the last generation with thinking budgets.
+        self._version = version = (int(match[2]), int(match[3] or 0)) if match else (4, 5)
+        self._by_anthropic = bool(match)
+        family = match[1] if match else ""
+        always_thinks = family in ("fable", "mythos") or (family, version) == ("opus", (5, 5))
+        between_tools = (family, version) == ("sonnet", (5, 5))
+        self._thinking_off = None if always_thinks else "between_tools" if between_tools else "disabled"
+        self._can_force_tools = not (between_tools or (always_thinks and version > (5, 0)))
+
+    def path(self, stream: bool) -> str:
+        return "/v1/messages"
+
+    def reader(self, emit: Emit | None) -> AnthropicReader:
+        return AnthropicReader(self.provider, self.model, emit)
+
+    def headers(self, key: str, parameters: ModelRequestParameters) -> dict[str, str]:
+        headers = {"content-type": "application/json", "anthropic-version": "2023-06-01"}
+        if key:
+            headers["x-api-key"] = key
+        if "mcp_servers" in parameters.derive(self._fixed)[1]:
+            headers["anthropic-beta"] = "mcp-client-2025-11-20"
+        return headers
+
+    def wrap(self, from_model: bool, blocks: bytes) -> bytes:
+        return b'{"role":"%b","content":[%b]}' % (b"assistant" if from_model else b"user", blocks)
+
+    def fields(
+        self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
+    ) -> Json:
+        tools, fixed = parameters.derive(self._fixed)
+        # At most four breakpoints are allowed: the tools, the system prompt and the last two user turns.
+        cache = settings.get("cache", True) and "cache_control" not in settings.get("extra_body", ())
+        turns = self.turns(messages)
+        entries = [turn.json for turn in turns]
+        for index in range(max(len(turns) - 3, 0), len(turns)) if cache else ():
+            if not turns[index].from_model:
+                entries[index] = self._cached(turns[index])
+        fields = {**fixed, "messages": json_array(entries)}
+        if tools:
+            fields["tools"] = json_array([*tools[:-1], tools[-1][:-1] + _CACHED_END] if cache else tools)
+        if system := [{"type": "text", "text": text} for text in system_prompts(messages, parameters)]:
+            fields["system"] = [*system[:-1], system[-1] | _CACHED] if cache else system
+        self._add_thinking(fields, settings)
+        self._add_sampling(fields, settings)
+        if parameters.tools:
+            self._add_tool_choice(fields, settings, parameters)
+        if stream:
+            fields["stream"] = True
+        return fields
+
+    def _cached(self, turn: Turn) -> bytes:
+        return turn.json[: -len(b"}]}")] + _CACHED_END + b"]}"
+
+    def _add_thinking(self, fields: Json, settings: Json) -> None:
+        limit = settings.pop("max_tokens", None)
+        fields["max_tokens"] = limit or (_ANSWER_TOKENS if self._version >= (3, 7) else 4096)
+        thinking = settings.get("thinking")
+        if thinking is False and self._thinking_off:
+            fields["thinking"] = {"type": self._thinking_off}
+        elif thinking and self._version >= (4, 6):
+            fields["thinking"] = {"type": "adaptive", "display": "summarized"}
+            fields["max_tokens"] = limit or 2 * _ANSWER_TOKENS
+            if thinking is not True:
+                renamed = {"minimal": "low", "xhigh": "xhigh" if self._version >= (4, 7) else "max"}
+                effort = renamed.get(thinking, thinking)
+                fields["output_config"] = {**fields.get("output_config", {}), "effort": effort}
+        elif thinking and self._version >= (3, 7) and (not limit or limit > _BUDGETS["minimal"]):
+            budget = _BUDGETS["medium" if thinking is True else thinking]
+            if limit and budget >= limit:  # thinking counts against the limit, so leave room to answer
+                budget = max(limit // 2, _BUDGETS["minimal"])
+            fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
+            fields["max_tokens"] = limit or min(budget + _ANSWER_TOKENS, 32000)
+        else:
+            return
+        del settings["thinking"]
+
+    def _add_sampling(self, fields: Json, settings: Json) -> None:
+        names = ["stop_sequences", "service_tier"]
+        thinks = fields.get("thinking", {}).get("type") in ("enabled", "adaptive")
+        if not thinks and self._version < (4, 7):
+            exclusive = self._by_anthropic and self._version >= (4, 1) and "temperature" in settings
+            names += ["temperature", "top_k"] if exclusive else ["temperature", "top_k", "top_p"]
+        fields |= take(settings, {name: name for name in names})
+
+    def _add_tool_choice(self, fields: Json, settings: Json, parameters: ModelRequestParameters) -> None:
+        wanted = settings.get("tool_choice", "auto" if parameters.allow_text_output else "required")
+        choice: Json = {"type": "any" if wanted == "required" else wanted}
+        can_force = self._can_force_tools and fields.get("thinking", {}).get("type") != "enabled"
+        if wanted == "required" and not can_force:
+            choice["type"] = "auto"
+        else:
+            settings.pop("tool_choice", None)
+        if settings.pop("parallel_tool_calls", True) is False and wanted != "none":
+            choice["disable_parallel_tool_use"] = True
+        if choice != {"type": "auto"}:
+            fields["tool_choice"] = choice
+
+    def _fixed(self, parameters: ModelRequestParameters) -> tuple[list[bytes], Json]:
+        fields: Json = {"model": self.model}
+        tools = [*map(self._native, parameters.native_tools), *map(self._function, parameters.tools)]
+        if servers := [tool for tool in parameters.native_tools if isinstance(tool, MCPServerTool)]:
+            fields["mcp_servers"] = [
+                present(
+                    type="url", name=server.id, url=server.url, authorization_token=server.authorization_token
+                )
+                for server in servers
+            ]
+        if parameters.output_mode == "native" and (output := parameters.output_object):
+            schema = self._strict(output.json_schema, output.name)
+            fields["output_config"] = {"format": Raw(to_json({"type": "json_schema", "schema": schema}))}
+        return [to_json(tool) for tool in tools], fields
+
+    def _function(self, tool: ToolDefinition) -> Json:
+        source, strict = tool.parameters_json_schema, tool.strict or None
+        schema = (
+            self._strict(source, tool.name) if strict else converted(as_object, source, tool.name, self.model)
+        )
+        return present(name=tool.name, description=tool.description, input_schema=schema, strict=strict)
+
+    def _strict(self, schema: Json, name: str) -> Json:
+        if self._version < (4, 1):
+            raise UserError(
+                f"{self.model} cannot enforce the schema of {name!r}. Use a tool without strict=True."
+            )
+        return converted(for_anthropic_strict, schema, name, self.model)
+
+    def _native(self, tool: AbstractNativeTool) -> Json:
+        if isinstance(tool, WebSearchTool):
+            place = tool.user_location and {"type": "approximate", **tool.user_location}
+            return present(
+                type="web_search_20250305", name=tool.kind, user_location=place, **options(tool, _DOMAINS)
+            )
+        if isinstance(tool, WebFetchTool):
+            limits = options(tool, (*_DOMAINS, "max_content_tokens"))
+            citations = {"enabled": tool.enable_citations}
+            return {"type": "web_fetch_20250910", "name": tool.kind, "citations": citations, **limits}
+        if isinstance(tool, MCPServerTool):
+            toolset: Json = {"type": "mcp_toolset", "mcp_server_name": tool.id}
+            if tool.allowed_tools is not None:
+                toolset["default_config"] = {"enabled": False}
+                toolset["configs"] = {name: {"enabled": True} for name in tool.allowed_tools}
+            return toolset
+        return {"type": "code_execution_20250825", "name": tool.kind}
+
+    def encode_system(self, text: str) -> list[Json]:
+        return []
+
+    def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
+        return [self._content(item) for item in items]
+
+    def _content(self, item: UserContent) -> Json:
+        if isinstance(item, str):
+            return {"type": "text", "text": item}
+        if isinstance(item, ImageUrl | DocumentUrl):
+            kind = "image" if isinstance(item, ImageUrl) else "document"
+            return {"type": kind, "source": {"type": "url", "url": item.url}}
+        if isinstance(item, BinaryContent) and item.media_type in (*_IMAGES, "application/pdf"):
+            source = {"type": "base64", "media_type": item.media_type, "data": item.base64}
+            return {"type": "image" if item.is_image else "document", "source": source}
+        raise self.cannot_take(item)
+
+    def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
+        text, files = part.model_response_str(), files_of(part)
+        content = (
+            self.encode_prompt(readable([text, *files])) if files else text if text.strip() else "(empty)"
+        )
+        block = {"type": "tool_result", "tool_use_id": self.wire_id(part.tool_call_id), "content": content}
+        return {**block, "is_error": True} if is_failure(part) else block, ()
+
+    def encode_response(self, response: ModelResponse) -> list[Json]:
+        blocks = [block for part in response.parts if (block := self._block(part))]
+        while blocks and "thinking" in blocks[-1]["type"]:  # a message may not end in thought
+            blocks.pop()
+        return blocks
+
+    def _block(self, part: ModelResponsePart) -> Json | None:
+        state = self.own(part)
+        if isinstance(part, ToolCallPart):
+            call_id = self.wire_id(part.tool_call_id)
+            return {"type": "tool_use", "id": call_id, "name": part.tool_name, "input": part.args_as_dict()}
+        if isinstance(part, ThinkingPart) and part.signature and part.provider_name == self.provider:
+            if state.get("redacted"):
+                return {"type": "redacted_thinking", "data": part.signature}
+            return {"type": "thinking", "thinking": part.content, "signature": part.signature}
+        if block := state.get("block"):
+            return (
+                {**block, "input": part.args_as_dict()}
+                if isinstance(part, NativeToolCallPart)
+                else dict(block)
+            )
+        text = as_text(part)
+        return present(type="text", text=text, citations=state.get("citations")) if text.strip() else None

@@ -1,0 +1,207 @@
+"""Writes Gemini `generateContent` requests."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Raw
+
+from turnbuckle._text import to_json
+from turnbuckle.exceptions import UserError
+from turnbuckle.llm._gemini_reader import GeminiReader
+from turnbuckle.llm._schema import as_object, converted, for_gemini
+from turnbuckle.llm._wire import (
+    EFFORTS,
+    Json,
+    Wire,
+    as_text,
+    files_of,
+    is_failure,
+    json_array,
+    nearest,
+    present,
+    system_prompts,
+    take,
+)
+from turnbuckle.messages import (
+    BinaryContent,
+    Emit,
+    FilePart,
+    MessageList,
+    ModelResponse,
+    ModelResponsePart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolResultPart,
+    UserContent,
+)
+from turnbuckle.models import ModelRequestParameters
+from turnbuckle.native_tools import CodeExecutionTool, ImageGenerationTool, WebFetchTool, WebSearchTool
+from turnbuckle.turn.definitions import ToolDefinition
+
+_NAMES = {
+    "max_tokens": "maxOutputTokens",
+    "temperature": "temperature",
+    "top_p": "topP",
+    "top_k": "topK",
+    "seed": "seed",
+    "stop_sequences": "stopSequences",
+}
+_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+# The first pattern that is found in a model's name applies.
+_LEVELS = {
+    r"gemini-3-pro": ("low", "high"),
+    r"gemma|flash.*-image": ("minimal", "high"),
+    r"gemini-3(\.[1-6])?-flash": EFFORTS[:4],
+    r"": EFFORTS[1:4],
+}
+_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_NATIVE = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
+# What Google documents for a call that Gemini did not make, and so did not sign.
+_UNSIGNED = "skip_thought_signature_validator"
+
+
+class GeminiWire(Wire):
+    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
+        super().__init__(provider, model, dialect)
+        match = re.search(r"gemini-(\d+(?:\.\d+)?)", model)
+        self._version = float(match[1]) if match else 3.0  # an alias such as "-latest" names a recent model
+        self._levels = next(levels for pattern, levels in _LEVELS.items() if re.search(pattern, model))
+        self._resource = quote(model if model.startswith(("models/", "tunedModels/")) else f"models/{model}")
+        if re.search("image|banana", model):
+            self.native_options = {WebSearchTool: (), ImageGenerationTool: ("aspect_ratio", "size")}
+        else:
+            self.native_options = {WebSearchTool: (), WebFetchTool: (), CodeExecutionTool: ()}
+
+    def path(self, stream: bool) -> str:
+        return f"/v1beta/{self._resource}:{'streamGenerateContent?alt=sse' if stream else 'generateContent'}"
+
+    def reader(self, emit: Emit | None) -> GeminiReader:
+        return GeminiReader(self.provider, self.model, emit)
+
+    def headers(self, key: str, parameters: ModelRequestParameters) -> dict[str, str]:
+        return {"content-type": "application/json", **({"x-goog-api-key": key} if key else {})}
+
+    def wrap(self, from_model: bool, blocks: bytes) -> bytes:
+        return b'{"role":"%b","parts":[%b]}' % (b"model" if from_model else b"user", blocks)
+
+    def fields(
+        self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
+    ) -> Json:
+        tools, config = parameters.derive(self._fixed)
+        config = config | take(settings, _NAMES) | present(thinkingConfig=self._take_thinking(settings))
+        system = [{"text": text} for text in system_prompts(messages, parameters)]
+        return present(
+            contents=json_array([turn.json for turn in self.turns(messages)]),
+            systemInstruction={"parts": system} if system else None,
+            tools=tools,
+            toolConfig=self._take_tool_config(settings, parameters) if parameters.tools else None,
+            generationConfig=config or None,
+            serviceTier=settings.pop("service_tier", None),
+        )
+
+    def _take_thinking(self, settings: Json) -> Json | None:
+        thinking = settings.get("thinking")
+        can_stop = self._version < 2.5 or (self._version < 3 and "pro" not in self.model)
+        if thinking is False and can_stop:
+            del settings["thinking"]
+            return {"thinkingBudget": 0} if self._version >= 2.5 else None
+        if thinking is False and self._version >= 3:  # as near as it gets, and still reported
+            return {"thinkingLevel": self._levels[0].upper()}
+        if not thinking or self._version < 2.5:
+            return None
+        del settings["thinking"]
+        if self._version < 3:
+            return {"includeThoughts": True, "thinkingBudget": _BUDGETS.get(thinking, -1)}
+        level = None if thinking is True else nearest(thinking, self._levels).upper()
+        return present(includeThoughts=True, thinkingLevel=level)
+
+    def _take_tool_config(self, settings: Json, parameters: ModelRequestParameters) -> Json | None:
+        if settings.get("parallel_tool_calls"):  # they cannot be turned off
+            del settings["parallel_tool_calls"]
+        mode = _MODES.get(settings.get("tool_choice", "auto" if parameters.allow_text_output else "required"))
+        if mode:
+            settings.pop("tool_choice", None)
+        mixed = any(tool.kind in _NATIVE for tool in parameters.native_tools)
+        if mode == "AUTO":
+            mode = "VALIDATED" if mixed or any(tool.strict for tool in parameters.tools) else None
+        config = present(
+            functionCallingConfig=mode and {"mode": mode}, includeServerSideToolInvocations=mixed or None
+        )
+        return config or None
+
+    def _fixed(self, parameters: ModelRequestParameters) -> tuple[Raw | None, Json]:
+        config: Json = {}
+        tools: list[Json] = []
+        for tool in parameters.native_tools:
+            if isinstance(tool, ImageGenerationTool):
+                config["responseModalities"] = ["TEXT", "IMAGE"]
+                config["imageConfig"] = present(aspectRatio=tool.aspect_ratio, imageSize=tool.size)
+            else:
+                tools.append({_NATIVE[tool.kind]: {}})
+        if parameters.output_mode == "native" and (output := parameters.output_object):
+            schema = converted(for_gemini, output.json_schema, output.name, self.model)
+            config |= {"responseMimeType": "application/json", "responseJsonSchema": Raw(to_json(schema))}
+        if parameters.tools:
+            if self._version < 3 and (tools or "responseJsonSchema" in config):
+                other = "its own tools" if tools else "native structured output"
+                raise UserError(
+                    f"{self.model} cannot mix function tools with {other}. Gemini 3 and later can."
+                )
+            tools.append({"functionDeclarations": [self._function(tool) for tool in parameters.tools]})
+        return Raw(to_json(tools)) if tools else None, config
+
+    def _function(self, tool: ToolDefinition) -> Json:
+        schema = as_object(converted(for_gemini, tool.parameters_json_schema, tool.name, self.model))
+        return {"name": tool.name, "description": tool.description or "", "parametersJsonSchema": schema}
+
+    def encode_system(self, text: str) -> list[Json]:
+        return []
+
+    def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
+        return [self._content(item) for item in items]
+
+    def _content(self, item: UserContent) -> Json:
+        if isinstance(item, str):
+            return {"text": item}
+        if not isinstance(item, BinaryContent):
+            return {"fileData": present(fileUri=item.url, mimeType=item.guess_media_type())}
+        if item.media_type.startswith(("image/", "audio/", "video/", "application/pdf")):
+            return {"inlineData": {"mimeType": item.media_type, "data": item.base64}}
+        raise self.cannot_take(item)
+
+    def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
+        # As text, since Gemini takes a "$ref" anywhere in a structured result for a link to a file.
+        response = {"error" if is_failure(part) else "output": part.model_response_str()}
+        result = {"id": self.wire_id(part.tool_call_id), "name": part.tool_name, "response": response}
+        return {"functionResponse": result}, files_of(part)
+
+    def encode_response(self, response: ModelResponse) -> list[Json]:
+        parts = []
+        for part in response.parts:
+            signature = self.own(part).get("thought_signature")
+            if encoded := self._part(part, signed=bool(signature)):
+                parts.append(encoded | present(thoughtSignature=signature))
+        # Of parallel calls only the first is signed.
+        next((part for part in parts if "functionCall" in part), {}).setdefault("thoughtSignature", _UNSIGNED)
+        return [] if all(part.get("thought") for part in parts) else parts
+
+    def _part(self, part: ModelResponsePart, signed: bool) -> Json | None:
+        if isinstance(part, ToolCallPart):
+            call = {
+                "id": self.wire_id(part.tool_call_id),
+                "name": part.tool_name,
+                "args": part.args_as_dict(),
+            }
+            return {"functionCall": call}
+        if isinstance(part, ThinkingPart):
+            return {"text": part.content, "thought": True} if signed else None
+        if isinstance(part, FilePart) and part.provider_name == self.provider:
+            return self._content(part.content)
+        if original := self.own(part).get("part"):
+            return dict(original)
+        text = as_text(part)
+        return {"text": text} if text.strip() or signed else None

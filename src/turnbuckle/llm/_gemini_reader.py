@@ -1,0 +1,201 @@
+"""Reads Gemini responses. A stream is a series of whole responses, each holding the next parts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from turnbuckle._text import new_id
+from turnbuckle.llm._failures import from_payload
+from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, decode, invalid
+from turnbuckle.messages import (
+    Emit,
+    ModelResponse,
+    NativeToolCallPart,
+    NativeToolReturnPart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+)
+from turnbuckle.usage import RequestUsage
+
+_WITHHELD = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "LANGUAGE", "MODEL_ARMOR")
+_BOTCHED = (
+    "MALFORMED_FUNCTION_CALL",
+    "MALFORMED_RESPONSE",
+    "UNEXPECTED_TOOL_CALL",
+    "TOO_MANY_TOOL_CALLS",
+    "OTHER",
+)
+
+
+class _Camel(Shape, rename="camel"):
+    pass
+
+
+class _Call(_Camel):
+    name: str
+    id: str | None = None
+    args: Any = None
+
+
+class _Blob(_Camel):
+    mime_type: str
+    data: str
+
+
+class _Part(_Camel):
+    text: str | None = None
+    thought: bool | None = None
+    thought_signature: str | None = None
+    function_call: _Call | None = None
+    inline_data: _Blob | None = None
+    executable_code: dict[str, Any] | None = None
+    code_execution_result: dict[str, Any] | None = None
+    tool_call: dict[str, Any] | None = None
+    tool_response: dict[str, Any] | None = None
+
+
+class _Content(_Camel):
+    parts: list[_Part] | None = None
+
+
+class _Grounding(_Camel):
+    web_search_queries: list[str] | None = None
+    grounding_chunks: list[Any] | None = None
+
+
+class _Candidate(_Camel):
+    content: _Content | None = None
+    finish_reason: str | None = None
+    grounding_metadata: _Grounding | None = None
+    url_context_metadata: dict[str, Any] | None = None
+
+
+class _Usage(_Camel):
+    prompt_token_count: int = 0
+    tool_use_prompt_token_count: int = 0
+    cached_content_token_count: int = 0
+    candidates_token_count: int = 0
+    thoughts_token_count: int = 0
+
+
+class _Feedback(_Camel):
+    block_reason: str | None = None
+
+
+class _Response(_Camel):
+    candidates: list[_Candidate] | None = None
+    usage_metadata: _Usage | None = None
+    prompt_feedback: _Feedback | None = None
+    model_version: str | None = None
+    response_id: str | None = None
+    error: Any = None
+
+
+_RESPONSE = msgspec.json.Decoder(_Response, strict=False)
+_BODY: msgspec.json.Decoder[_Response | list[_Response]] = msgspec.json.Decoder(
+    _Response | list[_Response], strict=False
+)
+
+
+class GeminiReader(Reader):
+    def __init__(self, provider: str, model: str, emit: Emit | None) -> None:
+        super().__init__(provider, model, emit)
+        self._counts: _Usage | None = None
+        self._native_id = ""
+        self._reported: dict[str, tuple[Any, Any]] = {}
+        """Searches and fetches that show only in the metadata: their arguments and results."""
+
+    def read_body(self, data: bytes) -> None:
+        body = decode(_BODY, data)
+        for response in body if isinstance(body, list) else [body]:
+            self._read(response)
+        if not self.slots and not self.finish_reason:
+            raise invalid("a response with no `candidates`. Check the address")
+
+    def read_event(self, data: bytes) -> None:
+        self._read(decode(_RESPONSE, data))
+
+    def _read(self, response: _Response) -> None:
+        if response.error:
+            raise from_payload(response.error)
+        self.response_id = response.response_id or self.response_id
+        self.model = response.model_version or self.model
+        self._counts = response.usage_metadata or self._counts
+        if response.prompt_feedback and (reason := response.prompt_feedback.block_reason):
+            self.finish_reason, self.details["finish_reason"] = "content_filter", reason
+        if not response.candidates:
+            return
+        candidate = response.candidates[0]
+        for part in (candidate.content and candidate.content.parts) or ():
+            slot = self._read_part(part)
+            if slot and part.thought_signature:
+                slot.note(thought_signature=part.thought_signature)
+                self.end(slot)  # a signed part goes back as it is, so nothing more may join it
+        if (grounding := candidate.grounding_metadata) and grounding.web_search_queries:
+            self._reported["web_search"] = (
+                {"queries": grounding.web_search_queries},
+                grounding.grounding_chunks,
+            )
+        if candidate.url_context_metadata:
+            self._reported["web_fetch"] = (None, candidate.url_context_metadata)
+        if (reason := candidate.finish_reason) and reason != "FINISH_REASON_UNSPECIFIED":
+            if reason in _BOTCHED:
+                raise from_payload(f"it stopped with the reason {reason}")
+            if reason.endswith(_WITHHELD):
+                self.finish_reason, self.details["finish_reason"] = "content_filter", reason
+            else:
+                self.finish_reason = "length" if reason == "MAX_TOKENS" else "stop"
+
+    def _read_part(self, part: _Part) -> Slot | None:
+        if part.text:
+            return self.write(ThinkingPart if part.thought else TextPart, part.text)
+        if call := part.function_call:
+            args, call_id = arguments(call.args), call.id or new_id("call")
+            return self.start(ToolCallPart(call.name, args, call_id, provider_name=self.provider))
+        if part.inline_data:  # a draft made while thinking is not part of the answer
+            return None if part.thought else self.add_file(part.inline_data.data, part.inline_data.mime_type)
+        if use := part.executable_code or part.tool_call:
+            self._native_id = str(use.get("id") or new_id("call"))
+            key, args = ("toolCall", use.get("args")) if part.tool_call else ("executableCode", use)
+            slot = self.start(NativeToolCallPart(_tool(use), arguments(args), self._native_id))
+        elif use := part.code_execution_result or part.tool_response:
+            key, result = (
+                ("toolResponse", use.get("response")) if part.tool_response else ("codeExecutionResult", use)
+            )
+            worked, call_id = (
+                use.get("outcome", "OUTCOME_OK") == "OUTCOME_OK",
+                str(use.get("id") or self._native_id),
+            )
+            slot = self.start(
+                NativeToolReturnPart(_tool(use), result, call_id, "success" if worked else "failed")
+            )
+        elif part.thought_signature:  # a stream signs its text in a last, empty part
+            last = self.slots[-1] if self.slots else None
+            unsigned = last and type(last.part) is TextPart and not last.ended
+            return last if unsigned else self.start(ThinkingPart("", provider_name=self.provider))
+        else:
+            return None
+        slot.update(provider_name=self.provider, provider_details={"part": {key: use}})
+        return slot
+
+    def response(self) -> ModelResponse:
+        seen = {slot.part.tool_name for slot in self.slots if type(slot.part) is NativeToolCallPart}
+        for name, (args, result) in self._reported.items():
+            if name not in seen:
+                self.add_native_use(name, args, result, new_id("call"))
+        if counts := self._counts:
+            self.usage = RequestUsage(
+                input_tokens=counts.prompt_token_count + counts.tool_use_prompt_token_count,
+                output_tokens=counts.candidates_token_count + counts.thoughts_token_count,
+                cache_read_tokens=counts.cached_content_token_count,
+                output_reasoning_tokens=counts.thoughts_token_count,
+            )
+        return super().response()
+
+
+def _tool(use: dict[str, Any]) -> str:
+    kind = str(use.get("toolType", "CODE_EXECUTION"))
+    return "web_search" if "GOOGLE_SEARCH" in kind else "web_fetch" if kind == "URL_CONTEXT" else kind.lower()
