@@ -90,6 +90,7 @@ class DurableStore(BuiltinStore):
 
     async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
         check_name("session id", session_id)
+        check_name("session id", parent_id or "")
         lease = Lease(session_id, rows.new_token())
 
         def load(sql: Sql) -> Folded:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from collections import ChainMap, OrderedDict
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, cast
 
-from msgspec.structs import replace
+from msgspec.structs import astuple
 
 from turnbuckle.store._rows import Row, Summary
-from turnbuckle.turn.journal import Entry
-from turnbuckle.turn.session import SessionState
+from turnbuckle.turn.journal import Asked, Entry
+from turnbuckle.turn.session import CallState, SessionState
 
 MAX_SESSIONS = 1024
 MAX_BYTES = 64 * 2**20
@@ -42,10 +43,11 @@ class Folded:
         state, trial = self.state, SessionState()
         trial.turn, trial.ended = state.turn, state.ended
         trial.answers = cast(Any, ChainMap({}, state.answers))
+        asked = {entry.tool_call_id for entry in entries if type(entry) is Asked}
         trial.calls = {
-            call_id: replace(call, intents=call.intents.copy(), outcomes=call.outcomes.copy())
+            call_id: CallState(*map(copy, astuple(call)))
             for call_id, call in state.calls.items()
-            if call.questions or call.result is not None
+            if call.questions or call_id in asked
         }
         for entry in entries:
             trial.apply(entry)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from weakref import WeakValueDictionary
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.store._memory import MemoryStore
+from turnbuckle.store._postgres import PostgresStore
 from turnbuckle.store._sqlite import SQLiteStore
 from turnbuckle.turn.journal import Store
 
@@ -18,6 +20,7 @@ _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/|(sqlite|postgres(?:ql)?):", re.IGNO
 _CONNECTION_STRING = re.compile(r"(^|\s)(host|dbname|password)\s*=|://")
 
 _shared: WeakValueDictionary[object, Store] = WeakValueDictionary()
+_guard = threading.Lock()
 
 
 def open_store(value: str | os.PathLike[str] | Store) -> Store:
@@ -34,6 +37,9 @@ def open_store(value: str | os.PathLike[str] | Store) -> Store:
     text = value.strip()
     if text in ("memory", ":memory:", "sqlite:///:memory:"):
         return MemoryStore()
+    if text.startswith(("postgresql://", "postgres://")):
+        with _guard:
+            return _shared.get(text) or _shared.setdefault(text, PostgresStore(text))
     if text.startswith("sqlite:///"):
         if "?" in text:
             raise UserError("A SQLite store's URL takes no options. Remove the '?' and what follows it.")
@@ -48,4 +54,5 @@ def open_store(value: str | os.PathLike[str] | Store) -> Store:
 
 def _sqlite(path: str | os.PathLike[str]) -> Store:
     store = SQLiteStore(path)
-    return _shared.setdefault(store.path, store)
+    with _guard:
+        return _shared.setdefault(store.path, store)

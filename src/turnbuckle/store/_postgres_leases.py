@@ -1,0 +1,126 @@
+"""Session leases for PostgreSQL.
+
+A lease is a row that names a worker, and it is good while that worker is alive. One connection shows
+that for all of a worker's sessions: it holds an advisory lock, which goes the moment the process dies,
+and it sends heartbeats, which stop when the process is paused or cut off.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from contextlib import suppress
+from weakref import WeakSet
+
+import psycopg
+
+from turnbuckle.exceptions import SessionBusyError, StoreError
+from turnbuckle.store._codec import escape
+from turnbuckle.store._durable import Lease
+from turnbuckle.store._postgres_pool import Pool
+from turnbuckle.store._rows import Sql, new_token
+
+# A restart drops every advisory lock, so a worker last seen before one has one lease's time to return.
+_HOLDER = """SELECT token, CASE
+        WHEN seen_at < pg_postmaster_start_time() THEN pg_postmaster_start_time() + lease > clock_timestamp()
+        WHEN seen_at + lease > clock_timestamp() THEN NOT pg_try_advisory_xact_lock_shared(worker)
+        ELSE false END
+    FROM leases LEFT JOIN workers ON workers.id = worker WHERE session_id = ?"""
+
+_TAKE = """INSERT INTO leases (session_id, worker, token) VALUES (?, ?, ?) ON CONFLICT (session_id)
+    DO UPDATE SET worker = excluded.worker, token = excluded.token WHERE leases.token = ?"""
+
+_BEAT = """INSERT INTO workers (id, seen_at, lease) VALUES (?, now(), make_interval(secs => ?))
+    ON CONFLICT (id) DO UPDATE SET seen_at = now()"""
+
+_SWEEP = """WITH gone AS (DELETE FROM workers WHERE seen_at < now() - interval '1 day' RETURNING id),
+    old AS (DELETE FROM commits WHERE made_at < now() - interval '1 day')
+    DELETE FROM leases WHERE worker IN (SELECT id FROM gone)"""
+
+
+class Leases:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._reset()
+        _all.add(self)
+
+    def _reset(self) -> None:
+        self.held: set[Lease] = set()
+        """Those that may have a row. A lease is added before its row is written."""
+        self._guard = threading.Lock()
+        self._heartbeat: _Heartbeat | None = None
+
+    def acquire(self, sql: Sql, lease: Lease) -> None:
+        key = escape(lease.session_id)
+        [(token, alive)] = sql(_HOLDER, (key,)).fetchall() or [(None, False)]
+        if alive:
+            raise SessionBusyError(lease.session_id)
+        with self._guard:
+            heartbeat = self._heartbeat = self._heartbeat or _Heartbeat(self._pool, self.held)
+            self.held.add(lease)
+        if not sql(_TAKE, (key, heartbeat.worker, lease.token, token)).rowcount:
+            raise SessionBusyError(lease.session_id)
+
+    def holds(self, sql: Sql, lease: Lease) -> bool:
+        found = "SELECT 1 FROM leases WHERE session_id = ? AND token = ? FOR UPDATE"
+        return lease in self.held and sql(found, (escape(lease.session_id), lease.token)).rowcount > 0
+
+    def release(self, sql: Sql, lease: Lease) -> None:
+        sql("DELETE FROM leases WHERE session_id = ? AND token = ?", (escape(lease.session_id), lease.token))
+
+    def rest(self) -> None:
+        with self._guard:
+            if self._heartbeat is not None and not self.held:
+                self._heartbeat.stop()
+                self._heartbeat = None
+
+
+class _Heartbeat:
+    """A worker is alive from the time that this is made until it is stopped."""
+
+    def __init__(self, pool: Pool, held: set[Lease]) -> None:
+        self.worker = new_token()
+        self._pool, self._held = pool, held
+        self._stopped = threading.Event()
+        self._connection = pool.connect()
+        try:
+            self._connection.sql(_SWEEP)
+            self._beat()
+        except BaseException:
+            self._connection.close()
+            raise
+        self._thread = threading.Thread(target=self._run, name="turnbuckle-heartbeat", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(min(self._pool.address.lease / 4, 2)):
+            with suppress(psycopg.Error, StoreError):  # Appends report a fault. The next beat tries again.
+                if self._connection.closed:
+                    self._connection = self._pool.connect()
+                self._beat()
+        self._connection.close()
+
+    def _beat(self) -> None:
+        sql = self._connection.sql
+        sql("SELECT pg_try_advisory_lock(?)", (self.worker,))
+        sql(_BEAT, (self.worker, self._pool.address.lease))
+        # Clear what could not be released. The rows are read first, so one not in `held` is not just new.
+        found = sql("SELECT token FROM leases WHERE worker = ?", (self.worker,)).fetchall()
+        if stray := {token for (token,) in found} - {lease.token for lease in self._held.copy()}:
+            sql("DELETE FROM leases WHERE worker = ? AND token = ANY(?)", (self.worker, list(stray)))
+
+
+_all: WeakSet[Leases] = WeakSet()
+
+
+def _forget_the_parents_leases() -> None:
+    for leases in _all:
+        leases._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_leases)

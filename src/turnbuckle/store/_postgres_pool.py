@@ -1,0 +1,160 @@
+"""Connections to PostgreSQL, and transactions that are retried without ever being committed twice.
+
+A worker thread uses one connection at a time, so the threads bound the pool and nothing waits on it.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+import psycopg
+from psycopg import errors
+
+from turnbuckle.exceptions import StoreError
+from turnbuckle.store import _postgres_schema as schema
+from turnbuckle.store._durable import Access, Job
+from turnbuckle.store._postgres_url import Address
+from turnbuckle.store._rows import Cursor, new_token
+
+_PASSING = ("08", "40", "57P", "25P03", "55P03")
+"""SQLSTATE prefixes: a lost connection, a deadlock, a shutdown, and the idle and lock time limits."""
+
+_SETTINGS = """SELECT
+    set_config('search_path', 'turnbuckle', false),
+    set_config('default_transaction_isolation', 'read committed', false),
+    set_config('lock_timeout', '1s', false),
+    set_config('idle_in_transaction_session_timeout', ?, false),
+    set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), false)"""
+
+# A transaction first records its token. If that is already there, the last try did commit. If the last
+# try is still in flight, its row lock makes this wait and see.
+_MARK = """INSERT INTO commits (writer, token, made_at) VALUES (?, ?, now()) ON CONFLICT (writer)
+    DO UPDATE SET token = excluded.token, made_at = now() WHERE commits.token <> excluded.token"""
+
+# The idle limit misses a worker that was paused half way through sending a statement or reading a result.
+_END_STALLED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND application_name = 'turnbuckle'
+    AND xact_start IS NOT NULL AND wait_event_type = 'Client'
+    AND state_change < now() - make_interval(secs => ?)"""
+
+
+class Connection(psycopg.Connection[Any]):
+    def sql(self, statement: str, values: Sequence[Any] = (), /) -> Cursor:
+        return self.execute(statement.replace("?", "%s"), values, binary=True)
+
+
+class Pool:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._reached = False
+        self._id = new_token()
+        self._idle: deque[Connection] = deque()
+        self._connections: WeakSet[Connection] = WeakSet()
+        _pools.add(self)
+
+    def connect(self) -> Connection:
+        """A new connection, to tables in today's format."""
+        connection = Connection.connect(autocommit=True, **self.address.parameters)
+        self._connections.add(connection)
+        self._reached = True
+        try:
+            connection.sql(_SETTINGS, (f"{self.address.lease * 1000:.0f}ms",))
+            if schema.check_format(connection.sql, self.address.name) < len(schema.MIGRATIONS):
+                with connection.transaction():
+                    schema.migrate(connection.sql, self.address.name)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def run(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            try:
+                job.future.set_result(self._transact(job))
+            except Exception as error:
+                job.future.set_exception(error)
+
+    def rest(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _transact(self, job: Job) -> Any:
+        mark = (f"{self._id}/{threading.get_ident()}", new_token())
+        failed_at, pause = None, 0.0
+        result, blocked = None, False
+        while True:
+            connection = None
+            try:
+                connection = self._take()
+                if blocked:
+                    connection.sql(_END_STALLED, (self.address.lease,))
+                if job.access is Access.READ:
+                    return job.work(connection.sql)
+                with connection.transaction():
+                    if connection.sql(_MARK, mark).rowcount:
+                        result = job.work(connection.sql)
+                return result
+            except psycopg.Error as error:
+                blocked = isinstance(error, errors.LockNotAvailable)
+                patience = self.address.retry + (self.address.lease + 1 if blocked else 0)
+                if not self._may_pass(error) or (failed_at and time.monotonic() - failed_at > patience):
+                    raise self._explain(error) from None
+                failed_at = failed_at or time.monotonic()
+                if connection is not None and connection.closed:
+                    self.rest()  # Whatever ended this one has most likely ended the others.
+            finally:
+                if connection is not None and not connection.closed:
+                    self._idle.append(connection)
+            time.sleep(pause)
+            pause = min(2 * pause + 0.02, 0.5)
+
+    def _take(self) -> Connection:
+        with suppress(IndexError):
+            return self._idle.pop()
+        return self.connect()
+
+    def _may_pass(self, error: psycopg.Error) -> bool:
+        if error.sqlstate is not None:
+            return error.sqlstate.startswith(_PASSING)
+        # A database that has never answered is more likely a wrong URL than a restart.
+        return self._reached and isinstance(error, psycopg.OperationalError)
+
+    def _explain(self, error: psycopg.Error) -> StoreError:
+        cause = (error.diag.message_primary or str(error)).partition("\n")[0].rstrip(".")
+        if isinstance(error, errors.InsufficientPrivilege):
+            advice = " Let this user create schemas, or create the schema 'turnbuckle' and make it the owner."
+        else:
+            advice = "" if error.sqlstate else " Check the URL, and that the server is running."
+        return StoreError(f"Cannot use the store {self.address.name}: {cause}.{advice}")
+
+    def _leave_to_parent(self) -> None:
+        # While a child keeps these sockets open, the server cannot tell that the parent has died.
+        for connection in self._connections:
+            if not connection.closed:
+                os.close(connection.fileno())
+                _inherited.append(connection)
+        self._connections.clear()
+        self._idle.clear()
+        self._id = new_token()
+
+
+_pools: WeakSet[Pool] = WeakSet()
+_inherited: list[Connection] = []
+"""Kept, since collecting a connection that was never closed gives a warning."""
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool._leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
