@@ -107,3 +107,10 @@ EVERY_KIND = [
     ENDED,
     LATE,
 ]
+
+
+async def write_format_1(store):
+    """Made format-1.db, which was then closed. A later format gets a file and a function of its own."""
+    await write(store, "s1", *EVERY_KIND, spend=[j.GrantUse("g1", 1)])
+    await write(store, "s1/child", STARTED, asked(), parent_id="s1")
+    await store.remember("ann", "Likes the café in 東京")

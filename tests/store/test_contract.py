@@ -235,7 +235,7 @@ async def test_cancellation_leaks_no_lease_and_leaves_the_state_current(store, t
         for _ in range(ticks):
             await asyncio.sleep(0)
         while task.cancel():
-            await asyncio.sleep(0)
+            await asyncio.wait([task], timeout=0.001)
         return None if task.cancelled() else task.result()
 
     if opened := await cancel(store.open("s")):

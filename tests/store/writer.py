@@ -64,9 +64,6 @@ class Commands:
     async def late(self, session_id):
         await self.store.record_late(session_id, LATE)
 
-    async def delete(self, session_id):
-        await self.store.delete(session_id)
-
     async def count(self, session_id):
         return [len(self.journals[session_id].state.messages), len(await self.store.entries(session_id))]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from contextlib import AsyncExitStack
 
@@ -9,6 +10,7 @@ from turnbuckle.exceptions import StoreError, UserError
 from turnbuckle.store._base import BuiltinStore
 from turnbuckle.store._codec import encode
 from turnbuckle.store._open import open_store
+from turnbuckle.store._sqlite import SQLiteStore
 from turnbuckle.turn.journal import Store
 
 
@@ -23,6 +25,8 @@ async def copy_store(source: str | os.PathLike[str] | Store, target: str | os.Pa
         raise UserError("Only the memory, SQLite and PostgreSQL stores can be copied.")
     if source is target:
         raise UserError("The source and the target are the same store. Name two different ones.")
+    if isinstance(source, SQLiteStore) and not await asyncio.to_thread(source.path.exists):
+        raise UserError(f"There is no store at {source.path} to copy. Check the path.")
     # Uses go first, so that a copy that stops half way never leaves a grant with more than it had.
     await target._merge(await source._export())
     changed = 0

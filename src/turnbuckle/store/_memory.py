@@ -100,6 +100,8 @@ class MemoryStore(BuiltinStore):
 
     async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
         check_name("session id", session_id)
+        if parent_id is not None:
+            check_name("session id", parent_id)
         with self._lock:
             session = self._sessions.get(session_id)
             if session is None:

@@ -17,7 +17,7 @@ _FORMS = (
     "Use 'memory', a file's path, 'sqlite:///relative.db', 'sqlite:////absolute.db' or 'postgresql://...'."
 )
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/|(sqlite|postgres(?:ql)?):", re.IGNORECASE)
-_CONNECTION_STRING = re.compile(r"(^|\s)(host|dbname|password)\s*=|://")
+_CONNECTION_STRING = re.compile(r"(^|\s)(host|dbname|password)\s*=|://|^\w+:[^/\\]*@")
 
 _shared: WeakValueDictionary[object, Store] = WeakValueDictionary()
 _guard = threading.Lock()

@@ -99,7 +99,7 @@ class _File:
             else:
                 job.future.set_result(outcome)
 
-    def _transact(self, connection: sqlite3.Connection, jobs: list[Job]) -> list[Any]:
+    def _transact(self, connection: sqlite3.Connection, jobs: list[Job], *, last: bool = False) -> list[Any]:
         """Each job's result or error. One job's failure does not undo another's work."""
         unsynced = all(job.access is Access.WRITE_UNSYNCED for job in jobs)
         connection.execute(f"PRAGMA synchronous = {'NORMAL' if unsynced else 'FULL'}")
@@ -108,15 +108,15 @@ class _File:
             with connection:
                 _sqlite_file.check_format(connection, self.path)  # A newer release may have migrated it.
                 return [_attempt(connection, job) for job in jobs]
-        except sqlite3.Error as error:
-            if len(jobs) == 1:
-                return [error]
-        # The database failed, and whose write was too much for it shows only when each goes alone.
+        except sqlite3.Error:
+            if last:
+                raise
+        # Each gets one more try, alone: the fault may have passed, or be due to just one of them.
         outcomes = []
         for job in jobs:
             try:
-                outcomes += self._transact(connection, [job])
-            except sqlite3.Error as error:
+                outcomes += self._transact(connection, [job], last=True)
+            except Exception as error:
                 outcomes.append(error)
         return outcomes
 

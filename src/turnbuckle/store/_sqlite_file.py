@@ -83,6 +83,8 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection | None:
             path.touch(0o600)  # SQLite gives its side files the same mode.
     if not path.is_file():
         raise StoreError(f"The store {path} is not a file. Name one, such as {path / 'agent.db'}.")
+    if path.stat().st_size == 1:  # SQLite would take this for an empty database, and write over it.
+        raise StoreError(f"{path} is not a Turnbuckle store. Choose another path.")
     connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         version = check_format(connection, path)
