@@ -186,7 +186,7 @@ def test_with_no_script_it_gives_text_or_the_typed_result_that_is_required(send)
         (call,) = said(send(api, tools=tools, tool_choice="required"))["tool_calls"]
         native = said(send(api, response_format={"json_schema": {"schema": schema}}))
     assert call["function"]["name"] == "final_result"
-    assert Ticket.model_validate_json(call["function"]["arguments"]).stars == 4
+    assert Ticket.model_validate_json(call["function"]["arguments"]).kind == "bug"
     assert native["content"] == call["function"]["arguments"]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,10 +13,10 @@ from itertools import count
 from typing import Self
 
 from turnbuckle.exceptions import UserError
+from turnbuckle.models._example import example
 from turnbuckle.testing._request import Request
 from turnbuckle.testing._script import Call, Error, Reply
 from turnbuckle.testing._server import Outcome, Server
-from turnbuckle.testing._unscripted import improvise
 
 Answer = Outcome | Call | str
 Responder = Callable[[Request], Answer | Awaitable[Answer]]
@@ -39,7 +40,7 @@ class ScriptedAPI:
     def __init__(self, script: Iterable[Step] | Responder | None = None) -> None:
         self.requests: list[Request] = []
         self._steps: deque[Step] = deque()
-        self._otherwise: Responder = improvise
+        self._otherwise: Responder = _improvise
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.Lock()
         self._call_numbers = count(1)
@@ -53,7 +54,7 @@ class ScriptedAPI:
     def add(self, *steps: Step) -> None:
         """Append steps to the script. They come before a function that answers every request."""
         self._note_loop()
-        if self._otherwise is improvise:
+        if self._otherwise is _improvise:
             self._otherwise = self._exhausted
         self._steps.extend(steps)
 
@@ -131,6 +132,17 @@ class ScriptedAPI:
 
     def _exhausted(self, request: Request) -> Error:
         return _refusal(f"The script is exhausted: it has no step for request {len(self.requests)}")
+
+
+def _improvise(request: Request) -> Answer:
+    """The least that lets a turn finish. It never calls the agent's own tools."""
+    if request.tool_required:
+        for name, schema in request.tools.items():
+            if name.startswith("final_result"):
+                return Call(name, example(schema or {}))
+    if request.output_schema:
+        return json.dumps(example(request.output_schema))
+    return "This is a scripted answer."
 
 
 def _refusal(problem: str) -> Error:
