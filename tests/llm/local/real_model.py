@@ -10,7 +10,8 @@ import pytest
 
 from turnbuckle.llm.local._engine import stop_engines
 
-CACHE = Path(__file__).parents[3] / ".tools" / "cache"
+TOOLS = Path(__file__).parents[3] / ".tools"
+CACHE = TOOLS / "cache"
 
 
 def model_file():

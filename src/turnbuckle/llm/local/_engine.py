@@ -31,7 +31,7 @@ class Engine:
         options = {
             "name": name,
             "key": self.key,
-            "threads": _setting("TURNBUCKLE_LOCAL_THREADS"),
+            "threads": _setting("TURNBUCKLE_LOCAL_THREADS") or _usual_threads(),
             "context": context_window(),
         }
         self.url: Future[str] = Future()
@@ -81,6 +81,12 @@ def engine_for(name: str) -> Engine:
 
 def context_window() -> int:
     return _setting("TURNBUCKLE_LOCAL_CONTEXT") or 8192
+
+
+def _usual_threads() -> int:
+    """Every thread waits for the slowest, so past four we leave half the processors to other programs."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(usable, max(4, usable // 2), 16)
 
 
 def _setting(variable: str) -> int | None:

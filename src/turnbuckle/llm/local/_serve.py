@@ -15,7 +15,7 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.llm.local._weights import DEFAULT, default_template, locate
 
 
-def serve(name: str, key: str, threads: int | None, context: int) -> Any:
+def serve(name: str, key: str, threads: int, context: int) -> Any:
     path = locate(name)
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
@@ -35,8 +35,7 @@ def serve(name: str, key: str, threads: int | None, context: int) -> Any:
     params.cors_credentials = params.ui = params.endpoint_slots = False
     params.offline = True
     params.verbosity = 1  # errors alone
-    if threads:
-        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     if name == DEFAULT:
         params.chat_template = default_template()
         params.sampling.temp = 0.0
