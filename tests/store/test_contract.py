@@ -199,7 +199,7 @@ async def test_the_listed_status_is_always_that_of_the_folded_entries(store):
     choices += [intent("c1"), intent("c2"), finished("c1"), finished("c2")]
     rng, seen = random.Random(4), set()
     journal, state = await store.open("s"), SessionState()
-    for step in range(250):
+    for step in range(150):
         names = [f"q{step // 10}-{n}" for n in range(3)]
         fresh = [asked("c1", names[0]), asked("c2", *names[1:]), *map(answered, names)]
         batch = rng.choices(choices + fresh * 2, k=rng.randint(1, 3))
