@@ -1,6 +1,7 @@
 """Models behind an HTTP API, in four wire formats."""
 
 from turnbuckle.llm.dialect import ChatDialect
+from turnbuckle.llm.fallback import FallbackModel
 from turnbuckle.llm.llm import LLM
 
-__all__ = ["LLM", "ChatDialect"]
+__all__ = ["LLM", "ChatDialect", "FallbackModel"]

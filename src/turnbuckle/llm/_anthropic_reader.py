@@ -101,6 +101,10 @@ class AnthropicReader(Reader):
         self._read_message(message)
         if message.content is None:
             raise invalid("a message with no `content`. Check the address")
+        last = self.slots[-1] if self.slots else None
+        if self.finish_reason == "length" and last and isinstance(last.part, ToolCallPart):
+            # The server closed an object that the model had not finished. Open it again.
+            last.update(args=arguments(last.part.args).removesuffix("}"))
 
     def read_event(self, data: bytes) -> None:
         event = decode(_EVENT, data)
@@ -116,9 +120,7 @@ class AnthropicReader(Reader):
         elif event.message:
             self._read_message(event.message)
         elif event.type == "message_delta":
-            self._read_message(
-                _Message(stop_reason=event.delta and event.delta.stop_reason, usage=event.usage)
-            )
+            self._read_message(_Message(stop_reason=(event.delta or _Delta()).stop_reason, usage=event.usage))
         elif event.type == "message_stop":
             self.done = True
 

@@ -34,8 +34,8 @@ _ID_PATTERNS = {
     "verbatim": re.compile(".+"),
 }
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
-_SAME_NAME = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
-_SAME_NAME_TOO = ("parallel_tool_calls", "tool_choice", "service_tier")
+_SAMPLING = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
+_SAME_NAME = (*_SAMPLING, "parallel_tool_calls", "tool_choice", "service_tier")
 # Ollama accepts these and ignores them, which would hide that they have no effect.
 _IGNORED_BY_OLLAMA = ("top_k", "logit_bias", "parallel_tool_calls", "tool_choice", "service_tier")
 
@@ -52,7 +52,7 @@ class ChatWire(OpenAIWire):
         self._stream_usage = dialect.get("stream_usage", True)
         limit = dialect.get("max_tokens_field", "max_completion_tokens" if self.by_openai else "max_tokens")
         refused = ("top_k",) if self.by_openai else _IGNORED_BY_OLLAMA if provider == "ollama" else ()
-        self._names = {name: name for name in (*_SAME_NAME, *_SAME_NAME_TOO) if name not in refused}
+        self._names = {name: name for name in _SAME_NAME if name not in refused}
         self._names |= {"max_tokens": limit, "stop_sequences": "stop"}
         if provider == "openrouter":
             self.native_options = {WebSearchTool: ()}
@@ -103,7 +103,8 @@ class ChatWire(OpenAIWire):
             if self.provider == "openrouter":
                 fields["plugins"] = [{"id": "web"}]
             elif isinstance(tool, WebSearchTool):
-                place = tool.user_location and {"type": "approximate", "approximate": tool.user_location}
+                where = tool.user_location
+                place = {"type": "approximate", "approximate": where} if where else None
                 fields["web_search_options"] = present(
                     search_context_size=tool.search_context_size, user_location=place
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -63,7 +64,6 @@ class _Message(Shape):
 
 
 class _Choice(Shape):
-    index: int | None = None
     delta: _Message | None = None
     message: _Message | None = None
     finish_reason: str | None = None
@@ -108,10 +108,10 @@ _NO_DETAILS, _NO_FUNCTION = _Details(), _Function()
 class _OpenCall:
     """A call becomes a part once it has a name, which some servers send after its id or arguments."""
 
-    __slots__ = ("id", "name", "pieces", "slot")
+    __slots__ = ("id", "name", "pieces", "slot", "stand_in")
 
     def __init__(self) -> None:
-        self.id = self.name = ""
+        self.id = self.name = self.stand_in = ""
         self.pieces: list[str] = []
         self.slot: Slot | None = None
 
@@ -149,15 +149,14 @@ class ChatReader(Reader):
             self.response_id, self.model = str(chunk.id), chunk.model or self.model
         if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
             self._count(usage)
-        for choice in chunk.choices or ():
+        if chunk.choices:
+            choice = chunk.choices[0]
             if choice.error:
                 raise from_payload(choice.error)
-            if choice.index and self.slots and len(chunk.choices or ()) > 1:
-                continue
-            if choice.delta is not None and (choice.message is None or self.slots):
+            if choice.message and not self.slots:  # after deltas, it only repeats them
+                self._read_message(choice.message, whole=choice.delta is None)
+            elif choice.delta:
                 self._read_message(choice.delta, whole=False)
-            elif choice.message is not None and not self.slots:  # after deltas, it only repeats them
-                self._read_message(choice.delta or choice.message, whole=choice.delta is None)
             if choice.finish_reason:
                 if (reason := choice.finish_reason.lower()) in _FAILED:
                     raise from_payload(f"it stopped with the reason {reason!r}")
@@ -234,31 +233,32 @@ class ChatReader(Reader):
             call.pieces.append(piece)
         if call.slot is None and call.name:
             first = "".join(call.pieces)
-            part = ToolCallPart(call.name, first, call.id or new_id("call"), provider_name=self.provider)
+            call.stand_in = call.id or new_id("call")
+            part = ToolCallPart(call.name, first, call.stand_in, provider_name=self.provider)
             call.slot = self.start(part, first)
             call.pieces = call.slot.pieces
         if delta.extra_content and call.slot:
             call.slot.note(extra_content=delta.extra_content)
 
     def _continued(self, index: int | None, call_id: str, name: str, piece: str) -> _OpenCall | None:
-        """The call that a delta belongs to, or None if it opens one."""
+        """The call that a delta belongs to, or None if it opens one. Neither index nor id is reliable."""
         last = self._calls[-1] if self._calls else None
-        if index is None:
-            call = self._by_id.get(call_id, last)
-        elif (call := self._by_index.get(index)) is None:
-            # An index that rises with every fragment of one call.
-            return last if last and piece and not name and call_id in ("", last.id) and last.name else None
-        elif call_id and call_id != call.id:
-            call = self._by_id.get(call_id, call)
-        if call is None or not name or not call.name:
-            return call  # an id that changes while no name comes with it is noise
+        call = last if index is None else self._by_index.get(index)
+        if call is None:  # a new index opens a call, unless it rises with every fragment of one
+            bare = last and piece and not name and call_id in ("", last.id)
+            return last if last and bare and not last.complete else None
         if call_id and call.id and call_id != call.id:
-            return None
-        # With no id to tell calls apart, a name after finished arguments opens the next one.
-        repeats = name == call.name and (not piece or (call_id and piece == "".join(call.pieces[-1:])))
-        if repeats or (name == call.name and call_id):
+            if call_id not in self._by_id:  # one that changes in mid-call, with no name, is noise
+                return None if name or call.complete else call
+            call = self._by_id[call_id]
+        if not name or not call.name:
             return call
-        return None if call.complete or (piece[:1] == "{" and not call.pieces and name != call.name) else call
+        if name != call.name:  # with no arguments on either side, this is the rest of the name
+            return None if call.pieces or piece[:1] == "{" else call
+        if piece[:1] != "{" or not call.complete:
+            return call
+        sent_again = call_id and (piece == "{}" or "".join(call.pieces) in (piece, "{}"))
+        return call if sent_again else None
 
     def _count(self, usage: _Usage) -> None:
         prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
@@ -282,10 +282,7 @@ class ChatReader(Reader):
         for call in self._calls:
             if call.slot:
                 call.pieces[:] = [_unwrapped(call.pieces)]
-                if call.id:
-                    call.slot.update(tool_name=call.name, tool_call_id=call.id)
-                else:
-                    call.slot.update(tool_name=call.name)
+                call.slot.update(tool_name=call.name, tool_call_id=call.id or call.stand_in)
             elif "".join(call.pieces).strip():
                 raise invalid("a tool call with no name")
         if self._reasoning_details:
@@ -308,8 +305,10 @@ def _unwrapped(pieces: list[str]) -> str:
             return tail
         if pieces[-1] == "{}" and is_json(head):  # or after them
             return head
-        if is_json(pieces[-1]) and pieces[-1].startswith((head, pieces[-2])) and pieces[-1][:1] == "{":
-            return pieces[-1]  # the whole sent again, or each delta holding all so far
+        if pieces[-1] == head and is_json(head):  # the whole sent again
+            return head
+        if len(pieces) > 2 and all(b.startswith(a) for a, b in pairwise(pieces)):  # each holds all so far
+            return pieces[-1]
     if text.startswith('"{') and is_json(text):  # encoded twice
         return decode(msgspec.json.Decoder(str), text.encode())
     return "" if text == "null" else text

@@ -58,6 +58,7 @@ class Failure(Exception):
         body: str = "",
         retry_after: float | None = None,
     ) -> None:
+        super().__init__()  # no arguments, so that a traceback through here shows nothing
         self.kind, self.detail, self.retryable = kind, detail, retryable
         self.status, self.body, self.retry_after = status, body, retry_after
 
@@ -102,7 +103,7 @@ def from_status(status: int, headers: Mapping[str, str], data: bytes) -> Failure
 
 
 def from_payload(error: Any) -> Failure:
-    """An error inside a response whose status was 200. One that does not say whose fault it is counts as 500."""
+    """An error inside a response whose status was 200. One that names no cause counts as 500."""
     fields = error if isinstance(error, dict) else {}
     labels = [str(fields.get(name))[:100] for name in ("code", "status_code", "status", "type")]
     numbers = (int(label) for label in labels if re.fullmatch("[45][0-9][0-9]", label))

@@ -159,8 +159,8 @@ class GeminiReader(Reader):
             return None if part.thought else self.add_file(part.inline_data.data, part.inline_data.mime_type)
         if use := part.executable_code or part.tool_call:
             self._native_id = str(use.get("id") or new_id("call"))
-            key, args = ("toolCall", use.get("args")) if part.tool_call else ("executableCode", use)
-            slot = self.start(NativeToolCallPart(_tool(use), arguments(args), self._native_id))
+            key, given = ("toolCall", use.get("args")) if part.tool_call else ("executableCode", use)
+            slot = self.start(NativeToolCallPart(_tool(use), arguments(given), self._native_id))
         elif use := part.code_execution_result or part.tool_response:
             key, result = (
                 ("toolResponse", use.get("response")) if part.tool_response else ("codeExecutionResult", use)

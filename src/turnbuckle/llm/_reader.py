@@ -96,6 +96,11 @@ class Reader(ABC):
         """Take the data of one event."""
 
     @property
+    def complete(self) -> bool:
+        """Whether the answer is whole, even if the usage that follows it never comes."""
+        return self.done or self.finish_reason is not None
+
+    @property
     def started(self) -> bool:
         return bool(self.slots)
 
@@ -137,10 +142,14 @@ class Reader(ABC):
                 self.read_event(event)
         if self._first and not self._size_at_event and not self._first.startswith((b":", b"data", b"event")):
             raise invalid("neither JSON nor an event stream. Check the address")
-        if not self.done and not self.finish_reason:
+        if not self.complete:
             raise Failure(ModelConnectionError, "ended its response before it was complete.")
 
     def response(self) -> ModelResponse:
+        if self.finish_reason == "length" and self.slots:
+            last = self.slots[-1]
+            if isinstance(call := last.whole(), ToolCallPart) and not call.args:
+                last.pieces = ["{"]  # cut off before its arguments, which must not pass for having none
         for slot in self.slots:
             self.end(slot)
         parts = tuple([slot.whole() for slot in self.slots])

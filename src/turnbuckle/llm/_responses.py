@@ -11,7 +11,7 @@ from msgspec import Raw
 from turnbuckle._text import to_json
 from turnbuckle.llm._openai import OpenAIWire
 from turnbuckle.llm._responses_reader import ResponsesReader
-from turnbuckle.llm._wire import Json, as_text, files_of, json_array, options, present, take
+from turnbuckle.llm._wire import Json, NativeOptions, as_text, files_of, json_array, options, present, take
 from turnbuckle.messages import (
     BinaryContent,
     DocumentUrl,
@@ -40,13 +40,13 @@ _NAMES = {
     name: name for name in ("temperature", "top_p", "parallel_tool_calls", "tool_choice", "service_tier")
 }
 _NAMES["max_tokens"] = "max_output_tokens"
-_SHARED_TOOLS = {CodeExecutionTool: (), MCPServerTool: MCPServerTool.__struct_fields__}
-_OPENAI_TOOLS = {
+_SHARED_TOOLS: NativeOptions = {CodeExecutionTool: (), MCPServerTool: MCPServerTool.__struct_fields__}
+_OPENAI_TOOLS: NativeOptions = {
     **_SHARED_TOOLS,
     WebSearchTool: ("search_context_size", "user_location", "allowed_domains"),
     ImageGenerationTool: ("model", "background", "output_format", "quality", "size"),
 }
-_XAI_TOOLS = {
+_XAI_TOOLS: NativeOptions = {
     **_SHARED_TOOLS,
     WebSearchTool: ("allowed_domains", "blocked_domains"),
     XSearchTool: XSearchTool.__struct_fields__,

@@ -147,7 +147,7 @@ class ResponsesReader(Reader):
         )
 
     def _close(self, key: int | str | None, item: _Item) -> None:
-        self._finished.add(key)
+        self._finished |= {key, item.id, item.call_id} - {None}
         slot = (
             self._open.pop(key, None) or self._open.pop(item.id, None) or self._open.pop(item.call_id, None)
         )
@@ -213,8 +213,7 @@ class ResponsesReader(Reader):
         if response.status in ("queued", "in_progress"):
             raise invalid("a response that is still running. Background mode is not supported")
         for index, item in enumerate(response.output or ()):
-            unseen = self._finished.isdisjoint((index, item.id or index, item.call_id or index))
-            if unseen and (self._open or not self._finished or all(type(k) is int for k in self._finished)):
+            if self._finished.isdisjoint((index, item.id, item.call_id)):
                 self._close(index, item)
         self.response_id, self.model, self.done = response.id, response.model or self.model, True
         if response.status == "incomplete":

@@ -26,8 +26,12 @@ _LINGER_SECONDS = 1.0
 
 
 class Sink(Protocol):
+    @property
+    def complete(self) -> bool:
+        """Whether losing the connection now would lose nothing that matters."""
+
     def feed(self, data: bytes) -> bool:
-        """Take more of the body, or `b""` at its end. True once the response is complete."""
+        """Take more of the body, or `b""` at its end. True once there is no need to read on."""
 
 
 class Endpoint(NamedTuple):
@@ -79,6 +83,8 @@ async def post(
             try:
                 data = await response.content.readany()
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+                if sink.complete:
+                    break
                 raise _network_failure(error, endpoint, timeouts) from None
             if sink.feed(data):
                 break

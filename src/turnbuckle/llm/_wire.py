@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from turnbuckle.llm._reader import Reader
 
 Json: TypeAlias = dict[str, Any]
+NativeOptions: TypeAlias = Mapping[type[AbstractNativeTool], tuple[str, ...]]
+"""The native tools on offer, with the options that each honours."""
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -70,8 +72,7 @@ class Turn(NamedTuple):
 class Wire(ABC):
     """One format, as one model of one provider takes it."""
 
-    native_options: Mapping[type[AbstractNativeTool], tuple[str, ...]] = {}
-    """The native tools on offer, with the options that each honours."""
+    native_options: NativeOptions = {}
     id_pattern = PORTABLE_ID
 
     def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
@@ -121,7 +122,7 @@ class Wire(ABC):
     def body(
         self, messages: MessageList, settings: ModelSettings, parameters: ModelRequestParameters, stream: bool
     ) -> bytes:
-        left = {name: value for name, value in settings.items() if value is not None}
+        left: Json = {name: value for name, value in settings.items() if value is not None}
         if not isinstance(effort := left.get("thinking", True), bool) and effort not in EFFORTS:
             raise UserError(f"Unknown thinking effort {effort!r}. {did_you_mean(effort, EFFORTS)}")
         if not parameters.tools:  # these say nothing without tools, and providers refuse them

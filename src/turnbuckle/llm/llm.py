@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import random
+import re
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin, get_type_hints
+from itertools import count
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.exceptions import ModelAPIError, ModelTimeoutError, TurnbuckleWarning, UserError
@@ -14,15 +16,12 @@ from turnbuckle.llm import _window
 from turnbuckle.llm._failures import Failure
 from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS, Provider, split_prefix
 from turnbuckle.llm._transport import Endpoint, endpoint_at, post
-from turnbuckle.llm._wire import has_remote_effects, wire_for, without_reasoning
+from turnbuckle.llm._wire import Wire, has_remote_effects, wire_for, without_reasoning
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
 from turnbuckle.models import Model, ModelRequestParameters
 from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
 from turnbuckle.settings import ModelSettings, merge_settings
-
-if TYPE_CHECKING:
-    from turnbuckle.llm._wire import Wire
 
 __all__ = ["LLM"]
 
@@ -30,6 +29,7 @@ _DEFAULT_TIMEOUT = 1800.0
 _DEFAULT_RETRIES = 2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
 _LONGEST_RETRY_AFTER = 60.0
+_OPENAI_ADDRESS = re.compile(r"https://(\w+\.)?api\.openai\.com(/|$)")
 
 
 class LLM(Model):
@@ -120,32 +120,35 @@ class LLM(Model):
         _window.check_fits(self._declared_window, messages, parameters)
         endpoint = self._endpoint(wire.path(stream))
         headers = self._request_headers(wire, settings, parameters)
-        retries = 0 if has_remote_effects(parameters) else settings.get("max_retries", _DEFAULT_RETRIES)
-        attempt = 0
-        while True:
+        repeatable = not has_remote_effects(parameters)
+        retries = settings.get("max_retries", _DEFAULT_RETRIES) if repeatable else 0
+        for attempt in count():
             reader = wire.reader(emit)
             try:
                 await post(endpoint, headers, body, reader, self._timeouts)
                 response = reader.response()
+                break
             except Failure as failure:
-                if failure.rejects_reasoning and (bare := without_reasoning(messages)):
+                if repeatable and failure.rejects_reasoning and (bare := without_reasoning(messages)):
                     message = f"{self.model} refused its earlier reasoning, so it is asked again without."
                     warnings.warn(message, TurnbuckleWarning, stacklevel=2)
-                    return await self._ask(bare, settings, parameters, emit, deadline)
-                if attempt >= retries or (pause := _pause(failure, attempt, deadline)) is None:
+                    messages, body = bare, wire.body(bare, settings, parameters, stream)
+                    pause: float | None = 0
+                else:
+                    pause = _pause(failure, attempt, deadline) if attempt < retries else None
+                if pause is None:
                     raise
                 if emit and reader.started:
                     emit(StreamResetEvent(str(self._error(failure, settings, parameters))))
-            else:
-                if self._provider.runner_id.startswith("provider_local") or not self._at_home:
-                    _window.warn_if_cut(self.model, response.usage.input_tokens, messages, parameters)
-                return wire.restore_defaults(response, parameters)
             await asyncio.sleep(pause)
-            attempt += 1
+        if not self._hosted:
+            _window.warn_if_cut(self.model, response.usage.input_tokens, messages, parameters)
+        return wire.restore_defaults(response, parameters)
 
     @property
-    def _at_home(self) -> bool:
-        return self._address == self._provider.address
+    def _hosted(self) -> bool:
+        """Whether this is the vendor's own service, and not a local server or a gateway."""
+        return self._address == self._provider.address and self._address.startswith("https:")
 
     def _endpoint(self, path: str) -> Endpoint:
         provider = self._provider
@@ -153,8 +156,7 @@ class LLM(Model):
             raise UserError(
                 f"{self.model} needs an address: set {provider.address_variables[0]} or api_base=."
             )
-        hosted = self._at_home and self._address.startswith("https:")
-        if hosted and not self._key and not self._headers:
+        if self._hosted and not self._key and not self._headers:
             raise UserError(f"{self.model} needs a key: {self._key_advice}.")
         return endpoint_at(self._address, provider, path)
 
@@ -218,8 +220,8 @@ def _locate(ref: str, api_base: str | None) -> tuple[Provider, str, str]:
         )
     provider = PROVIDERS[prefix]
     address = (api_base or provider.configured_address()).rstrip("/")
-    if prefix == "openai" and not address.partition("//")[2].partition("/")[0].endswith(".api.openai.com"):
-        provider = provider if address == provider.address else PROVIDERS["openai-chat"]
+    if prefix == "openai" and not _OPENAI_ADDRESS.match(address):
+        provider = PROVIDERS["openai-chat"]
     return provider, name, address
 
 
