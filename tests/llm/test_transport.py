@@ -6,6 +6,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 import traceback
 from email.utils import formatdate
 
@@ -61,8 +62,6 @@ async def test_errors_are_typed_and_retries_bounded(api, fault, kind, requests):
     ],
 )
 async def test_a_wait_past_the_deadline_is_not_begun(api, fault):
-    import time
-
     api.add(lambda request: fault(time.time()))
     with pytest.raises(errors.ModelRateLimitError) as caught:
         await ask(GEMINI, settings={"timeout": 20})
@@ -151,7 +150,7 @@ async def test_more_than_a_hundred_requests_are_in_flight_at_once(api):
 ENDINGS = {
     "asyncio.run": "asyncio.run(go()); asyncio.run(go())",
     "left open": "asyncio.new_event_loop().run_until_complete(go())",
-    "closed": "loop = asyncio.new_event_loop(); loop.run_until_complete(go()); loop.close(); asyncio.run(go())",
+    "closed": "old = asyncio.new_event_loop(); old.run_until_complete(go()); old.close(); asyncio.run(go())",
 }
 
 

@@ -11,11 +11,8 @@ from msgspec import Raw
 from turnbuckle._text import to_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm._anthropic_reader import AnthropicReader
-from turnbuckle.llm._schema import as_object, converted, for_anthropic_strict
-from turnbuckle.llm._wire import (
+from turnbuckle.llm._encoding import (
     Json,
-    Turn,
-    Wire,
     as_text,
     files_of,
     is_failure,
@@ -26,6 +23,8 @@ from turnbuckle.llm._wire import (
     system_prompts,
     take,
 )
+from turnbuckle.llm._schema import as_object, converted, for_anthropic_strict
+from turnbuckle.llm._wire import Turn, Wire
 from turnbuckle.messages import (
     BinaryContent,
     DocumentUrl,
@@ -214,13 +213,7 @@ class AnthropicWire(Wire):
             return toolset
         return {"type": "code_execution_20250825", "name": tool.kind}
 
-    def encode_system(self, text: str) -> list[Json]:
-        return []
-
-    def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
-        return [self._content(item) for item in items]
-
-    def _content(self, item: UserContent) -> Json:
+    def encode_content(self, item: UserContent) -> Json | None:
         if isinstance(item, str):
             return {"type": "text", "text": item}
         if isinstance(item, ImageUrl | DocumentUrl):
@@ -229,7 +222,7 @@ class AnthropicWire(Wire):
         if isinstance(item, BinaryContent) and item.media_type in (*_IMAGES, "application/pdf"):
             source = {"type": "base64", "media_type": item.media_type, "data": item.base64}
             return {"type": "image" if item.is_image else "document", "source": source}
-        raise self.cannot_take(item)
+        return None
 
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
         text, files = part.model_response_str(), files_of(part)

@@ -10,8 +10,9 @@ from msgspec import Raw
 
 from turnbuckle._text import to_json
 from turnbuckle.llm._chat_reader import ChatReader
+from turnbuckle.llm._encoding import Json, as_text, files_of, json_array, present, take
 from turnbuckle.llm._openai import OpenAIWire
-from turnbuckle.llm._wire import PORTABLE_ID, Json, as_text, files_of, json_array, present, take
+from turnbuckle.llm._wire import PORTABLE_ID
 from turnbuckle.messages import (
     BinaryContent,
     DocumentUrl,
@@ -117,10 +118,10 @@ class ChatWire(OpenAIWire):
     def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
         texts = [item for item in items if isinstance(item, str)]
         # Many chat templates take nothing but a string.
-        content = "\n\n".join(texts) if len(texts) == len(items) else [self._content(item) for item in items]
+        content = "\n\n".join(texts) if len(texts) == len(items) else [self.content(item) for item in items]
         return [{"role": "user", "content": content}]
 
-    def _content(self, item: UserContent) -> Json:
+    def encode_content(self, item: UserContent) -> Json | None:
         if isinstance(item, str):
             return {"type": "text", "text": item}
         source = item.data_uri if isinstance(item, BinaryContent) else item.url
@@ -136,7 +137,7 @@ class ChatWire(OpenAIWire):
             return {"type": "file", "file": {"filename": name, "file_data": source}}
         if (isinstance(item, VideoUrl) or media_type.startswith("video/")) and not self.by_openai:
             return {"type": "video_url", "video_url": {"url": source}}
-        raise self.cannot_take(item)
+        return None
 
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
         call_id = self.wire_id(part.tool_call_id)

@@ -11,12 +11,9 @@ from msgspec import Raw
 
 from turnbuckle._text import to_json
 from turnbuckle.exceptions import UserError
-from turnbuckle.llm._gemini_reader import GeminiReader
-from turnbuckle.llm._schema import as_object, converted, for_gemini
-from turnbuckle.llm._wire import (
+from turnbuckle.llm._encoding import (
     EFFORTS,
     Json,
-    Wire,
     as_text,
     files_of,
     is_failure,
@@ -26,6 +23,9 @@ from turnbuckle.llm._wire import (
     system_prompts,
     take,
 )
+from turnbuckle.llm._gemini_reader import GeminiReader
+from turnbuckle.llm._schema import as_object, converted, for_gemini
+from turnbuckle.llm._wire import Wire
 from turnbuckle.messages import (
     BinaryContent,
     Emit,
@@ -158,20 +158,14 @@ class GeminiWire(Wire):
         schema = as_object(converted(for_gemini, tool.parameters_json_schema, tool.name, self.model))
         return {"name": tool.name, "description": tool.description or "", "parametersJsonSchema": schema}
 
-    def encode_system(self, text: str) -> list[Json]:
-        return []
-
-    def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
-        return [self._content(item) for item in items]
-
-    def _content(self, item: UserContent) -> Json:
+    def encode_content(self, item: UserContent) -> Json | None:
         if isinstance(item, str):
             return {"text": item}
         if not isinstance(item, BinaryContent):
             return {"fileData": present(fileUri=item.url, mimeType=item.guess_media_type())}
         if item.media_type.startswith(("image/", "audio/", "video/", "application/pdf")):
             return {"inlineData": {"mimeType": item.media_type, "data": item.base64}}
-        raise self.cannot_take(item)
+        return None
 
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
         # As text, since Gemini takes a "$ref" anywhere in a structured result for a link to a file.
@@ -200,7 +194,7 @@ class GeminiWire(Wire):
         if isinstance(part, ThinkingPart):
             return {"text": part.content, "thought": True} if signed else None
         if isinstance(part, FilePart) and part.provider_name == self.provider:
-            return self._content(part.content)
+            return {"inlineData": {"mimeType": part.content.media_type, "data": part.content.base64}}
         if original := self.own(part).get("part"):
             return dict(original)
         text = as_text(part)

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from turnbuckle.llm._encoding import EFFORTS, Json, nearest, present
 from turnbuckle.llm._schema import Unconvertible, as_object, converted, for_openai_strict
-from turnbuckle.llm._wire import EFFORTS, Json, Wire, nearest, present
+from turnbuckle.llm._wire import Wire
 from turnbuckle.turn.definitions import OutputObjectDefinition, ToolDefinition
 
 

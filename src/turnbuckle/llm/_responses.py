@@ -9,9 +9,10 @@ from typing import Any
 from msgspec import Raw
 
 from turnbuckle._text import to_json
+from turnbuckle.llm._encoding import Json, as_text, files_of, json_array, options, present, take
 from turnbuckle.llm._openai import OpenAIWire
 from turnbuckle.llm._responses_reader import ResponsesReader
-from turnbuckle.llm._wire import Json, NativeOptions, as_text, files_of, json_array, options, present, take
+from turnbuckle.llm._wire import NativeOptions
 from turnbuckle.messages import (
     BinaryContent,
     DocumentUrl,
@@ -123,9 +124,9 @@ class ResponsesWire(OpenAIWire):
 
     def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
         plain = len(items) == 1 and isinstance(items[0], str)
-        return [{"role": "user", "content": items[0] if plain else [self._content(item) for item in items]}]
+        return [{"role": "user", "content": items[0] if plain else [self.content(item) for item in items]}]
 
-    def _content(self, item: UserContent) -> Json:
+    def encode_content(self, item: UserContent) -> Json | None:
         if isinstance(item, str):
             return {"type": "input_text", "text": item}
         if isinstance(item, ImageUrl) or (isinstance(item, BinaryContent) and item.is_image):
@@ -140,7 +141,7 @@ class ResponsesWire(OpenAIWire):
 
             name = item.identifier or f"document{mimetypes.guess_extension(item.media_type) or ''}"
             return {"type": "input_file", "filename": name, "file_data": item.data_uri}
-        raise self.cannot_take(item)
+        return None
 
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
         call_id, output = self.wire_id(part.tool_call_id), part.model_response_str()

@@ -14,29 +14,26 @@ from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from msgspec import Raw
 from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_json
-from turnbuckle.exceptions import UnsupportedSettingWarning, UserError
+from turnbuckle.exceptions import TurnbuckleWarning, UnsupportedSettingWarning, UserError
+from turnbuckle.llm._encoding import EFFORTS, Json, options, readable
 from turnbuckle.llm._providers import Format
 from turnbuckle.llm._schema import drop_nulls
 from turnbuckle.messages import (
     BinaryContent,
     Emit,
-    FilePart,
     MessageList,
     ModelMessage,
     ModelResponse,
     ModelResponsePart,
-    NativeToolReturnPart,
     RetryPromptPart,
     SystemPromptPart,
     TextPart,
     ThinkingPart,
     ToolCallPart,
     ToolResultPart,
-    ToolReturnPart,
     UserContent,
     UserPromptPart,
 )
@@ -47,11 +44,9 @@ from turnbuckle.settings import ModelSettings
 if TYPE_CHECKING:
     from turnbuckle.llm._reader import Reader
 
-Json: TypeAlias = dict[str, Any]
 NativeOptions: TypeAlias = Mapping[type[AbstractNativeTool], tuple[str, ...]]
 """The native tools on offer, with the options that each honours."""
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 _NEVER_SENT = frozenset({"timeout", "max_retries", "extra_headers", "extra_body", "cache"})
@@ -91,11 +86,8 @@ class Wire(ABC):
         """The request's top-level fields."""
 
     @abstractmethod
-    def encode_system(self, text: str) -> list[Json]:
-        """Nothing, in a format that has no such message and sends `system_prompts` instead."""
-
-    @abstractmethod
-    def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]: ...
+    def encode_content(self, item: UserContent) -> Json | None:
+        """None for a file that the format cannot take."""
 
     @abstractmethod
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
@@ -103,6 +95,13 @@ class Wire(ABC):
 
     @abstractmethod
     def encode_response(self, response: ModelResponse) -> list[Json]: ...
+
+    def encode_system(self, text: str) -> list[Json]:
+        """Nothing, in a format that has no such message and sends `system_prompts` instead."""
+        return []
+
+    def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
+        return [self.content(item) for item in items]
 
     def wrap(self, from_model: bool, blocks: bytes) -> bytes:
         """A turn's entries in the request's list of messages."""
@@ -133,6 +132,12 @@ class Wire(ABC):
                 options = f" with {', '.join(self._unhonoured(tool))}" * (type(tool) in self.native_options)
                 raise UserError(f"{self.model} cannot run {type(tool).__name__}{options} on its own side.")
             left.update(dict.fromkeys(f"{type(tool).__name__}.{name}" for name in self._unhonoured(tool)))
+        prompts = (found for found in reversed(messages.derive(self._unsendable)) if found is not None)
+        if refused := next(prompts, None):
+            raise UserError(
+                f"{self.model} cannot be sent {refused} through this API. "
+                "Send it as BinaryContent of a type that the API takes, or choose another model."
+            )
         fields = self.fields(messages, left, parameters, stream)
         for name in left:
             if name not in _NEVER_SENT:
@@ -166,12 +171,22 @@ class Wire(ABC):
         """The state that this provider left on a part. No other provider is shown it."""
         return part.provider_details or {} if part.provider_name == self.provider else {}
 
-    def cannot_take(self, item: UserContent) -> UserError:
-        what = item.media_type if isinstance(item, BinaryContent) else type(item).__name__
-        return UserError(
-            f"{self.model} cannot be sent {what} through this API. "
-            "Send it as BinaryContent of a type that the API takes, or choose another model."
+    def content(self, item: UserContent) -> Json:
+        """A file that cannot be sent becomes a note, or it would fail every later request of its session."""
+        if encoded := self.encode_content(item):
+            return encoded
+        kind = _kind_of(item)
+        warnings.warn(
+            f"{self.model} cannot be sent {kind}, so it was left out.", TurnbuckleWarning, stacklevel=2
         )
+        return self.content(f"[A file that you cannot read was left out here: {kind}]")
+
+    def _unsendable(self, message: ModelMessage) -> str | None:
+        """What in a prompt cannot be sent, if anything. None for a message that is no prompt."""
+        items = [item for part in message.parts if type(part) is UserPromptPart for item in part.items]
+        files = [item for item in items if not isinstance(item, str)]
+        refused = [_kind_of(file) for file in readable(files) if not self.encode_content(file)]
+        return ", ".join(refused) if items else None
 
     def join(self, turn: Turn) -> Turn:
         """`turn` with its `json` worked out. Results lead, as every format demands."""
@@ -245,71 +260,8 @@ def without_reasoning(messages: MessageList) -> MessageList | None:
     )
 
 
-def system_prompts(messages: MessageList, parameters: ModelRequestParameters) -> list[str]:
-    return list(filter(None, [parameters.instructions, *messages.derive(_system_text)]))
-
-
-def _system_text(message: ModelMessage) -> str:
-    return "\n\n".join([part.content for part in message.parts if type(part) is SystemPromptPart]).strip()
-
-
-def json_array(entries: Sequence[bytes]) -> Raw:
-    return Raw(b"[%b]" % b",".join(entries))
-
-
-def take(settings: Json, names: Mapping[str, str]) -> Json:
-    """Remove these settings, and return them under the names that the wire gives them."""
-    return {names[name]: settings.pop(name) for name in list(settings) if name in names}
-
-
-def present(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def options(tool: AbstractNativeTool, names: Sequence[str]) -> Json:
-    """Those of a tool's named options that are set."""
-    return {
-        name: value for name in names if (value := getattr(tool, name)) is not None and value is not False
-    }
-
-
-def nearest(effort: str, offered: Sequence[str]) -> str:
-    """The lowest effort on offer that is at least `effort`, or else the highest."""
-    return next((level for level in EFFORTS[EFFORTS.index(effort) :] if level in offered), offered[-1])
-
-
-def files_of(part: ToolResultPart) -> Sequence[UserContent]:
-    return part.files if isinstance(part, ToolReturnPart) else ()
-
-
-def is_failure(part: ToolResultPart) -> bool:
-    return isinstance(part, RetryPromptPart) or part.outcome != "success"
-
-
-def readable(items: Sequence[UserContent]) -> list[UserContent]:
-    """`items` without blank text, and with text files as text, which every format takes."""
-    kept: list[UserContent] = []
-    for item in items:
-        if isinstance(item, BinaryContent) and re.match(r"text/|.*[/+-](json|xml|yaml)\b", item.media_type):
-            encoding = "utf-16" if item.data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            item = f"File {item.identifier or item.media_type}:\n{item.data.decode(encoding, 'replace')}"
-        if not isinstance(item, str) or item.strip():
-            kept.append(item)
-    return kept
-
-
-def as_text(part: ModelResponsePart) -> str:
-    """What can be said in plain text of a part that cannot go back as it came.
-
-    Searches are left out, since the answer holds what they found. What acted is kept, lest it be repeated.
-    """
-    if isinstance(part, TextPart):
-        return part.content
-    if isinstance(part, FilePart):
-        return f"[I made a file of type {part.content.media_type}.]\n"
-    if isinstance(part, NativeToolReturnPart) and part.tool_name.startswith(("mcp_server", "code_execution")):
-        return f"[I ran {part.tool_name}, which returned: {to_json(part.content).decode()}]\n"
-    return ""
+def _kind_of(item: UserContent) -> str:
+    return item.media_type if isinstance(item, BinaryContent) else type(item).__name__
 
 
 def _strict_schemas(parameters: ModelRequestParameters) -> dict[str | None, Json]:
