@@ -235,6 +235,12 @@ async def test_xai_searches_x(api):
     ]
 
 
+async def test_a_native_call_with_odd_arguments_can_be_stored(api):
+    api.add(whole({"output": [{"type": "web_search_call", "action": ["K1"]}]}))
+    saved = ModelMessagesTypeAdapter.dump_json([await ask(RESPONSES)])
+    assert ModelMessagesTypeAdapter.validate_json(saved)[0].parts[0].args == '["K1"]'
+
+
 async def test_a_restriction_that_cannot_be_kept_refuses_the_tool(api):
     assert not LLM(GEMINI).supports_native_tool(SEARCH)
     assert not LLM("vllm:a").supports_native_tool(CODE)

@@ -196,6 +196,14 @@ async def test_proxy_variables_are_honoured_except_for_loopback(api, monkeypatch
     assert "Proxy-Authorization: Basic bWU6cHc=" in seen[0]
 
 
+@pytest.mark.filterwarnings("error::ResourceWarning")
+async def test_a_large_body_arrives_whole_at_each_attempt(api):
+    prompt = "bin " * 2**19
+    api.add(Error(500), "ok")
+    await ask(CHAT, prompt)
+    assert [request.user_texts for request in api.requests] == [[prompt]] * 2
+
+
 async def test_a_redirect_is_not_followed(api):
     with ScriptedAPI() as elsewhere:
         api.add(Error(307, headers={"location": f"{elsewhere.url}/v1/messages"}))

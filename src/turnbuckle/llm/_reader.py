@@ -201,6 +201,7 @@ class Reader(ABC):
 
     def add_native_use(self, name: str, args: Any, result: Any, call_id: str, failed: bool = False) -> None:
         """Record that the provider ran one of its own tools."""
+        args = args if isinstance(args, dict) else arguments(args)
         self.start(NativeToolCallPart(name, args, call_id, provider_name=self.provider))
         self.start(
             NativeToolReturnPart(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import io
 import os
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _MAX_ERROR_BYTES = 2**16
 _LINGER_SECONDS = 1.0
+_LARGE_BODY = 2**20  # from here on, writing a body in one piece would hold up the loop
 
 
 class Sink(Protocol):
@@ -72,8 +74,9 @@ async def post(
     loop = asyncio.get_running_loop()
     pool = _pools.get(loop) or await _open_pool(loop)
     session = pool.session(endpoint, timeouts)
+    payload = body if len(body) < _LARGE_BODY else io.BytesIO(body)
     try:
-        response = await session.post(endpoint.url, data=body, headers=headers, allow_redirects=False)
+        response = await session.post(endpoint.url, data=payload, headers=headers, allow_redirects=False)
     except (aiohttp.ClientError, OSError) as error:
         raise _network_failure(error, endpoint, timeouts) from None
     try:
