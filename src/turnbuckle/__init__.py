@@ -1,0 +1,213 @@
+"""Agents that act: the same tools, hooks, approvals and audit trail on every runtime."""
+
+from typing import TYPE_CHECKING
+
+from turnbuckle._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from turnbuckle.agent import Agent
+    from turnbuckle.config import (
+        RuntimeCapability,
+        RuntimeCapabilityMatrix,
+        RuntimeConfig,
+        validate_capabilities,
+    )
+    from turnbuckle.exceptions import (
+        AgentRunError,
+        ApprovalRequired,
+        CallDeferred,
+        CapabilityValidationError,
+        ModelAPIError,
+        ModelHTTPError,
+        ModelRetry,
+        SessionBusyError,
+        SkipModelRequest,
+        SkipToolExecution,
+        SkipToolValidation,
+        ToolFailed,
+        TurnSuspended,
+        UnexpectedModelBehavior,
+        UsageLimitExceeded,
+        UserError,
+    )
+    from turnbuckle.llm import LLM
+    from turnbuckle.messages import (
+        AgentStreamEvent,
+        AudioUrl,
+        BinaryContent,
+        DocumentUrl,
+        FinalResultEvent,
+        FunctionToolCallEvent,
+        FunctionToolResultEvent,
+        ImageUrl,
+        ModelMessage,
+        ModelMessagesTypeAdapter,
+        ModelRequest,
+        ModelResponse,
+        PartDeltaEvent,
+        PartEndEvent,
+        PartStartEvent,
+        RetryPromptPart,
+        SystemPromptPart,
+        TextPart,
+        TextPartDelta,
+        ThinkingPart,
+        ThinkingPartDelta,
+        ToolCallPart,
+        ToolCallPartDelta,
+        ToolReturn,
+        ToolReturnPart,
+        UserPromptPart,
+        VideoUrl,
+    )
+    from turnbuckle.models import ModelRequestContext
+    from turnbuckle.native_tools import (
+        CodeExecutionTool,
+        ImageGenerationTool,
+        MCPServerTool,
+        WebFetchTool,
+        WebSearchTool,
+        XSearchTool,
+    )
+    from turnbuckle.output import NativeOutput, PromptedOutput, StructuredDict, TextOutput, ToolOutput
+    from turnbuckle.policy import Grant, Policy
+    from turnbuckle.settings import ModelSettings
+    from turnbuckle.tools import (
+        DeferredToolRequests,
+        DeferredToolResults,
+        RunContext,
+        Tool,
+        ToolApproved,
+        ToolDefinition,
+        ToolDenied,
+        ToolOutcome,
+        tool,
+    )
+    from turnbuckle.toolsets import AbstractToolset, FunctionToolset
+    from turnbuckle.turn.nodes import CallToolsNode, End, ModelRequestNode, UserPromptNode
+    from turnbuckle.turn.pending import PendingCall
+    from turnbuckle.turn.result import AgentRunResult, AgentRunResultEvent
+    from turnbuckle.usage import RequestUsage, RunUsage, UsageLimits
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "turnbuckle.agent": "Agent",
+            "turnbuckle.config": "RuntimeCapability RuntimeCapabilityMatrix RuntimeConfig "
+            "validate_capabilities",
+            "turnbuckle.exceptions": "AgentRunError ApprovalRequired CallDeferred "
+            "CapabilityValidationError ModelAPIError ModelHTTPError ModelRetry "
+            "SessionBusyError SkipModelRequest SkipToolExecution "
+            "SkipToolValidation ToolFailed TurnSuspended "
+            "UnexpectedModelBehavior UsageLimitExceeded UserError",
+            "turnbuckle.llm": "LLM",
+            "turnbuckle.messages": "AgentStreamEvent AudioUrl BinaryContent DocumentUrl "
+            "FinalResultEvent FunctionToolCallEvent FunctionToolResultEvent "
+            "ImageUrl ModelMessage ModelMessagesTypeAdapter ModelRequest "
+            "ModelResponse PartDeltaEvent PartEndEvent PartStartEvent "
+            "RetryPromptPart SystemPromptPart TextPart TextPartDelta "
+            "ThinkingPart ThinkingPartDelta ToolCallPart ToolCallPartDelta "
+            "ToolReturn ToolReturnPart UserPromptPart VideoUrl",
+            "turnbuckle.models": "ModelRequestContext",
+            "turnbuckle.native_tools": "CodeExecutionTool ImageGenerationTool MCPServerTool WebFetchTool "
+            "WebSearchTool XSearchTool",
+            "turnbuckle.output": "NativeOutput PromptedOutput StructuredDict TextOutput ToolOutput",
+            "turnbuckle.policy": "Grant Policy",
+            "turnbuckle.settings": "ModelSettings",
+            "turnbuckle.tools": "DeferredToolRequests DeferredToolResults RunContext Tool "
+            "ToolApproved ToolDefinition ToolDenied ToolOutcome tool",
+            "turnbuckle.toolsets": "AbstractToolset FunctionToolset",
+            "turnbuckle.turn.nodes": "CallToolsNode End ModelRequestNode UserPromptNode",
+            "turnbuckle.turn.pending": "PendingCall",
+            "turnbuckle.turn.result": "AgentRunResult AgentRunResultEvent",
+            "turnbuckle.usage": "RequestUsage RunUsage UsageLimits",
+        },
+    )
+
+__all__ = [
+    "LLM",
+    "AbstractToolset",
+    "Agent",
+    "AgentRunError",
+    "AgentRunResult",
+    "AgentRunResultEvent",
+    "AgentStreamEvent",
+    "ApprovalRequired",
+    "AudioUrl",
+    "BinaryContent",
+    "CallDeferred",
+    "CallToolsNode",
+    "CapabilityValidationError",
+    "CodeExecutionTool",
+    "DeferredToolRequests",
+    "DeferredToolResults",
+    "DocumentUrl",
+    "End",
+    "FinalResultEvent",
+    "FunctionToolCallEvent",
+    "FunctionToolResultEvent",
+    "FunctionToolset",
+    "Grant",
+    "ImageGenerationTool",
+    "ImageUrl",
+    "MCPServerTool",
+    "ModelAPIError",
+    "ModelHTTPError",
+    "ModelMessage",
+    "ModelMessagesTypeAdapter",
+    "ModelRequest",
+    "ModelRequestContext",
+    "ModelRequestNode",
+    "ModelResponse",
+    "ModelRetry",
+    "ModelSettings",
+    "NativeOutput",
+    "PartDeltaEvent",
+    "PartEndEvent",
+    "PartStartEvent",
+    "PendingCall",
+    "Policy",
+    "PromptedOutput",
+    "RequestUsage",
+    "RetryPromptPart",
+    "RunContext",
+    "RunUsage",
+    "RuntimeCapability",
+    "RuntimeCapabilityMatrix",
+    "RuntimeConfig",
+    "SessionBusyError",
+    "SkipModelRequest",
+    "SkipToolExecution",
+    "SkipToolValidation",
+    "StructuredDict",
+    "SystemPromptPart",
+    "TextOutput",
+    "TextPart",
+    "TextPartDelta",
+    "ThinkingPart",
+    "ThinkingPartDelta",
+    "Tool",
+    "ToolApproved",
+    "ToolCallPart",
+    "ToolCallPartDelta",
+    "ToolDefinition",
+    "ToolDenied",
+    "ToolFailed",
+    "ToolOutcome",
+    "ToolOutput",
+    "ToolReturn",
+    "ToolReturnPart",
+    "TurnSuspended",
+    "UnexpectedModelBehavior",
+    "UsageLimitExceeded",
+    "UsageLimits",
+    "UserError",
+    "UserPromptNode",
+    "UserPromptPart",
+    "VideoUrl",
+    "WebFetchTool",
+    "WebSearchTool",
+    "XSearchTool",
+    "tool",
+    "validate_capabilities",
+]

@@ -29,3 +29,9 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     __dataclass_fields__ = _DataclassFields()
+
+
+class Editable(msgspec.Struct):
+    """Like `Record`, for the few things whose fields a hook may assign."""
+
+    __dataclass_fields__ = _DataclassFields()

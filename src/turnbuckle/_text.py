@@ -51,6 +51,7 @@ def _well_formed(value: Any) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode_sorted = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
 
 
 def to_json(value: Any) -> bytes:
@@ -64,3 +65,11 @@ def to_json(value: Any) -> bytes:
 def to_plain(value: Any) -> Any:
     """A private copy of `value` made of JSON types alone."""
     return msgspec.json.decode(to_json(value))
+
+
+def canonical_json(value: Any) -> bytes:
+    """JSON that is the same for equal values in every process: keys and sets are sorted."""
+    try:
+        return _encode_sorted(value)
+    except (TypeError, UnicodeEncodeError):  # keys that are not text, or lone surrogates
+        return _encode_sorted(to_plain(value))

@@ -97,8 +97,9 @@ class UsageLimits(Record, frozen=True, kw_only=True):
     output_tokens_limit: int | None = None
     total_tokens_limit: int | None = None
 
-    def check_before_request(self, usage: RunUsage) -> None:
-        _check("request_limit", self.request_limit, usage.requests + 1)
+    def check_before_request(self, usage: RunUsage, steps: int = 0) -> None:
+        """`steps` counts too, since a hook that answers in the model's place can loop as well."""
+        _check("request_limit", self.request_limit, max(usage.requests, steps) + 1)
 
     def check_before_tool_calls(self, usage: RunUsage, count: int) -> None:
         _check("tool_calls_limit", self.tool_calls_limit, usage.tool_calls + count)

@@ -15,6 +15,7 @@ from turnbuckle.messages._events import (
     ThinkingPartDelta,
     ToolCallPartDelta,
     ToolsChangedEvent,
+    TurnMetricsEvent,
 )
 from turnbuckle.messages._list import MessageList, ModelMessagesTypeAdapter
 from turnbuckle.messages._media import (
@@ -88,6 +89,7 @@ __all__ = [
     "ToolReturn",
     "ToolReturnPart",
     "ToolsChangedEvent",
+    "TurnMetricsEvent",
     "UserContent",
     "UserPromptPart",
     "VideoUrl",

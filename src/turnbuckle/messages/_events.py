@@ -95,6 +95,16 @@ class ToolsChangedEvent(Event, frozen=True, tag="tools_changed"):
     removed: tuple[str, ...]
 
 
+class TurnMetricsEvent(Event, frozen=True, tag="turn_metrics"):
+    """The last event of a turn whose delivery has `enable_metrics`."""
+
+    seconds: float
+    requests: int
+    tool_calls: int
+    input_tokens: int
+    output_tokens: int
+
+
 AgentStreamEvent: TypeAlias = (
     PartStartEvent
     | PartDeltaEvent
@@ -105,5 +115,6 @@ AgentStreamEvent: TypeAlias = (
     | FunctionToolResultEvent
     | GateDecisionEvent
     | ToolsChangedEvent
+    | TurnMetricsEvent
 )
 Emit: TypeAlias = Callable[[AgentStreamEvent], None]

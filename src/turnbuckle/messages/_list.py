@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar, overload
 import msgspec
 from msgspec.structs import replace
 
-from turnbuckle._text import to_json, to_plain
+from turnbuckle._text import canonical_json, to_json, to_plain
 from turnbuckle.exceptions import UserError
 from turnbuckle.messages._parts import ModelMessage, ModelRequest, ModelResponse, ToolCallPart
 
@@ -129,7 +129,7 @@ def _content(message: ModelMessage) -> bytes:
         replace(part, args=part.args_as_dict() or part.args or None) if type(part) is ToolCallPart else part
         for part in message.parts
     ]
-    return msgspec.json.encode([message.kind, to_plain(parts)], order="sorted")
+    return canonical_json([message.kind, parts])
 
 
 class ModelMessagesTypeAdapter:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from turnbuckle._record import Record
+from turnbuckle._record import Editable
 from turnbuckle.messages import Emit, MessageList, ModelMessage, ModelResponse, PartEndEvent, PartStartEvent
 from turnbuckle.native_tools import AbstractNativeTool
 from turnbuckle.settings import ModelSettings
@@ -48,10 +48,8 @@ class Model(ABC):
         return None
 
 
-class ModelRequestContext(msgspec.Struct, kw_only=True):
+class ModelRequestContext(Editable, kw_only=True):
     """One request on its way through the hooks. Assign its fields, or return a `replace`d copy."""
-
-    __dataclass_fields__ = vars(Record)["__dataclass_fields__"]
 
     model: Model
     messages: Sequence[ModelMessage]

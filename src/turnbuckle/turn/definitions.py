@@ -49,7 +49,7 @@ class ModelRequestParameters(Record, frozen=True, kw_only=True, dict=True):
     output_mode: Literal["text", "tool", "native", "prompted"] = "text"
     output_tools: Sequence[ToolDefinition] = ()
     output_object: OutputObjectDefinition | None = None
-    """The schema that the provider is to enforce on the text, when `output_mode` is "native"."""
+    """The schema of the text. The provider enforces it only when `output_mode` is "native"."""
     allow_text_output: bool = True
 
     @property

@@ -43,6 +43,8 @@ class TurnResumed(_Entry, frozen=True, tag="turn_resumed"):
 class TurnEnded(_Entry, frozen=True, tag="turn_ended"):
     status: TurnStatus
     output: Any = None
+    in_doubt: tuple[str, ...] = ()
+    """Digests of calls that a crashed turn made but never reported on. An identical call asks."""
 
 
 class MessageAdded(_Entry, frozen=True, tag="message"):

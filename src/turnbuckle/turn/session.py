@@ -20,6 +20,8 @@ class CallState(msgspec.Struct):
     outcomes: dict[int, str] = {}
     questions: tuple[PendingCall, ...] = ()
     """The latest ones, answered or not."""
+    asked: list[PendingCall] = []
+    """All of them, oldest first."""
     asked_after: int = 0
     """How many attempts came before `questions`."""
     result: ToolResultPart | None = None
@@ -27,6 +29,9 @@ class CallState(msgspec.Struct):
     @property
     def unfinished(self) -> list[journal.Intent]:
         return [intent for intent in self.intents if intent.attempt not in self.outcomes]
+
+    def was_unknown(self, intent: journal.Intent) -> bool:
+        return self.outcomes.get(intent.attempt) == "unknown"
 
     @property
     def live_questions(self) -> tuple[PendingCall, ...]:
@@ -37,6 +42,7 @@ class CallState(msgspec.Struct):
 class SessionState:
     __slots__ = (
         "answers",
+        "attempted",
         "calls",
         "ended",
         "in_doubt",
@@ -44,6 +50,7 @@ class SessionState:
         "messages",
         "questions",
         "receipts",
+        "runtime",
         "turn",
         "turn_start",
         "values",
@@ -52,6 +59,8 @@ class SessionState:
     def __init__(self, entries: Iterable[journal.Entry] = ()) -> None:
         self.messages = MessageList()
         self.turn: journal.TurnStarted | None = None
+        self.runtime = ""
+        """The one that ran the latest turn most recently."""
         self.turn_start = 0
         """The index of the latest turn's first message."""
         self.ended: journal.TurnEnded | None = None
@@ -61,6 +70,8 @@ class SessionState:
         self.answers: dict[str, Answer] = {}
         self.in_doubt: set[str] = set()
         """Digests of calls that may already have had their effect. An identical call asks."""
+        self.attempted: list[str] = []
+        """Digests of the latest turn's calls with effects."""
         self.receipts: list[Receipt] = []
         """The latest turn's."""
         self.last_receipt: Receipt | None = None
@@ -97,13 +108,13 @@ class SessionState:
                     self.calls.clear()
             case journal.Intent():
                 self._call(entry.tool_call_id).intents.append(entry)
-                if entry.approval is not None:
-                    self.in_doubt.discard(entry.digest)
+                if entry.effects:
+                    self.attempted.append(entry.digest)
             case journal.Outcome():
                 call = self._call(entry.tool_call_id)
                 call.outcomes[entry.attempt] = entry.status
-                if entry.status == "unknown":
-                    self.in_doubt.update(i.digest for i in call.intents if i.attempt == entry.attempt)
+                if entry.status == "unknown" or self.in_doubt:
+                    self._weigh(call, entry)
             case journal.Receipted(receipt):
                 self.receipts.append(receipt)
                 self.last_receipt = receipt
@@ -111,20 +122,29 @@ class SessionState:
                 self._call(result.tool_call_id).result = result
             case journal.TurnStarted():
                 self.turn, self.ended, self.turn_start = entry, None, len(self.messages)
-                self.receipts = []
+                self.receipts, self.attempted, self.runtime = [], [], entry.runtime
             case journal.TurnEnded():
                 self.ended = entry
+                self.in_doubt.update(entry.in_doubt)
                 self.calls.clear()
             case journal.TurnResumed():
-                self.ended = None
+                self.ended, self.runtime = None, entry.runtime
             case journal.Asked():
                 call = self._call(entry.tool_call_id)
                 call.questions, call.asked_after = entry.questions, len(call.intents)
+                call.asked += entry.questions
                 self.questions.update((question.id, question) for question in entry.questions)
             case journal.Answered():
                 self.answers[entry.question_id] = entry.answer
             case journal.ValueSet():
                 self.values[entry.key] = entry.value
+
+    def _weigh(self, call: CallState, outcome: journal.Outcome) -> None:
+        for intent in call.intents:
+            if intent.attempt == outcome.attempt and outcome.status == "unknown":
+                self.in_doubt.add(intent.digest)
+            elif intent.idempotent and outcome.status == "passed" and call.was_unknown(intent):
+                self.in_doubt.discard(intent.digest)  # run again under the same key, and now known
 
     def _call(self, tool_call_id: str) -> CallState:
         if (call := self.calls.get(tool_call_id)) is None:

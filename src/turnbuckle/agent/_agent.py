@@ -1,0 +1,314 @@
+"""The agent: what it is made of, and the ways to run it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
+
+from msgspec.structs import replace
+
+from turnbuckle._sync import run_sync
+from turnbuckle._text import new_id
+from turnbuckle.agent._stream import AgentEventStream, Start, StreamedRunResult
+from turnbuckle.agent._turn import resume_turn, start_turn
+from turnbuckle.capabilities._composite import AgentCapability, as_capability
+from turnbuckle.capabilities.abstract import AbstractCapability, Instruction, Instructions, as_instructions
+from turnbuckle.config import RuntimeConfig
+from turnbuckle.exceptions import TurnSuspended, UserError
+from turnbuckle.host._kit import Blueprint, Kit
+from turnbuckle.host._output import Output
+from turnbuckle.messages import Emit, MessageList
+from turnbuckle.models import Model
+from turnbuckle.policy import Policy
+from turnbuckle.runtime._builder import Prompt, Snapshot, check, reference_to
+from turnbuckle.runtime._options import Retries, RunOptions, TurnOptions, check_options, retry_limits
+from turnbuckle.runtime._selection import RuntimeChoice, RuntimeParam, normalise, select, with_declared
+from turnbuckle.settings import ModelSettings, merge_settings
+from turnbuckle.store import open_store
+from turnbuckle.tools import Tool
+from turnbuckle.toolsets import ToolDecorators
+from turnbuckle.turn.context import DeliveryChannels
+from turnbuckle.turn.journal import Store
+from turnbuckle.turn.pending import Answers
+from turnbuckle.turn.result import AgentRunResult, OutputT
+from turnbuckle.turn.run_context import AgentDepsT
+from turnbuckle.usage import RunUsage
+
+if TYPE_CHECKING:
+    from turnbuckle.agent._handoff import Handoff
+    from turnbuckle.agent.spec import AgentSpec
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ONE_RETRY = retry_limits(1)
+
+
+class InstructionText(str):
+    """An agent's fixed instructions. As a decorator, it adds a function that gives more at each step."""
+
+    _add: Callable[[Instruction], None]
+
+    def __call__(self, function: F | None = None) -> Any:
+        if function is None:
+            return self
+        self._add(function)
+        return function
+
+
+class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
+    """An agent. One serves many `run` calls at once, and its attributes are read afresh at each turn.
+
+    Making one does no I/O and needs no key. It raises `CapabilityValidationError` if its runtime lacks
+    a feature that it needs.
+    """
+
+    def __init__(
+        self,
+        model: Model | str | None = None,
+        *,
+        llm: Model | str | None = None,
+        name: str | None = None,
+        instructions: Instructions = None,
+        tools: Iterable[Callable[..., Any]] = (),
+        capabilities: Iterable[AgentCapability] = (),
+        handoffs: Iterable[Agent[Any, Any] | Handoff] = (),
+        runtime: RuntimeParam = None,
+        output_type: type[OutputT] | Any = str,
+        deps_type: type[AgentDepsT] | None = None,
+        model_settings: ModelSettings | None = None,
+        retries: Retries = 1,
+        policy: Policy | None = None,
+        store: Store | str | os.PathLike[str] | None = None,
+    ) -> None:
+        if model is not None and llm is not None and model != llm:
+            raise UserError(f"model= and llm= are one setting, but were given {model!r} and {llm!r}.")
+        if policy is not None and not isinstance(policy, Policy):
+            raise UserError(f"policy= takes a Policy, not {type(policy).__name__}. See Policy.from_dict.")
+        self.name = name
+        self.tools = list(tools or ())
+        self.capabilities = [as_capability(capability) for capability in capabilities or ()]
+        self.handoffs = list(handoffs or ())
+        self.output_type = output_type
+        self.deps_type = deps_type
+        self.model_settings = merge_settings(model_settings) if model_settings else None
+        self.retries = retries
+        self.policy = policy
+        self.source: str | None = None
+        """The spec or `file.py:name` that it came from, which lets commands resume its sessions."""
+        self._instructions = as_instructions(instructions)
+        self._validators: tuple[Callable[..., Any], ...] = ()
+        self._store = None if store is None else open_store(store)
+        self._history = MessageList()
+        self._kit: Kit | None = None
+        self._reconfigure(llm if model is None else model, normalise(runtime))
+
+    @classmethod
+    def from_spec(
+        cls,
+        spec: AgentSpec | Mapping[str, Any],
+        *,
+        custom_capability_types: Sequence[type[AbstractCapability[Any]]] = (),
+        **overrides: Any,
+    ) -> Agent[Any, Any]:
+        """Build an agent from a spec. Other keywords are the constructor's, and win over the spec."""
+        from turnbuckle.agent.spec import agent_from_spec
+
+        return agent_from_spec(cls, spec, custom_capability_types, overrides)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        custom_capability_types: Sequence[type[AbstractCapability[Any]]] = (),
+        **overrides: Any,
+    ) -> Agent[Any, Any]:
+        """Build an agent from a YAML or JSON spec file."""
+        from turnbuckle.agent.spec import AgentSpec
+
+        return cls.from_spec(
+            AgentSpec.from_file(path), custom_capability_types=custom_capability_types, **overrides
+        )
+
+    @property
+    def model(self) -> Model | str | None:
+        """Assigning it checks features again, and applies from the next turn."""
+        return self._model
+
+    @model.setter
+    def model(self, value: Model | str | None) -> None:
+        self._reconfigure(value, self._runtime)
+
+    @property
+    def llm(self) -> Model | str | None:
+        """Another name for `model`."""
+        return self._model
+
+    @llm.setter
+    def llm(self, value: Model | str | None) -> None:
+        self.model = value
+
+    @property
+    def runtime(self) -> RuntimeChoice:
+        """A `RuntimeConfig`, a runtime object or None, whichever form was assigned."""
+        return self._runtime
+
+    @runtime.setter
+    def runtime(self, value: RuntimeParam) -> None:
+        self._reconfigure(self._model, normalise(value))
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            self._store = self._own_memory
+        return self._store
+
+    @store.setter
+    def store(self, value: Store | str | os.PathLike[str]) -> None:
+        self._store = open_store(value)
+
+    @property
+    def instructions(self) -> InstructionText:
+        text = InstructionText("\n\n".join(item for item in self._instructions if isinstance(item, str)))
+        text._add = lambda function: setattr(self, "_instructions", (*self._instructions, function))
+        return text
+
+    @instructions.setter
+    def instructions(self, value: Instructions) -> None:
+        self._instructions = as_instructions(value)
+
+    def add_tool(self, tool: Tool) -> None:
+        if any(Tool.of(other).name == tool.name for other in self.tools):
+            raise UserError(f"This agent already has a tool named {tool.name!r}. Give one another name=.")
+        self.tools.append(tool)
+
+    def output_validator(self, function: F) -> F:
+        """Add `function([ctx,] output)`, which returns the output or raises `ModelRetry`."""
+        self._validators += (function,)
+        return function
+
+    async def run(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> AgentRunResult[OutputT]:
+        """Run one turn: by itself, after `message_history`, or in the stored session `session_id`."""
+        check_options(options, RunOptions)
+        return await start_turn(self._snapshot(), user_prompt, options)
+
+    def run_sync(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> AgentRunResult[OutputT]:
+        check_options(options, RunOptions)
+        return run_sync(start_turn(self._snapshot(), user_prompt, options, is_async=False))
+
+    def run_stream(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> StreamedRunResult[OutputT]:
+        """Use with `async with`. Leaving the block early cancels the turn."""
+        agent = replace(self._snapshot(), needs_deltas=True)
+        usage = options["usage"] = options.get("usage") or RunUsage()
+
+        def output() -> Output:
+            return Output(options["output_type"]) if options.get("output_type") else agent.kit.output
+
+        return StreamedRunResult(_heard(agent, user_prompt, options), output, usage)
+
+    def run_stream_events(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> AgentEventStream[OutputT]:
+        return AgentEventStream(_heard(self._snapshot(), user_prompt, options))
+
+    async def resume(
+        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
+    ) -> AgentRunResult[OutputT]:
+        """Carry on a turn that was suspended, crashed or failed. For a completed one, return its result."""
+        check_options(options, TurnOptions)
+        return self._noted(await resume_turn(self._snapshot(), session_id, answers, options))
+
+    def resume_sync(
+        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
+    ) -> AgentRunResult[OutputT]:
+        check_options(options, TurnOptions)
+        return self._noted(
+            run_sync(resume_turn(self._snapshot(), session_id, answers, options, is_async=False))
+        )
+
+    async def achat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
+        """Add a turn to the agent's own conversation and return its output, or raise `TurnSuspended`."""
+        return self._output_of(await self.run(prompt, session_id=self.session_id, **options))
+
+    def chat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
+        return self._output_of(self.run_sync(prompt, session_id=self.session_id, **options))
+
+    start = chat
+
+    @cached_property
+    def session_id(self) -> str:
+        """The session that holds the agent's own conversation. Assign another to switch or start afresh."""
+        return new_id("chat")
+
+    def _noted(self, result: AgentRunResult[OutputT]) -> AgentRunResult[OutputT]:
+        if result.session_id == self.session_id:
+            self._history = result.messages
+        return result
+
+    def _output_of(self, result: AgentRunResult[OutputT]) -> OutputT:
+        if self._noted(result).status == "suspended":
+            raise TurnSuspended(self.session_id, result.pending)
+        return result.output
+
+    @cached_property
+    def _own_memory(self) -> Store:
+        return open_store("memory")
+
+    @cached_property
+    def _default_policy(self) -> Policy:
+        return Policy()
+
+    def _reconfigure(self, model: Model | str | None, runtime: RuntimeChoice) -> None:
+        reference, kit = reference_to(model), self._compiled()
+        if runtime is not None and (not isinstance(runtime, RuntimeConfig) or runtime.validate_on_creation):
+            check(select(runtime, reference), with_declared(kit.needs, runtime), reference)
+        self._model, self._runtime = model, runtime
+
+    def _compiled(self) -> Kit:
+        capabilities = tuple(self.capabilities)
+        if self.handoffs:
+            from turnbuckle.agent._handoff import Handoffs
+
+            capabilities += (Handoffs(tuple(self.handoffs)),)
+        blueprint = Blueprint(
+            name=self.name,
+            instructions=self._instructions,
+            tools=tuple(self.tools),
+            capabilities=capabilities,
+            output_type=self.output_type,
+            validators=self._validators,
+            settings=self.model_settings and dict(self.model_settings),
+            **(_ONE_RETRY if self.retries == 1 else retry_limits(self.retries)),  # type: ignore[arg-type]
+        )
+        if self._kit is None or self._kit.blueprint != blueprint or self._kit.stale:
+            self._kit = Kit(blueprint)
+        return self._kit
+
+    def _snapshot(self) -> Snapshot:
+        policy = self.policy or self._default_policy
+        return Snapshot(
+            self._compiled(), self._model, self._runtime, policy, self.store, self._history, self.source
+        )
+
+    def __repr__(self) -> str:
+        return f"Agent({self._model!r}, name={self.name!r})"
+
+
+def _heard(agent: Snapshot, prompt: Prompt | None, options: RunOptions) -> Start:
+    """Starts the turn, streaming, with one more listener."""
+    check_options(options, RunOptions)
+
+    def start(listener: Emit) -> Any:
+        given = options.get("delivery") or DeliveryChannels()
+        delivery = replace(given, callbacks=(*given.callbacks, listener), enable_streaming=True)
+        return start_turn(agent, prompt, {**options, "delivery": delivery})
+
+    return start

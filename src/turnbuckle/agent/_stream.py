@@ -1,0 +1,210 @@
+"""Listening to a turn. The turn runs as a task, exactly as it does for `run`; nothing here drives it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Generic, Self
+
+import msgspec
+
+from turnbuckle.exceptions import TurnSuspended, UserError
+from turnbuckle.host._output import Output
+from turnbuckle.messages import (
+    AgentStreamEvent,
+    Emit,
+    MessageList,
+    PartDeltaEvent,
+    PartStartEvent,
+    StreamResetEvent,
+    TextPart,
+    TextPartDelta,
+    ToolCallPart,
+    ToolCallPartDelta,
+)
+from turnbuckle.turn.result import AgentRunResult, AgentRunResultEvent, OutputT
+from turnbuckle.usage import RunUsage
+
+Start = Callable[[Emit], Coroutine[Any, Any, AgentRunResult[Any]]]
+
+
+class _Listener:
+    """Holds a turn's events until they are read. Leaving its `async with` cancels an unfinished turn."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._events: deque[AgentStreamEvent] = deque()
+        self._arrived = asyncio.Event()
+        self._task: asyncio.Task[AgentRunResult[Any]] | None = None
+
+    def _hear(self, event: AgentStreamEvent) -> None:
+        if not self._events:
+            self._arrived.set()
+        self._events.append(event)
+
+    @property
+    def _turn(self) -> asyncio.Task[AgentRunResult[Any]]:
+        if self._task is None:
+            self._task = asyncio.create_task(self._start(self._hear))
+            self._task.add_done_callback(lambda _: self._arrived.set())
+        return self._task
+
+    async def _more(self) -> bool:
+        """Wait for events. False once the turn has ended and all were read; raises what the turn raised."""
+        while not self._events:
+            if self._turn.done():
+                self._turn.result()
+                return False
+            self._arrived.clear()
+            await self._arrived.wait()
+        return True
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._more()
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+
+class AgentEventStream(_Listener, Generic[OutputT]):
+    """Every event of a turn, then an `AgentRunResultEvent`. Iterate it directly, or inside `async with`."""
+
+    async def __aiter__(self) -> AsyncIterator[AgentStreamEvent | AgentRunResultEvent[OutputT]]:
+        events = self._events
+        try:
+            while await self._more():
+                while events:
+                    yield events.popleft()
+            yield AgentRunResultEvent(self._turn.result())
+        finally:
+            await self.aclose()
+
+
+class StreamedRunResult(_Listener, Generic[OutputT]):
+    """A turn under way. Once it has ended, this also has the attributes of its `AgentRunResult`."""
+
+    def __init__(self, start: Start, output: Callable[[], Output], usage: RunUsage) -> None:
+        super().__init__(start)
+        self.usage = usage
+        self._output = output
+
+    async def stream_text(
+        self, *, delta: bool = False, debounce_by: float | None = None
+    ) -> AsyncIterator[str]:
+        """The model's text: each new piece with `delta`, or else the current response so far.
+
+        If a response fails half way and is asked for again, what was already yielded is not repeated.
+        A delta cannot be taken back, so a second try that says something else starts on a new line.
+        """
+        events, shown, due = self._events, "", 0.0
+        said: list[str] = []
+        unsent: list[str] = []
+        while await self._more():
+            while events:
+                event = events.popleft()
+                if type(event) is PartDeltaEvent and type(event.delta) is TextPartDelta:
+                    text = event.delta.content_delta
+                elif type(event) is PartStartEvent:
+                    said = said if event.index else []
+                    text = event.part.content if type(event.part) is TextPart else ""
+                else:
+                    if type(event) is StreamResetEvent:
+                        shown, said = "".join(said) + shown, []
+                    continue
+                said.append(text)
+                if shown and delta and text:
+                    text, shown = _beyond(shown, text, said)
+                if not text:
+                    continue
+                if debounce_by is None:
+                    yield text if delta else "".join(said)
+                    continue
+                unsent.append(text)
+                if (now := time.monotonic()) >= due:
+                    yield "".join(unsent if delta else said)
+                    unsent, due = [], now + debounce_by
+        if unsent:
+            yield "".join(unsent if delta else said)
+
+    async def stream_output(self, *, debounce_by: float | None = None) -> AsyncIterator[OutputT]:
+        """The output so far, whenever it is valid for its type, and at last the output itself."""
+        output = self._output()
+        latest: Any = msgspec.UNSET
+        values: AsyncIterator[Any] = (
+            self.stream_text(debounce_by=debounce_by)
+            if output.mode == "text"
+            else self._partial(output, debounce_by)
+        )
+        async for value in values:
+            if value is not msgspec.UNSET and value != latest:
+                yield (latest := value)
+        if (final := await self.get_output()) != latest:
+            yield final
+
+    async def _partial(self, output: Output, debounce_by: float | None) -> AsyncIterator[Any]:
+        names, events = {tool.name for tool in output.tools}, self._events
+        index, pieces, due = -1, [], 0.0
+        while await self._more():
+            match events.popleft():
+                case PartStartEvent(at, TextPart(text)) if not names:
+                    index, pieces = at, [text]
+                case PartStartEvent(at, ToolCallPart(name, args) as call) if name in names:
+                    index, pieces = at, [call.args_as_json_str() if isinstance(args, dict) else args or ""]
+                case PartDeltaEvent(at, TextPartDelta(text) | ToolCallPartDelta(text)) if at == index:
+                    pieces.append(text)
+                case PartStartEvent(0) | StreamResetEvent():
+                    index, pieces = -1, []
+                case _:
+                    continue
+            if pieces and time.monotonic() >= due:
+                due = time.monotonic() + (debounce_by or 0)
+                yield output.parse_partial("".join(pieces))
+
+    async def get_output(self) -> OutputT:
+        """Wait for the turn's output. Raises `TurnSuspended` if it has to wait for an answer."""
+        result: AgentRunResult[OutputT] = await self._turn
+        if result.status == "suspended":
+            raise TurnSuspended(result.session_id or "", result.pending)
+        return result.output
+
+    @property
+    def is_complete(self) -> bool:
+        return self._turn.done()
+
+    @property
+    def result(self) -> AgentRunResult[OutputT]:
+        if not self._turn.done() or self._turn.cancelled():
+            raise UserError("The turn has not ended. Read its stream to the end, or await get_output().")
+        return self._turn.result()
+
+    def all_messages(self) -> MessageList:
+        return self.result.all_messages()
+
+    def new_messages(self) -> MessageList:
+        return self.result.new_messages()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(AgentRunResult, name):
+            raise AttributeError(name)
+        return getattr(self.result, name)
+
+
+def _beyond(shown: str, text: str, said: list[str]) -> tuple[str, str]:
+    """Of a second try's `text`, the part to yield; and what is still ahead of it in `shown`."""
+    if shown.startswith(text):
+        return "", shown[len(text) :]
+    if text.startswith(shown):
+        return text[len(shown) :], ""
+    return "\n" + "".join(said), ""

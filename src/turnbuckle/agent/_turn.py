@@ -1,0 +1,105 @@
+"""Starting and resuming a turn in its session. Every entry point of `Agent` ends here."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from turnbuckle.exceptions import UserError
+from turnbuckle.host._answers import match_answers
+from turnbuckle.host._host import TurnHost, result_of, usage_of
+from turnbuckle.host._session import Session
+from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of
+from turnbuckle.runtime._options import BuildOptions, RunOptions, TurnOptions
+from turnbuckle.turn.context import PreparedTurnContext
+from turnbuckle.turn.pending import Answers
+from turnbuckle.turn.result import AgentRunResult
+
+
+async def start_turn(
+    agent: Snapshot, prompt: Prompt | None, options: RunOptions, *, is_async: bool = True
+) -> AgentRunResult[Any]:
+    if options.get("session_id") is not None and options.get("message_history") is not None:
+        raise UserError("Pass session_id= or message_history=, not both: a session has its own history.")
+    session = await open_session(agent, options.get("session_id"))
+    try:
+        return await start_in(session, agent, prompt, options, is_async=is_async)
+    finally:
+        await session.close()
+
+
+async def resume_turn(
+    agent: Snapshot, session_id: str, answers: Answers | None, options: TurnOptions, *, is_async: bool = True
+) -> AgentRunResult[Any]:
+    if session_id is None:
+        raise UserError("resume needs the session_id of the result that was suspended.")
+    session = await open_session(agent, session_id)
+    try:
+        return await resume_in(session, agent, answers, options, is_async=is_async)
+    finally:
+        await session.close()
+
+
+async def open_session(agent: Snapshot, session_id: str | None) -> Session:
+    parent_id = agent.parent.session.id if agent.parent else None
+    return await Session.open(
+        agent.store, session_id, receipt_key=agent.policy.receipt_key, parent_id=parent_id
+    )
+
+
+async def start_in(
+    session: Session, agent: Snapshot, prompt: Prompt | None, options: RunOptions, *, is_async: bool = True
+) -> AgentRunResult[Any]:
+    await session.make_way()
+    context, host = _prepare(session, agent, prompt, options, is_async)
+    return await host.run(context, session, host.setup.runner)
+
+
+async def resume_in(
+    session: Session, agent: Snapshot, answers: Answers | None, options: TurnOptions, *, is_async: bool = True
+) -> AgentRunResult[Any]:
+    state = session.state
+    if state.turn is None:
+        raise UserError(
+            f"There is no session {session.id!r} to resume. "
+            "An agent finds another's sessions only in a shared store, such as store='sqlite:///agent.db'."
+        )
+    context, host = _prepare(session, agent, None, options, is_async, state.turn.turn_id)
+    kit = host.setup.kit
+    if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
+        match_answers(state, answers)
+        usage = usage_of(state.messages[state.turn_start :], options.get("usage"))
+        return result_of(session, kit.output.restore(state.ended.output), usage, state.runtime)
+    if missing := Counter(state.turn.capabilities) - Counter(kit.names):
+        raise UserError(
+            f"The turn in session {session.id!r} began with {', '.join(missing)}, which this agent lacks. "
+            "Pass each again with resume(..., capabilities=[...])."
+        )
+    await session.recover()
+    if answered := match_answers(state, answers):
+        await session.commit(*answered)
+    return await host.run(context, session, host.setup.runner, resume=True)
+
+
+def _prepare(
+    session: Session,
+    agent: Snapshot,
+    prompt: Prompt | None,
+    options: TurnOptions,
+    is_async: bool,
+    turn_id: str | None = None,
+) -> tuple[PreparedTurnContext, TurnHost]:
+    delivery = options.get("delivery")
+    build: BuildOptions = {
+        **options,  # type: ignore[typeddict-item]
+        "session_id": session.id,
+        "turn_id": turn_id,
+        "parent_id": agent.parent.ctx.run_id if agent.parent else None,
+        "runtime_mode": mode_of(is_async=is_async, streams=bool(delivery and delivery.enable_streaming)),
+    }
+    context = default_context_builder.build_context(
+        replace(agent, history=session.state.messages), prompt, **build
+    )
+    return context, cast("TurnHost", context.host)

@@ -1,0 +1,30 @@
+"""Answering a turn's questions while it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from inspect import isawaitable
+
+from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.turn.pending import Answers, DeferredToolRequests
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+
+@dataclass(eq=False)
+class HandleDeferredToolCalls(AbstractCapability[AgentDepsT]):
+    """`handler(ctx, requests)` answers some or all. The rest go to the next handler, or suspend the turn."""
+
+    handler: Callable[
+        [RunContext[AgentDepsT], DeferredToolRequests], Answers | Awaitable[Answers | None] | None
+    ]
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
+    ) -> Answers | None:
+        answers = self.handler(ctx, requests)
+        return await answers if isawaitable(answers) else answers

@@ -1,0 +1,172 @@
+"""Capabilities that are made of other capabilities."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from inspect import isawaitable
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from turnbuckle.capabilities.abstract import (
+    AbstractCapability,
+    Contribution,
+    Instructions,
+    NativeToolSource,
+    SettingsSource,
+)
+from turnbuckle.exceptions import UserError
+from turnbuckle.hooks._compiler import combine
+from turnbuckle.hooks._hook import Hook
+from turnbuckle.hooks._methods import HookMethods
+from turnbuckle.hooks._table import POINTS, Point
+from turnbuckle.toolsets import AbstractToolset
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+CapabilityFunc: TypeAlias = Callable[
+    [RunContext[Any]], AbstractCapability[Any] | Awaitable[AbstractCapability[Any] | None] | None
+]
+AgentCapability: TypeAlias = AbstractCapability[Any] | CapabilityFunc
+
+
+def as_capability(value: AgentCapability) -> AbstractCapability[Any]:
+    if isinstance(value, AbstractCapability):
+        return value
+    if isinstance(value, type):
+        raise UserError(f"capabilities= takes instances. Write {value.__name__}(), not {value.__name__}.")
+    if not callable(value):
+        raise UserError(f"{value!r} is not a capability, nor a function that makes one.")
+    return DynamicCapability(value)
+
+
+def _inside(outer: Contribution, inner: Iterable[Contribution]) -> list[Contribution]:
+    return [replace(part, within=outer.waits_for + part.within) for part in inner]
+
+
+@dataclass(eq=False)
+class CombinedCapability(AbstractCapability[AgentDepsT]):
+    """Several capabilities as one. Deferring it defers them all."""
+
+    capabilities: Sequence[AgentCapability]
+
+    @classmethod
+    def get_serialization_name(cls) -> str | None:
+        return None
+
+    async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
+        fresh = copy.copy(self)
+        fresh.capabilities = [await as_capability(member).for_run(ctx) for member in self.capabilities]
+        return fresh
+
+    def _varies_by_run(self) -> bool:
+        overridden = type(self).for_run is not CombinedCapability.for_run
+        return overridden or any(as_capability(member)._varies_by_run() for member in self.capabilities)
+
+    def _contributions(self) -> list[Contribution]:
+        (own,) = super()._contributions()
+        members = [part for member in self.capabilities for part in as_capability(member)._contributions()]
+        return [own, *_inside(own, members)]
+
+
+@dataclass(eq=False)
+class DynamicCapability(AbstractCapability[AgentDepsT]):
+    """Asks `capability_func(ctx)` for a capability, or None, at the start of each run."""
+
+    capability_func: CapabilityFunc
+
+    @classmethod
+    def get_serialization_name(cls) -> str | None:
+        return None
+
+    async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
+        made = self.capability_func(ctx)
+        made = await made if isawaitable(made) else made
+        members = [] if made is None else [await as_capability(made).for_run(ctx)]
+        return CombinedCapability(
+            members, id=self.id, description=self.description, defer_loading=self.defer_loading
+        )
+
+
+@dataclass(eq=False)
+class WrapperCapability(AbstractCapability[AgentDepsT]):
+    """Behaves as `wrapped` does. Override a method to change one thing; `super()` reaches the original."""
+
+    wrapped: AbstractCapability[AgentDepsT]
+
+    @classmethod
+    def get_serialization_name(cls) -> str | None:
+        return None if cls is WrapperCapability else cls.__name__
+
+    async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
+        fresh = copy.copy(self)
+        fresh.wrapped = await self.wrapped.for_run(ctx)
+        return fresh
+
+    def get_description(self) -> str | None:
+        return self.description or self.wrapped.get_description()
+
+    def get_instructions(self) -> Instructions:
+        return self.wrapped.get_instructions()
+
+    def get_model_settings(self) -> SettingsSource | None:
+        return self.wrapped.get_model_settings()
+
+    def get_toolset(self) -> AbstractToolset[AgentDepsT] | None:
+        return self.wrapped.get_toolset()
+
+    def get_native_tools(self) -> Sequence[NativeToolSource]:
+        return self.wrapped.get_native_tools()
+
+    def _varies_by_run(self) -> bool:
+        return type(self).for_run is not WrapperCapability.for_run or self.wrapped._varies_by_run()
+
+    def _hooks(self, base: type = HookMethods) -> list[Hook]:
+        return super()._hooks(WrapperCapability)
+
+    def _contributions(self) -> list[Contribution]:
+        (own,), (first, *members) = super()._contributions(), self.wrapped._contributions()
+        overridden = {hook.point.name for hook in own.hooks}
+
+        def kept(part: Contribution) -> tuple[Hook, ...]:
+            return tuple(hook for hook in part.hooks if hook.point.name not in overridden)
+
+        merged = replace(
+            own,
+            name=own.id or first.name,
+            id=own.id or first.id,
+            deferred=own.deferred or first.deferred,
+            toolsets=own.toolsets + first.toolsets[self.wrapped.get_toolset() is not None :],
+            hooks=own.hooks + kept(first),
+            features=own.features + first.features,
+            growing=first.growing,
+        )
+        outermost = len(first.waits_for)
+        members = [replace(part, within=part.within[outermost:], hooks=kept(part)) for part in members]
+        return [merged, *_inside(merged, members)]
+
+
+def _delegate(point: Point) -> Callable[..., Any]:
+    """The wrapper's method for `point`: it fires what the wrapped capability has there."""
+    default = getattr(HookMethods, point.method)
+
+    async def method(self: WrapperCapability[Any], ctx: RunContext[Any], *given: Any, **values: Any) -> Any:
+        values.update(zip(point.keywords, given, strict=False))
+        parts = self.wrapped._contributions()
+        outermost = len(parts[0].waits_for)
+        active = (part for part in parts if ctx.loaded_capability_ids.issuperset(part.waits_for[outermost:]))
+        if fire := combine(point, (hook for part in active for hook in part.hooks)):
+            return await fire(ctx, values)
+        result = default(self, ctx, **values)
+        return await result if isawaitable(result) else result
+
+    async def stream(self: WrapperCapability[Any], ctx: RunContext[Any], **values: Any) -> AsyncIterator[Any]:
+        async for event in await method(self, ctx, **values):
+            yield event
+
+    return stream if point.phase == "stream" else method
+
+
+for _point in POINTS.values():
+    setattr(WrapperCapability, _point.method, _delegate(_point))

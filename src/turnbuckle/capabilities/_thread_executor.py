@@ -1,0 +1,34 @@
+"""Choosing the threads that sync tools run on."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.hooks._methods import WrapToolExecuteHandler
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+current_executor: ContextVar[Executor | None] = ContextVar("current_executor", default=None)
+
+
+@dataclass(eq=False)
+class ThreadExecutor(AbstractCapability[AgentDepsT]):
+    """Runs sync tools on `executor` in place of the shared pool. Shutting it down is up to you."""
+
+    executor: Executor
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[AgentDepsT], *, args: dict[str, Any], handler: WrapToolExecuteHandler, **_: Any
+    ) -> Any:
+        token = current_executor.set(self.executor)
+        try:
+            return await handler(args)
+        finally:
+            current_executor.reset(token)

@@ -1,0 +1,150 @@
+"""The base class of capabilities, and the flat form in which the host takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from turnbuckle._record import Record
+from turnbuckle.config import RuntimeCapability
+from turnbuckle.exceptions import UserError
+from turnbuckle.hooks._hook import Hook, register
+from turnbuckle.hooks._methods import HookMethods
+from turnbuckle.hooks._table import POINTS
+from turnbuckle.native_tools import AbstractNativeTool
+from turnbuckle.settings import ModelSettings
+from turnbuckle.toolsets import AbstractToolset
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+__all__ = ["AbstractCapability"]
+
+Instruction: TypeAlias = str | Callable[..., str | Awaitable[str | None] | None]
+"""Text, or a function that gives it at each step, with or without a `RunContext`."""
+Instructions: TypeAlias = Instruction | Sequence[Instruction] | None
+SettingsSource: TypeAlias = ModelSettings | Callable[[RunContext[Any]], ModelSettings]
+NativeToolSource: TypeAlias = AbstractNativeTool | Callable[[RunContext[Any]], Any]
+
+
+class Contribution(Record, frozen=True, kw_only=True):
+    """What one capability adds, once wrappers and combinations are taken apart."""
+
+    name: str
+    id: str | None = None
+    description: str | None = None
+    deferred: bool = False
+    within: tuple[str, ...] = ()
+    """The deferred capabilities that hold this one."""
+    instructions: tuple[Instruction, ...] = ()
+    settings: SettingsSource | None = None
+    toolsets: tuple[AbstractToolset[Any], ...] = ()
+    native_tools: tuple[NativeToolSource, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    features: tuple[RuntimeCapability, ...] = ()
+    growing: tuple[Sized, ...] = ()
+    """Collections that decorators may still add to. When one grows, the agent compiles again."""
+
+    @property
+    def waits_for(self) -> tuple[str, ...]:
+        return (*self.within, self.id) if self.deferred and self.id else self.within
+
+
+@dataclass(init=False, kw_only=True, eq=False)
+class AbstractCapability(HookMethods[AgentDepsT]):
+    """A bundle of instructions, settings, tools and hooks. Override the methods that you need.
+
+    One instance serves every run of its agent at once. To keep state for one run, return a fresh
+    instance from `for_run`.
+    """
+
+    id: str | None = None
+    description: str | None = None
+    defer_loading: bool = False
+    """Show the model only `id` and `description` until it calls `load_capability`."""
+
+    observes_only: ClassVar[bool] = False
+    """Promise that the hooks never change or reject a response, so that they do not hold back streaming."""
+
+    def __init__(
+        self, *, id: str | None = None, description: str | None = None, defer_loading: bool | None = None
+    ) -> None:
+        # Only what is given is set, so that a subclass's class attributes stand.
+        for name, value in (("id", id), ("description", description), ("defer_loading", defer_loading)):
+            if value is not None:
+                setattr(self, name, value)
+
+    @classmethod
+    def get_serialization_name(cls) -> str | None:
+        """The name that specs use, or None if this cannot be loaded from one."""
+        return cls.__name__
+
+    @classmethod
+    def from_spec(cls, *args: Any, **kwargs: Any) -> AbstractCapability[Any]:
+        """Build from a spec's plain values. Override this if the constructor takes anything else."""
+        return cls(*args, **kwargs)
+
+    async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
+        """The instance to use for one run. Called again when a turn is resumed."""
+        return self
+
+    def get_description(self) -> str | None:
+        return self.description
+
+    def get_instructions(self) -> Instructions:
+        return None
+
+    def get_model_settings(self) -> SettingsSource | None:
+        return None
+
+    def get_toolset(self) -> AbstractToolset[AgentDepsT] | None:
+        return None
+
+    def get_native_tools(self) -> Sequence[NativeToolSource]:
+        """Provider-side tools, or functions that give one or None at each step."""
+        return ()
+
+    def get_required_features(self) -> Iterable[RuntimeCapability | str]:
+        """Runtime features that this needs, beyond those that its hooks and tools imply."""
+        return ()
+
+    def _varies_by_run(self) -> bool:
+        return type(self).for_run is not AbstractCapability.for_run
+
+    def _hooks(self, base: type = HookMethods) -> list[Hook]:
+        return [
+            register(point, getattr(self, point.method), observes_only=self.observes_only)
+            for point in POINTS.values()
+            if getattr(type(self), point.method) is not getattr(base, point.method)
+        ]
+
+    def _contributions(self) -> list[Contribution]:
+        name = type(self).__name__
+        if self.defer_loading and not self.id:
+            raise UserError(
+                f"A deferred {name} needs an explicit id=, since histories record loads by that id."
+            )
+        toolset = self.get_toolset()
+        return [
+            Contribution(
+                name=self.id or name,
+                id=self.id,
+                description=self.get_description(),
+                deferred=self.defer_loading,
+                instructions=as_instructions(self.get_instructions()),
+                settings=self.get_model_settings(),
+                toolsets=() if toolset is None else (toolset,),
+                native_tools=tuple(self.get_native_tools()),
+                hooks=tuple(self._hooks()),
+                features=tuple(map(RuntimeCapability, self.get_required_features())),
+            )
+        ]
+
+
+def as_instructions(value: Instructions) -> tuple[Instruction, ...]:
+    if not value:
+        return ()
+    if isinstance(value, str) or callable(value):
+        return (value,)
+    if isinstance(value, list | tuple) and all(isinstance(item, str) or callable(item) for item in value):
+        return tuple(value)
+    raise UserError(f"Instructions are text, a function or a list of those, not {value!r}.")

@@ -1,0 +1,219 @@
+"""Turns a list of hooks into chains.
+
+For hooks A then B a stage runs: wrap A, wrap B, before A, before B, the step, error B, error A (on
+failure), after B, after A. A point or stage with no hooks compiles to None, and its caller makes
+the bare call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from inspect import isawaitable
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnbuckle.exceptions import Signal, UserError
+from turnbuckle.hooks._hook import Fire, Hook, Values
+from turnbuckle.hooks._table import POINTS, STAGES, Point, Stage
+from turnbuckle.turn.pending import DeferredToolRequests, DeferredToolResults
+from turnbuckle.turn.run_context import RunContext
+
+Context = RunContext[Any]
+
+
+def combine(point: Point, hooks: Iterable[Hook]) -> Fire | None:
+    """One function that fires all of these hooks that belong to `point`, in the right order."""
+    mine = [hook for hook in hooks if hook.point is point]
+    if not mine:
+        return None
+    return _PHASES[point.phase](point, mine[::-1] if point.phase in ("after", "error") else mine)
+
+
+def _applies(hook: Hook, values: Values) -> bool:
+    return hook.tools is None or values["call"].tool_name in hook.tools
+
+
+def _checked(hook: Hook, result: Any) -> Any:
+    wanted = hook.point.returns
+    if wanted is None or isinstance(result, wanted):
+        return result
+    name = getattr(wanted, "__name__", None) or " or ".join(kind.__name__ for kind in wanted.__args__)
+    raise UserError(f"The {hook.point.name} hook {hook.name!r} returned {type(result).__name__}, not {name}.")
+
+
+def _in_turn(point: Point, hooks: Sequence[Hook]) -> Fire:
+    key, may_be_none = point.passes_on, point.returns is None
+
+    async def fire(ctx: Context, values: Values) -> Any:
+        for hook in hooks:
+            if _applies(hook, values):
+                result = hook.call(ctx, values)
+                if isawaitable(result):
+                    result = await result
+                if key and result is not values[key] and (may_be_none or result is not None):
+                    values[key] = _checked(hook, result)
+        return values[key] if key else None
+
+    return fire
+
+
+def _until_recovered(point: Point, hooks: Sequence[Hook]) -> Fire:
+    async def fire(ctx: Context, values: Values) -> Any:
+        for hook in hooks:
+            if _applies(hook, values):
+                try:
+                    result = hook.call(ctx, values)
+                    return _checked(hook, await result if isawaitable(result) else result)
+                except Exception as error:
+                    if point.stage and not _is_failure(point.stage, error):
+                        raise
+                    values["error"] = error
+        raise values["error"]
+
+    return fire
+
+
+def _is_failure(stage: Stage, error: Exception) -> bool:
+    return not isinstance(error, Signal) or type(error) is stage.failure
+
+
+def _nested(point: Point, hooks: Sequence[Hook]) -> Fire:
+    key = point.stage.value if point.stage else None
+
+    async def fire(ctx: Context, values: Values, depth: int = 0) -> Any:
+        while depth < len(hooks) and not _applies(hooks[depth], values):
+            depth += 1
+        if depth == len(hooks):
+            return await (values["handler"](values[key]) if key else values["handler"]())
+
+        def handler(*given: Any, **named: Any) -> Awaitable[Any]:
+            changed = {key: given[0]} if key and given else named
+            return fire(ctx, {**values, **changed}, depth + 1)
+
+        result = hooks[depth].call(ctx, {**values, "handler": handler})
+        while isawaitable(result):  # a plain function returns the handler's coroutine
+            result = await result
+        return _checked(hooks[depth], result)
+
+    return fire
+
+
+def _until_answered(point: Point, hooks: Sequence[Hook]) -> Fire:
+    async def fire(ctx: Context, values: Values) -> DeferredToolResults:
+        merged, waiting = DeferredToolResults(), values["requests"]
+        for hook in hooks:
+            given = hook.call(ctx, {"requests": waiting}) if waiting else None
+            given = await given if isawaitable(given) else given
+            if given is None:
+                continue
+            if not isinstance(given, DeferredToolResults):
+                given = DeferredToolResults(dict(given))
+            merged = DeferredToolResults(given.approvals | merged.approvals, given.calls | merged.calls)
+            answered = merged.approvals.keys() | merged.calls.keys()
+            waiting = DeferredToolRequests(c for c in waiting if not {c.id, c.tool_call_id} & answered)
+        return merged
+
+    return fire
+
+
+def _piped(point: Point, hooks: Sequence[Hook]) -> Fire:
+    async def through(hook: Hook, ctx: Context, stream: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        result = hook.call(ctx, {"stream": stream})
+        async for event in await result if isawaitable(result) else result:
+            yield event
+
+    async def fire(ctx: Context, values: Values) -> AsyncIterable[Any]:
+        stream: AsyncIterable[Any] = values["stream"]
+        for hook in reversed(hooks):
+            stream = through(hook, ctx, stream)
+        return stream
+
+    return fire
+
+
+_PHASES: dict[str, Callable[[Point, Sequence[Hook]], Fire]] = {
+    "before": _in_turn,
+    "after": _in_turn,
+    "error": _until_recovered,
+    "wrap": _nested,
+    "answer": _until_answered,
+    "stream": _piped,
+}
+
+
+def in_capability(ctx: Context) -> Context:
+    return replace(ctx, capability_loaded=True)
+
+
+class Chain:
+    """The hooks around one stage."""
+
+    __slots__ = ("_after", "_before", "_error", "_skip", "_stage", "_wrap", "sees_result")
+
+    def __init__(self, stage: Stage, hooks: Sequence[Hook]) -> None:
+        names = (f"before_{stage.name}", f"after_{stage.name}", stage.name, f"{stage.name}_error")
+        self._before, self._after, self._wrap, self._error = (combine(POINTS[n], hooks) for n in names)
+        self._stage = stage
+        self._skip: Any = stage.skip[0] if stage.skip else ()
+        self.sees_result = bool(self._after or self._wrap or self._error)
+
+    async def run(
+        self, step: Callable[[Any], Awaitable[Any]], ctx: Context, value: Any = None, **given: Any
+    ) -> Any:
+        """`await step(value)`, with the hooks around it."""
+        stage, ctx = self._stage, in_capability(ctx)
+
+        def inputs(value: Any) -> Values:
+            return {**given, stage.value: value} if stage.value else {}
+
+        async def inside(value: Any = None) -> Any:
+            try:
+                if self._before:
+                    value = await self._before(ctx, inputs(value))
+                try:
+                    result = await step(value)
+                except Exception as error:
+                    if not self._error or not _is_failure(stage, error):
+                        raise
+                    result = await self._error(ctx, {**inputs(value), "error": error})
+                if self._after:
+                    result = await self._after(ctx, {**inputs(value), stage.result: result})
+            except self._skip as signal:
+                return self._stand_in(signal)
+            return result
+
+        if not self._wrap:
+            return await inside(value)
+        try:
+            return await self._wrap(ctx, {**inputs(value), "handler": inside})
+        except self._skip as signal:
+            return self._stand_in(signal)
+
+    def _stand_in(self, signal: Signal) -> Any:
+        assert self._stage.skip
+        return getattr(signal, self._stage.skip[1])
+
+
+class Chains:
+    """Every stage and point, compiled for one list of hooks."""
+
+    run: Chain | None = None
+    node_run: Chain | None = None
+    model_request: Chain | None = None
+    tool_validate: Chain | None = None
+    tool_execute: Chain | None = None
+    output_validate: Chain | None = None
+    output_process: Chain | None = None
+    prepare_tools: Fire | None = None
+    prepare_output_tools: Fire | None = None
+    deferred_tool_calls: Fire | None = None
+    run_event_stream: Fire | None = None
+    event: Fire | None = None
+
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        for stage in STAGES if hooks else ():
+            if any(hook.point.stage is stage for hook in hooks):
+                setattr(self, stage.name, Chain(stage, hooks))
+        for point in {hook.point.name: hook.point for hook in hooks if not hook.point.stage}.values():
+            setattr(self, point.name, combine(point, hooks))

@@ -1,0 +1,86 @@
+"""One registered hook: checked when it is registered, so that firing it is only a call."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from typing import Any
+
+from turnbuckle._record import Record
+from turnbuckle.exceptions import HookTimeoutError, UserError
+from turnbuckle.hooks._table import Point
+from turnbuckle.turn.run_context import RunContext
+
+Values = dict[str, Any]
+Fire = Callable[[RunContext[Any], Values], Awaitable[Any]]
+
+
+class Hook(Record, frozen=True):
+    point: Point
+    name: str
+    call: Callable[[RunContext[Any], Values], Any]
+    """The user's function, taking its arguments as a dict. It may return an awaitable."""
+    tools: frozenset[str] | None = None
+    observes_only: bool = False
+
+
+def register(
+    point: Point,
+    function: Callable[..., Any],
+    *,
+    tools: Iterable[str] | None = None,
+    timeout: float | None = None,
+    observes_only: bool = False,
+) -> Hook:
+    name = getattr(function, "__qualname__", repr(function)).rpartition("<locals>.")[2]
+    call = _caller(point, function, name)
+    if timeout is not None:
+        if point.phase == "stream" or not timeout > 0:
+            raise UserError(f"The {point.name} hook {name!r} cannot have timeout={timeout!r}.")
+        call = _timed(call, point, name, timeout, in_thread=not inspect.iscoroutinefunction(function))
+    names = None if tools is None else frozenset([tools] if isinstance(tools, str) else tools)
+    if names is not None and "call" not in point.keywords:
+        raise UserError(f"tools= narrows tool hooks only, and {point.name} is not one.")
+    if names is not None and not names:
+        raise UserError(f"The {point.name} hook {name!r} has an empty tools=, so it would never fire.")
+    return Hook(point, name, call, names, observes_only)
+
+
+def _caller(point: Point, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        raise UserError(f"The {point.name} hook must be a function, not {function!r}.") from None
+    if _accepts(signature, 1, point.keywords):
+        return lambda ctx, values: function(ctx, **values)
+    if point.positional and _accepts(signature, 2, ()):
+        return lambda ctx, values: function(ctx, *values.values())
+    raise UserError(
+        f"The {point.name} hook {name!r} takes ({', '.join(signature.parameters)}), "
+        f"but must take {point.signature}."
+    )
+
+
+def _accepts(signature: inspect.Signature, positional: int, keywords: Collection[str]) -> bool:
+    try:
+        signature.bind(*range(positional), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _timed(call: Callable[..., Any], point: Point, name: str, seconds: float, *, in_thread: bool) -> Fire:
+    async def timed(ctx: RunContext[Any], values: Values) -> Any:
+        deadline = asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                # Blocking code on the loop could not be timed out.
+                result = await asyncio.to_thread(call, ctx, values) if in_thread else call(ctx, values)
+                return await result if inspect.isawaitable(result) else result
+        except TimeoutError:
+            if deadline.expired():
+                raise HookTimeoutError(point.name, name.rpartition(".")[2], seconds) from None
+            raise
+
+    return timed

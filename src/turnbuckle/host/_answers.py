@@ -1,0 +1,82 @@
+"""Matching answers to the questions that a session asked. The first answer to a question stands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from turnbuckle._text import did_you_mean, to_plain
+from turnbuckle.exceptions import UserError
+from turnbuckle.host._session import now
+from turnbuckle.turn.journal import Answered
+from turnbuckle.turn.pending import (
+    Answer,
+    Answers,
+    DeferredToolResults,
+    PendingCall,
+    ToolApproved,
+    ToolDenied,
+    ToolOutcome,
+)
+from turnbuckle.turn.session import SessionState
+
+
+def match_answers(
+    state: SessionState, answers: Answers | None, among: Sequence[PendingCall] | None = None
+) -> list[Answered]:
+    """The entries that record `answers`. If any is wrong, raises `UserError` and none is taken.
+
+    A `tool_call_id` names the first question about that call, never a later one: otherwise an
+    approval that was sent twice would also say yes to repeating a call of unknown outcome.
+    """
+    questions = {question.id: question for question in (state.questions.values() if among is None else among)}
+    waiting = {question.id for question in state.pending}
+    taken: dict[str, Answer] = {}
+    for key, answer in _pairs(answers):
+        question = questions.get(key) or _first_about(key, list(questions.values()))
+        if question is None:
+            raise UserError(f"Nothing in this session waits on {key!r}. {did_you_mean(key, waiting)}")
+        if earlier := taken.get(question.id) or state.answers.get(question.id):
+            if type(earlier) is not type(answer):
+                raise UserError(f"{key!r} already has its answer, {type(earlier).__name__}, which stands.")
+        elif question.id not in waiting:
+            raise UserError(f"{key!r} no longer waits: it expired, or its turn ended.")
+        elif isinstance(answer, ToolApproved) and question.kind in ("external", "handoff"):
+            raise UserError(f"{key!r} waits for a result, not an approval. Answer with ToolOutcome(value).")
+        else:
+            taken[question.id] = answer
+    return [Answered(id, answer, now()) for id, answer in taken.items()]
+
+
+def _first_about(tool_call_id: str, questions: Sequence[PendingCall]) -> PendingCall | None:
+    about = [question for question in questions if question.tool_call_id == tool_call_id]
+    if len(
+        {(question.path, question.tool_name, question.digest) for question in about if question.path}
+    ) > 1 or (len({question.path for question in about}) > 1):
+        raise UserError(f"Several agents made a call {tool_call_id!r}. Answer by the pending call's id.")
+    return about[0] if about else None
+
+
+def _pairs(answers: Answers | None) -> Iterator[tuple[str, Answer]]:
+    if isinstance(answers, DeferredToolResults):
+        results = {k: v if isinstance(v, Answer) else ToolOutcome(v) for k, v in answers.calls.items()}
+        answers = {**answers.approvals, **results}
+    if not isinstance(answers, Mapping | None):
+        raise UserError("Answers are a mapping from a pending call's id, such as {call.id: ToolApproved()}.")
+    for key, answer in (answers or {}).items():
+        match answer:
+            case bool():
+                yield key, ToolApproved() if answer else ToolDenied()
+            case ToolOutcome(value):
+                yield key, replace(answer, value=to_plain(value))
+            case ToolApproved(expires_at=moment) if moment and moment.tzinfo is None:
+                raise UserError("ToolApproved(expires_at=) needs a time zone, such as datetime.now(UTC).")
+            case ToolApproved():
+                yield key, replace(answer, override_args=to_plain(answer.override_args))
+            case ToolDenied():
+                yield key, answer
+            case _:
+                raise UserError(
+                    f"The answer to {key!r} is {answer!r:.80}, not ToolApproved, ToolDenied or ToolOutcome."
+                )

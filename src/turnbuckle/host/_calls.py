@@ -1,0 +1,365 @@
+"""The tool step: taking a response's calls through their hooks and the gate, to results or questions."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnbuckle._text import did_you_mean, to_plain
+from turnbuckle.exceptions import (
+    ApprovalRequired,
+    CallDeferred,
+    ModelRetry,
+    StoreError,
+    ToolFailed,
+    UnexpectedModelBehavior,
+    UserError,
+)
+from turnbuckle.hooks._compiler import Chains, in_capability
+from turnbuckle.host._answers import match_answers
+from turnbuckle.host._authority import Authority
+from turnbuckle.host._events import Events
+from turnbuckle.host._gate import Call, Gate, Stopped, TimedOut, digest_of
+from turnbuckle.host._kit import Slot
+from turnbuckle.host._session import INTERRUPTED, Session, last_word
+from turnbuckle.messages import (
+    FunctionToolCallEvent,
+    FunctionToolResultEvent,
+    Media,
+    RetryPromptPart,
+    ToolCallPart,
+    ToolResultPart,
+    ToolReturn,
+    ToolReturnPart,
+)
+from turnbuckle.policy import Action
+from turnbuckle.turn.journal import CallFinished, Entry
+from turnbuckle.turn.pending import DeferredToolRequests, PendingCall, ToolApproved, ToolDenied, ToolOutcome
+from turnbuckle.turn.receipt import Receipt
+from turnbuckle.turn.run_context import RunContext
+from turnbuckle.turn.session import CallState
+
+MAX_INLINE_ROUNDS = 100
+"""A hook that changes the arguments every time, beside one that approves, would otherwise never end."""
+
+
+class ToolStep:
+    """Runs calls for one turn."""
+
+    def __init__(
+        self, session: Session, authority: Authority, runtime: str, events: Events, retries: int
+    ) -> None:
+        self._session = session
+        self._state = session.state
+        self._authority = authority
+        self._runtime = runtime
+        self._events = events
+        self._gate = Gate(session, authority, runtime, events)
+        self._default_retries = retries
+        self._retries: dict[str | None, int] = {}
+        self._announced: set[str] = set()
+
+    async def run(
+        self, calls: Sequence[ToolCallPart], slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> list[ToolResultPart] | None:
+        """The calls' results in call order, or None if one of them has to wait."""
+        states = self._state.calls
+        offered: set[str] = set()
+        for _ in range(MAX_INLINE_ROUNDS):
+            await self._run_ready(calls, slots, chains, ctx)
+            results = [
+                state.result for call in calls if (state := states.get(call.tool_call_id)) and state.result
+            ]
+            if len(results) == len(calls):
+                return results
+            if not await self._ask_inline(calls, offered, chains, ctx):
+                break
+        return None
+
+    def count_retries(self, results: Sequence[ToolResultPart], slots: Mapping[str, Slot]) -> None:
+        """Spend a retry of each tool that the model got wrong in this step. Unknown tools share a count."""
+        wrong = {
+            r.tool_name if r.tool_name in slots else None: r for r in results if type(r) is RetryPromptPart
+        }
+        if self._retries:
+            for name in {result.tool_name for result in results} - wrong.keys():
+                self._retries.pop(name, None)
+        for name, result in wrong.items():
+            self._retries[name] = self._retries.get(name, 0) + 1
+            limit = self._max_retries(slots.get(name or ""))
+            if self._retries[name] > limit:
+                raise UnexpectedModelBehavior(
+                    f"Tool {result.tool_name!r} exceeded max retries count of {limit}. "
+                    f"The last problem: {result.content:.500} Raise retries= to give the model more tries."
+                )
+
+    def _max_retries(self, slot: Slot | None) -> int:
+        return (
+            self._default_retries if slot is None or slot.tool.max_retries is None else slot.tool.max_retries
+        )
+
+    async def _run_ready(
+        self, calls: Sequence[ToolCallPart], slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> None:
+        states = self._state.calls
+        if len(calls) == 1 or any(
+            c.tool_name in slots and slots[c.tool_name].definition.sequential for c in calls
+        ):
+            for call in calls:
+                if self._is_ready(call):
+                    await self._run_one(call, slots, chains, ctx)
+                if states[call.tool_call_id].result is None:
+                    return
+            return
+        # A call that raises lets the others finish: stopping them would leave their outcomes unknown.
+        running = [self._run_one(call, slots, chains, ctx) for call in calls if self._is_ready(call)]
+        for error in await asyncio.gather(*running, return_exceptions=True):
+            if error is not None:
+                raise error
+
+    def _is_ready(self, call: ToolCallPart) -> bool:
+        state = self._state.calls.get(call.tool_call_id)
+        if state is None:
+            return True
+        questions = state.live_questions
+        settled = any(question.id in self._state.answers or question.expired for question in questions)
+        return state.result is None and (settled or not questions)
+
+    async def _ask_inline(
+        self, calls: Sequence[ToolCallPart], offered: set[str], chains: Chains, ctx: RunContext[Any]
+    ) -> bool:
+        """Put the new questions to the hooks, and say whether any was answered."""
+        if chains.deferred_tool_calls is None:
+            return False
+        states = (self._state.calls.get(call.tool_call_id) for call in calls)
+        questions = DeferredToolRequests(
+            replace(question, args=to_plain(question.args))  # a copy, so that a hook cannot edit the record
+            for state in states
+            for question in (state.live_questions if state else ())
+            if question.id not in offered
+            and question.id not in self._state.answers
+            and self._may_answer(question)
+        )
+        if not questions:
+            return False
+        offered.update(question.id for question in questions)
+        await self._events.settle()
+        answers = await chains.deferred_tool_calls(in_capability(ctx), {"requests": questions})
+        if entries := match_answers(self._state, answers, among=questions):
+            await self._session.commit(*entries)
+        return bool(entries)
+
+    def _may_answer(self, question: PendingCall) -> bool:
+        """A child's hooks may not approve what its caller would have had to ask about."""
+        if self._authority.parent is None or question.kind == "external":
+            return True
+        action = Action(
+            tool_name=question.tool_name,
+            effects=question.effects,
+            targets=question.targets,
+            session_ids=self._authority.session_ids,
+        )
+        decision = self._authority.parent.decide(action)
+        return decision.verdict == "allow" and not decision.spend
+
+    async def _run_one(
+        self, part: ToolCallPart, slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> None:
+        if self._events.listening and part.tool_call_id not in self._announced:
+            self._announced.add(part.tool_call_id)
+            self._events.emit(FunctionToolCallEvent(part))
+            await self._events.settle()
+        history = self._state.calls.get(part.tool_call_id)
+        slot = slots.get(part.tool_name)
+        if history and await self._settled_without_running(part, history, slot):
+            return
+        if slot is None:
+            problem = f"There is no tool {part.tool_name!r:.80}. {did_you_mean(part.tool_name, slots)}"
+            await self.finish(RetryPromptPart(problem, part.tool_name, part.tool_call_id))
+            return
+        ctx = replace(
+            ctx,
+            tool_name=part.tool_name,
+            tool_call_id=part.tool_call_id,
+            retry=self._retries.get(part.tool_name, 0),
+            max_retries=self._max_retries(slot),
+            capability_loaded=True if slot.owner else None,
+        )
+        call = Call(part, slot, ctx, len(history.intents) if history else 0)
+        override = self._take_answer(call, history) if history else None
+        name, call_id = part.tool_name, part.tool_call_id
+        result: ToolResultPart | None = None
+        failure: BaseException | None = None
+        try:
+            result = _returned(part, await self._through_hooks(call, chains, override))
+        except Stopped:
+            pass
+        except ModelRetry as retry:
+            result = RetryPromptPart(retry.message, name, call_id)
+        except ToolFailed as failed:
+            result = ToolReturnPart(name, failed.message, call_id, "failed")
+        except TimedOut as timeout:
+            result = ToolReturnPart(name, str(timeout), call_id, "interrupted")
+        except StoreError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            failure = error
+
+        stopped, call.stopped = call.stopped, Stopped("The call is over.")
+        if stopped and stopped.denial:
+            result = ToolReturnPart(name, stopped.denial, call_id, "denied")
+        if stopped is None or stopped.denial:
+            if result is None:
+                await self._session.commit(*call.unrecorded)
+                call.unrecorded.clear()
+                result = last_word(part, self._state.calls.get(call_id))
+            await self.finish(result, *call.unrecorded)
+        if failure and (stopped is None or isinstance(failure, asyncio.CancelledError)):
+            raise failure
+
+    async def _through_hooks(self, call: Call, chains: Chains, override: tuple[str, Any] | None) -> Any:
+        part, tool, ctx = call.part, call.slot.tool, call.ctx
+        args: Any = override[1] if override else part.args
+
+        async def validate(raw: Any) -> dict[str, Any]:
+            nonlocal args
+            args = tool.validate(raw)
+            return args  # type: ignore[no-any-return]
+
+        async def attempt(final: Mapping[str, Any]) -> Any:
+            return await self._gate.attempt(call, final, record_now=bool(around and around.sees_result))
+
+        if isinstance(args, dict):
+            args = to_plain(args)  # hooks and tools may edit theirs, and the transcript's must not change
+        about, around = {"call": part, "tool_def": call.slot.definition}, chains.tool_execute
+        try:
+            checking = chains.tool_validate
+            args = await (checking.run(validate, ctx, args or {}, **about) if checking else validate(args))
+            if override:
+                call.approval_digest = override[0], digest_of(tool.name, args)
+            return await (around.run(attempt, ctx, args, **about) if around else attempt(args))
+        except (ApprovalRequired, CallDeferred) as signal:
+            if call.stopped:
+                raise call.stopped from None
+            if call.reported:
+                return await attempt(args)
+            if not isinstance(args, Mapping):
+                raise UserError(f"Raise {type(signal).__name__} only once the arguments are valid.") from None
+            await self._gate.defer(call, args, signal)
+
+    async def _settled_without_running(
+        self, part: ToolCallPart, history: CallState, slot: Slot | None
+    ) -> bool:
+        """Finish a call that was denied, expired, or already ran in a process that then died."""
+        if not history.live_questions:
+            if not history.intents or (slot and slot.tool.idempotent and history.intents[-1].idempotent):
+                return False
+            await self.finish(last_word(part, history))
+            return True
+        question = history.live_questions[0]
+        answer = self._state.answers.get(question.id)
+        if question.path:
+            return False
+        if isinstance(answer, ToolOutcome):
+            if slot is None:  # the tool is gone, but what happened still happened
+                await self.finish(_returned(part, answer.value), *self._report(question, history, answer))
+            return slot is None
+        if isinstance(answer, ToolDenied):
+            message, reason = answer.message, f"Denied by {answer.by or 'an approver'}: {answer.message}"
+        elif question.expired:
+            message = reason = "The call was not run, because its approval expired."
+        else:
+            return False
+        if question.kind == "outcome_unknown":  # its attempt has a receipt, and there is no new one
+            text = f"{INTERRUPTED} It was not run again. {message}"
+            await self.finish(ToolReturnPart(part.tool_name, text, part.tool_call_id, "interrupted"))
+        else:
+            denied = ToolReturnPart(part.tool_name, message, part.tool_call_id, "denied")
+            await self.finish(denied, self._receipt(question, "denied", reason=reason))
+        return True
+
+    def _take_answer(self, call: Call, history: CallState) -> tuple[str, Any] | None:
+        """Put the call's answer on it. If that replaces the arguments, return its id and those."""
+        override = None
+        for question in history.asked:
+            answer = None if question.path else self._state.answers.get(question.id)
+            if isinstance(answer, ToolApproved):
+                call.ctx = replace(call.ctx, tool_call_approved=True)
+                if answer.override_args is not None:
+                    override = question.id, answer.override_args
+            elif isinstance(answer, ToolOutcome):
+                call.reported = answer
+                call.unrecorded += self._report(question, history, answer)
+        return override
+
+    def _report(self, question: PendingCall, history: CallState, outcome: ToolOutcome) -> list[Receipt]:
+        if question.kind == "outcome_unknown":  # the attempt already has its one receipt
+            return []
+        allowed_by = (
+            history.intents[-1].allowed_by if history.intents and question.kind == "external" else None
+        )
+        facts = {"reason": f"Reported by {outcome.by or 'the caller'}.", "reported": True}
+        return [
+            self._receipt(question, "failed" if outcome.failed else "passed", allowed_by=allowed_by, **facts)
+        ]
+
+    def _receipt(self, question: PendingCall, status: Any, **facts: Any) -> Receipt:
+        return self._session.receipt(
+            question.tool_call_id,
+            question.tool_name,
+            status,
+            runtime=self._runtime,
+            effects=question.effects,
+            targets=question.targets,
+            args=question.args,
+            **facts,
+        )
+
+    async def finish(self, result: ToolResultPart, *first: Entry | Receipt) -> None:
+        """Commit a call's result, after `first`."""
+        history = self._state.calls.get(result.tool_call_id)
+        if history and not first:
+            first = (*self._session.given_up([history], "A hook did not wait for it."),)
+        await self._session.commit(*first, CallFinished(result))
+        self._announced.discard(result.tool_call_id)
+        if self._events.listening:
+            self._events.emit(FunctionToolResultEvent(result))
+
+    async def run_nested(
+        self, part: ToolCallPart, slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> ToolResultPart:
+        """Run a call from inside another tool, which cannot be suspended half way."""
+        if results := await self.run([part], slots, chains, ctx):
+            return results[0]
+        reason = (
+            "It would have to wait for an answer, which a call inside another tool cannot. Call it directly."
+        )
+        result = ToolReturnPart(part.tool_name, f"The call was denied. {reason}", part.tool_call_id, "denied")
+        questions = self._state.calls[part.tool_call_id].live_questions
+        receipts = (self._receipt(q, "denied", reason=reason) for q in questions[:1])
+        await self.finish(result, *receipts)
+        return result
+
+
+def _returned(call: ToolCallPart, value: Any) -> ToolReturnPart:
+    if type(value) is str:
+        return ToolReturnPart(call.tool_name, value, call.tool_call_id)
+    extra: list[Any] = []
+    metadata = None
+    if isinstance(value, ToolReturn):
+        extra = [value.content] if isinstance(value.content, str) else list(value.content or ())
+        value, metadata = value.return_value, to_plain(value.metadata)
+    if isinstance(value, Media):
+        value, extra = "The result is the attached file.", [value, *extra]
+    elif isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value):
+        extra = [*(item for item in value if isinstance(item, Media)), *extra]
+        value = [
+            item for item in value if not isinstance(item, Media)
+        ] or "The results are the attached files."
+    texts = [item for item in extra if isinstance(item, str)]
+    files = tuple(item for item in extra if not isinstance(item, str))
+    content = to_plain([value, *texts] if texts else value)
+    return ToolReturnPart(call.tool_name, content, call.tool_call_id, files=files, metadata=metadata)

@@ -1,0 +1,87 @@
+"""Rules that keep a transcript valid for every provider."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from turnbuckle._text import new_id
+from turnbuckle.exceptions import UserError
+from turnbuckle.host._session import last_word
+from turnbuckle.messages import (
+    Media,
+    MessageList,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    ModelResponsePart,
+    RetryPromptPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserContent,
+    UserPromptPart,
+)
+
+
+def prompt_message(prompt: str | Sequence[UserContent], run_id: str | None) -> ModelRequest:
+    if not isinstance(prompt, str):
+        prompt = [prompt] if isinstance(prompt, Media) else prompt
+        if not isinstance(prompt, list | tuple) or not all(isinstance(item, UserContent) for item in prompt):
+            raise UserError(f"A prompt is text, or a list of text and files, not {prompt!r:.80}.")
+    part = UserPromptPart(prompt)
+    if not any(not isinstance(item, str) or (item and not item.isspace()) for item in part.items):
+        raise UserError("The prompt is empty. Say what the agent should do.")
+    return ModelRequest((part,), run_id=run_id)
+
+
+def has_media(message: ModelMessage) -> bool:
+    return any(
+        (type(part) is UserPromptPart and not all(isinstance(item, str) for item in part.items))
+        or (type(part) is ToolReturnPart and bool(part.files))
+        for part in message.parts
+    )
+
+
+def closed(history: MessageList) -> MessageList:
+    """A caller's history, with a result for each call at its end. Calls from a history never run."""
+    last = history[-1] if history else None
+    if isinstance(last, ModelResponse) and (calls := last.tool_calls):
+        return history.appended(ModelRequest([last_word(call, None) for call in calls]))
+    return history
+
+
+def with_unique_ids(response: ModelResponse, history: MessageList) -> Sequence[ModelResponsePart]:
+    """The response's parts, with a new id for each call whose own is empty or already used."""
+    parts, seen = response.parts, set()
+    for index, part in enumerate(response.parts):
+        if type(part) is ToolCallPart:
+            if not part.tool_call_id or part.tool_call_id in seen or history.has_call_id(part.tool_call_id):
+                parts = (*parts[:index], replace(part, tool_call_id=new_id("call")), *parts[index + 1 :])
+            seen.add(part.tool_call_id)
+    return parts
+
+
+def check_pairing(messages: Iterable[ModelMessage], edited_by: str) -> None:
+    """Refuse a history in which a call and its result have been separated."""
+    waiting: dict[str, str] = {}
+    problem = None
+    empty = True
+    for message in messages:
+        empty = False
+        if isinstance(message, ModelResponse):
+            if waiting:
+                break
+            waiting = {call.tool_call_id: call.tool_name for call in message.tool_calls}
+            continue
+        for part in message.parts:
+            is_result = isinstance(part, ToolReturnPart | RetryPromptPart) and part.tool_name
+            if is_result and waiting.pop(part.tool_call_id, None) is None:  # type: ignore[union-attr]
+                problem = problem or f"a result of {is_result!r} without its call"
+    if waiting:
+        problem = f"a call of {next(iter(waiting.values()))!r} without its result"
+    if problem or empty:
+        raise UserError(
+            f"{edited_by} left {problem or 'no message at all'} in the history, which providers refuse. "
+            "Keep or drop a response with tool calls together with the request that follows it."
+        )

@@ -1,0 +1,340 @@
+"""One turn from start to end: the run hooks, the nodes, and the runtime that is called in between."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from turnbuckle._record import Record
+from turnbuckle._text import to_plain
+from turnbuckle.exceptions import RuntimeFailedError, StoreError, UserError
+from turnbuckle.host._authority import Authority
+from turnbuckle.host._events import Events
+from turnbuckle.host._history import prompt_message
+from turnbuckle.host._kit import Kit, Needs
+from turnbuckle.host._offer import Offers
+from turnbuckle.host._session import Session, now
+from turnbuckle.host._steps import Steps
+from turnbuckle.messages import (
+    AgentStreamEvent,
+    MessageList,
+    ModelRequest,
+    ModelResponse,
+    TextPart,
+    TurnMetricsEvent,
+    UserPromptPart,
+)
+from turnbuckle.models import Model
+from turnbuckle.policy import Policy, RunnerCapabilityMatrix
+from turnbuckle.turn.context import PreparedTurnContext
+from turnbuckle.turn.definitions import ModelRequestParameters
+from turnbuckle.turn.journal import MessageAdded, Store, TurnResumed, TurnStarted
+from turnbuckle.turn.nodes import AgentNode, CallToolsNode, End, ModelRequestNode, NodeResult, UserPromptNode
+from turnbuckle.turn.protocols import Suspension
+from turnbuckle.turn.result import AgentRunResult
+from turnbuckle.turn.run_context import RunContext
+from turnbuckle.usage import RunUsage, UsageLimits
+
+
+class Runner(Protocol):
+    """The selected runtime, as the host needs to know it."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def uses_host_model(self) -> bool: ...
+
+    def matrices(self, policy: Policy) -> tuple[RunnerCapabilityMatrix, ...]: ...
+
+    def check(self, needs: Needs) -> None: ...
+
+    async def run_turn(self, context: PreparedTurnContext) -> Any: ...
+
+
+class TurnSetup(Record, frozen=True, kw_only=True):
+    """The live half of a prepared turn, which a runtime is never shown."""
+
+    kit: Kit
+    runner: Runner
+    resolve_model: Callable[[PreparedTurnContext, bool], Model]
+    """Given the context, and whether its session is kept."""
+    policy: Policy
+    store: Store
+    limits: UsageLimits
+    deps: Any = None
+    usage: RunUsage | None = None
+    has_prompt: bool = True
+    named_session: bool = False
+    source: str | None = None
+    parent: Authority | None = None
+
+
+class TurnHost:
+    """The `Host` of one prepared turn."""
+
+    def __init__(self, setup: TurnSetup) -> None:
+        self.setup = setup
+        self.running = False
+        self._used = False
+        self._started = False
+
+    async def run(
+        self, context: PreparedTurnContext, session: Session, runner: Runner, *, resume: bool = False
+    ) -> AgentRunResult[Any]:
+        """Run the turn until it completes or has to wait. Whatever else ends it leaves a usable session."""
+        if self._used:
+            raise UserError("A prepared turn runs once. Build a new context for each turn.")
+        self._used, self._started = True, resume
+        self._context, self._session, self._runner = context, session, runner
+        began, events = time.perf_counter(), Events(context.delivery)
+        steps = self._open = await self._prepare(events)
+        self.running = True
+        try:
+            if resume:
+                await session.commit(TurnResumed(runner.id))
+            await steps.start()
+            chain = steps.view.chains.run
+            result = await self._finish(
+                await (chain.run(self._drive, steps.ctx) if chain else self._drive()), began
+            )
+        except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
+            await self._abandon(failed=isinstance(error, Exception))
+            raise
+        finally:
+            self.running = False
+            await events.close(abort=True)
+            if self._offers.toolsets:
+                await self._offers.toolsets.aclose()
+        return result
+
+    async def _prepare(self, events: Events) -> Steps:
+        setup, context, session, runner = self.setup, self._context, self._session, self._runner
+        messages, usage = context.transcript.messages, setup.usage or RunUsage()
+        first = len(messages) - 1
+        if self._started:
+            first = min(session.state.turn_start, first)
+            usage_of(messages[first:], usage)  # so that a turn's limits hold across its resumes
+        ctx = RunContext(
+            deps=setup.deps,
+            usage=usage,
+            messages=messages,
+            prompt=next(
+                (part.content for part in messages[first].parts if type(part) is UserPromptPart), None
+            ),
+            model=setup.resolve_model(context, session.kept) if runner.uses_host_model else None,
+            agent_name=setup.kit.blueprint.name,
+            runtime=runner.id,
+            session_id=session.id,
+            run_id=context.correlation.turn_id,
+        )
+        kit = setup.kit
+        if kit.varies_by_run:
+            fresh = [await capability.for_run(ctx) for capability in kit.blueprint.capabilities]
+            kit = Kit(replace(kit.blueprint, capabilities=tuple(fresh)))
+            runner.check(kit.needs)
+        lineage = (session.id, *setup.parent.session_ids) if setup.parent else (session.id,)
+        authority = Authority(setup.policy, runner.matrices(setup.policy), lineage, setup.parent)
+        self._offers = Offers(kit, setup.kit, context)
+        return Steps(kit, self._offers, session, authority, events, setup.limits, ctx)
+
+    async def _drive(self, _: None = None) -> AgentRunResult[Any]:
+        steps = self._open
+        try:
+            node: NodeResult | None = None
+            if not self._started:
+                node = await self.advance(UserPromptNode(steps.ctx.prompt if self.setup.has_prompt else None))
+            elif isinstance(last := self.messages[-1], ModelResponse):
+                node = CallToolsNode(last)
+            # What was left half done is the host's to finish: a runtime always starts from a request.
+            while isinstance(node, CallToolsNode | UserPromptNode):
+                node = await self.advance(node)
+            while steps.end is None:
+                await self._take(await self._runner.run_turn(await self._current_context()))
+        except Suspension:
+            pass
+        return self._result(steps.end.output if steps.end and not steps.suspended else None)
+
+    async def _take(self, returned: Any) -> None:
+        """Deal with a runtime that came back without the host having accepted an output."""
+        steps = self._open
+        if steps.suspended:
+            raise Suspension
+        if steps.end is None and isinstance(self.messages[-1], ModelRequest):
+            if not isinstance(returned, str):
+                raise RuntimeFailedError(
+                    f"The runtime {self._runner.id!r} returned {type(returned).__name__}, not an answer's text."
+                )
+            await steps.record_response(ModelResponse([TextPart(returned)]))
+        await steps.respond()
+
+    async def _current_context(self) -> PreparedTurnContext:
+        """The prepared context itself, unless the transcript or the offer has moved on from it."""
+        context, messages, offer = self._context, self.messages, await self._open.offer()
+        transcript, instructions = context.transcript, offer.parameters.instructions
+        tools = context.tools
+        if offer is not self.setup.kit.view(()).offer:
+            tools = tuple(slot.schema for slot in offer.slots.values())
+        same_messages = len(messages) == len(transcript.messages) and messages[-1] is transcript.messages[-1]
+        if same_messages and instructions == transcript.system_prompt and tools == context.tools:
+            return context
+        transcript = replace(transcript, messages=messages, system_prompt=instructions)
+        return dataclasses.replace(context, tools=tools, transcript=transcript)
+
+    async def _begin(self, node: UserPromptNode) -> None:
+        """Commit the turn's start. Nothing was stored yet, so a refused prompt leaves no trace."""
+        steps, planned, kit = self._open, list(self._context.transcript.messages[-1:]), self.setup.kit
+        history = self._context.transcript.messages
+        seeds = [] if self._session.state.messages else list(history)[: len(history) - self.setup.has_prompt]
+        prompts = planned if self.setup.has_prompt else []
+        if node.user_prompt is not None and node.user_prompt is not steps.ctx.prompt:
+            prompts = [prompt_message(node.user_prompt, steps.ctx.run_id)]
+            steps.ctx = replace(steps.ctx, prompt=node.user_prompt)
+        started = TurnStarted(
+            steps.ctx.run_id or "", now(), self._runner.id, kit.blueprint.name, kit.names, self.setup.source
+        )
+        self._started = True
+        await self._session.commit(*map(MessageAdded, seeds), started, *map(MessageAdded, prompts))
+        await steps.catch_up()
+
+    async def _finish(self, result: AgentRunResult[Any], began: float) -> AgentRunResult[Any]:
+        steps, session, delivery = self._open, self._session, self._context.delivery
+        output, usage = result.output, steps.ctx.usage
+        if delivery.enable_metrics:
+            counts = usage.requests, usage.tool_calls, usage.input_tokens, usage.output_tokens
+            steps.events.emit(TurnMetricsEvent(time.perf_counter() - began, *counts))
+        await steps.events.close()
+        if session.waiting:  # whatever the run hooks made of it
+            session.kept = True
+            return self._result(None)
+        if self._started:
+            await session.end("completed", output if type(output) is str else to_plain(output))
+        return self._result(delivery.output_formatter(output) if delivery.output_formatter else output)
+
+    async def _abandon(self, *, failed: bool) -> None:
+        session = self._session
+        # An error leaves questions and their answers standing. A cancellation withdraws them.
+        if (
+            self._started
+            and session.state.turn
+            and not session.state.ended
+            and not (failed and session.waiting)
+        ):
+            with suppress(StoreError):  # the turn then looks crashed, which is safe
+                await session.end("failed" if failed else "cancelled")
+
+    def _result(self, output: Any) -> AgentRunResult[Any]:
+        result = result_of(self._session, output, self._open.ctx.usage, self._runner.id)
+        if not self._started:
+            result.receipts, result.turn_start = (), len(result.messages)
+        return result
+
+    @property
+    def steps(self) -> Steps:
+        if not self.running:
+            raise UserError(
+                "This turn is not running. Give the runtime to Agent(runtime=...), "
+                "or decorate its run_turn with turnbuckle.runtime.hosted."
+            )
+        return self._open
+
+    @property
+    def messages(self) -> MessageList:
+        return self.steps.ctx.messages
+
+    async def prepare_step(self) -> ModelRequestParameters:
+        return (await self.steps.offer()).parameters
+
+    async def request_model(self) -> ModelResponse:
+        steps = self.steps
+        if steps.ctx.model is None:
+            steps.ctx = replace(steps.ctx, model=self.setup.resolve_model(self._context, self._session.kept))
+        return await steps.request_model()
+
+    async def record_response(self, response: ModelResponse) -> ModelResponse:
+        return await self.steps.record_response(response)
+
+    async def respond(self) -> End | None:
+        return await self.steps.respond()
+
+    def emit(self, event: AgentStreamEvent) -> None:
+        self.steps.emit(event)
+
+    async def advance(self, node: AgentNode) -> NodeResult:
+        steps = self.steps
+        chain = steps.view.chains.node_run
+        try:
+            following: NodeResult = await (
+                chain.run(self._step, steps.ctx, node) if chain else self._step(node)
+            )
+        except Exception:
+            if not steps.suspended:
+                raise
+        if steps.suspended:
+            raise Suspension
+        if isinstance(following, End):
+            steps.end = following
+        elif not self._started:
+            await self._step(node)  # a wrap may skip any step but this one
+        return following
+
+    async def _step(self, node: AgentNode) -> NodeResult:
+        steps = self.steps
+        if isinstance(node, ModelRequestNode):
+            await self._accept(node.request)
+            return CallToolsNode(await self.request_model())
+        if isinstance(node, CallToolsNode):
+            if node.model_response is not self.messages[-1]:
+                raise UserError("A node hook cannot replace a response. Use an after_model_request hook.")
+            if end := await steps.respond():
+                return end
+        elif not self._started:
+            await self._begin(node)
+        return ModelRequestNode(self.last_request)
+
+    async def _accept(self, request: ModelRequest) -> None:
+        """A node hook may answer a response with a request of its own, but not rewrite one."""
+        last = self.messages[-1]
+        if request is last or request is self.last_request:
+            return
+        if isinstance(last, ModelRequest):
+            raise UserError("A node hook cannot replace a request. Use a before_model_request hook.")
+        self.steps.end = None
+        await self.steps.add(request)
+
+    @property
+    def last_request(self) -> ModelRequest:
+        return next(message for message in reversed(self.messages) if isinstance(message, ModelRequest))
+
+
+def usage_of(messages: MessageList, usage: RunUsage | None = None) -> RunUsage:
+    """What these messages used, added to `usage`."""
+    usage = usage or RunUsage()
+    for message in messages:
+        if isinstance(message, ModelResponse):
+            usage.add(message.usage, message.provider_name, message.model_name)
+            usage.tool_calls += len(message.tool_calls)
+    return usage
+
+
+def result_of(session: Session, output: Any, usage: RunUsage, runtime: str) -> AgentRunResult[Any]:
+    state, waiting = session.state, session.waiting
+    pending = state.pending
+    return AgentRunResult(
+        output,
+        "suspended" if waiting else "completed",
+        type(pending)(replace(call, args=to_plain(call.args)) for call in pending) if pending else pending,
+        list(state.receipts),
+        usage,
+        runtime,
+        session.id if session.kept or waiting else None,
+        state.turn.turn_id if state.turn else None,
+        state.messages,
+        state.turn_start,
+    )

@@ -1,0 +1,229 @@
+"""Writing to a session: commits, receipts, and closing what a crash or a cancellation left open."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from hashlib import sha256
+from typing import Any, Literal
+
+from turnbuckle._text import new_id
+from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UserError
+from turnbuckle.messages import ModelRequest, ModelResponse, ToolCallPart, ToolResultPart, ToolReturnPart
+from turnbuckle.policy import seal
+from turnbuckle.turn import journal
+from turnbuckle.turn.journal import Entry, GrantUse, Intent, Journal, Store
+from turnbuckle.turn.pending import PendingCall
+from turnbuckle.turn.receipt import Receipt, ReceiptStatus
+from turnbuckle.turn.session import CallState, SessionState
+
+MAX_SESSION_ID = 512
+
+INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
+_NOT_RUN = "The call was not run, because the turn ended first."
+_RESULT_LOST = {
+    "passed": "The call ran and succeeded, but its result was lost. Do not repeat it.",
+    "failed": "The call ran and failed.",
+}
+
+
+class Session:
+    """The writer's side of one session."""
+
+    def __init__(self, store: Store, id: str, writer: Journal, key: bytes | None, *, kept: bool) -> None:
+        self.store = store
+        self.id = id
+        self.state = writer.state
+        self.kept = kept
+        """Whether the session outlives this run."""
+        self.has_children = False
+        self._journal = writer
+        self._key = key
+        self._lock = asyncio.Lock()
+        self._failure: StoreError | None = None
+
+    @classmethod
+    async def open(
+        cls, store: Store, id: str | None, *, receipt_key: bytes | None = None, parent_id: str | None = None
+    ) -> Session:
+        """With no id the session is new, and is kept only if the store is durable or the turn suspends."""
+        if id is not None and not (
+            isinstance(id, str) and 0 < len(id) <= MAX_SESSION_ID and id.isprintable()
+        ):
+            raise UserError(f"A session id is 1 to {MAX_SESSION_ID} printable characters, not {id!r:.80}.")
+        kept, id = id is not None or store.durable, id or new_id("session")
+        return cls(store, id, await store.open(id, parent_id=parent_id), receipt_key, kept=kept)
+
+    async def close(self) -> None:
+        await self._journal.close(discard=not (self.kept or self.has_children))
+        if self.has_children and not self.kept:
+            await self.store.delete(self.id)
+
+    async def commit(self, *entries: Entry | Receipt, spend: Sequence[GrantUse] = ()) -> None:
+        """Write the entries as one, with each receipt chained to the last.
+
+        After one failure every commit fails, so a hook that swallows the error cannot carry on unrecorded.
+        """
+        async with self._lock:
+            try:
+                if self._failure:
+                    raise self._failure
+                await self._journal.append(self._sealed(entries), spend)
+            except StoreError as error:
+                self._failure = error
+                if isinstance(error, SessionBusyError):
+                    await self._record_as_late(entries)
+                raise
+
+    def _sealed(self, entries: Sequence[Entry | Receipt]) -> list[Entry]:
+        sealed: list[Entry] = []
+        previous = self.state.last_receipt
+        for entry in entries:
+            if isinstance(entry, Receipt):
+                previous = seal(entry, previous, self._key)
+                entry = journal.Receipted(previous)
+            sealed.append(entry)
+        return sealed
+
+    async def _record_as_late(self, entries: Sequence[Entry | Receipt]) -> None:
+        for entry in entries:
+            if isinstance(entry, journal.Outcome) and entry.status in ("passed", "failed"):
+                intent = self.state.calls[entry.tool_call_id].intents[entry.attempt - 1]
+                await self.record_late(intent, passed=entry.status == "passed")
+
+    async def record_late(self, intent: Intent, *, passed: bool) -> None:
+        late = journal.LateOutcome(
+            intent.tool_call_id, intent.attempt, intent.tool_name, "passed" if passed else "failed", now()
+        )
+        await self.store.record_late(self.id, late)
+
+    def receipt(self, tool_call_id: str, tool_name: str, status: ReceiptStatus, **facts: Any) -> Receipt:
+        turn = self.state.turn
+        assert turn is not None
+        return Receipt(
+            session_id=self.id,
+            turn_id=turn.turn_id,
+            agent=turn.agent,
+            tool_call_id=tool_call_id,
+            tool_name=tool_name,
+            status=status,
+            created_at=now(),
+            **facts,
+        )
+
+    def receipt_for(self, intent: Intent, status: ReceiptStatus, reason: str = "", **facts: Any) -> Receipt:
+        return self.receipt(
+            intent.tool_call_id,
+            intent.tool_name,
+            status,
+            runtime=intent.runtime,
+            effects=intent.effects,
+            targets=intent.targets,
+            args=intent.args,
+            allowed_by=intent.allowed_by,
+            reason=reason,
+            **facts,
+        )
+
+    def concluded(
+        self, intent: Intent, status: Literal["passed", "failed", "unknown"], reason: str = "", **facts: Any
+    ) -> tuple[journal.Outcome, Receipt]:
+        """An attempt's outcome and receipt, which are always committed together."""
+        outcome = journal.Outcome(intent.tool_call_id, intent.attempt, status)
+        return outcome, self.receipt_for(intent, status, reason, **facts)
+
+    def given_up(self, calls: Sequence[CallState], reason: str) -> list[Entry | Receipt]:
+        """Concludes as unknown each attempt of these calls that has no outcome."""
+        attempts = (intent for call in calls for intent in call.unfinished)
+        return [entry for intent in attempts for entry in self.concluded(intent, "unknown", reason)]
+
+    async def recover(self) -> None:
+        """Record what a crash left in doubt. The writer calls this before it does anything else."""
+        if not self.state.calls:
+            return
+        entries = [*doubts(self.state), *self.given_up([*self.state.calls.values()], "The process ended.")]
+        outer = {call.tool_call_id for call in open_calls(self.state)}
+        for call_id, call in self.state.calls.items():
+            if call_id not in outer and call.live_questions:  # asked from inside a tool that is now gone
+                entries.append(journal.Asked(call_id, ()))
+        if entries:
+            await self.commit(*entries)
+
+    async def make_way(self) -> None:
+        """Get ready for a new prompt, or raise `TurnSuspended` if the last turn still waits."""
+        state = self.state
+        if state.turn is None or state.ended is not None:
+            return
+        await self.recover()
+        if self.waiting:
+            raise TurnSuspended(self.id, state.pending)
+        # The caller never learned what the crashed turn did, and is likely to be asking for it again.
+        await self.end("failed", in_doubt=tuple(state.attempted))
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a call has a question open, or an answer that has not been acted on."""
+        return any(call.live_questions for call in self.state.calls.values())
+
+    async def end(
+        self, status: journal.TurnStatus, output: Any = None, in_doubt: tuple[str, ...] = ()
+    ) -> None:
+        """End the turn, giving each open call a result so that the history stays valid."""
+        state = self.state
+        entries = self.given_up([*state.calls.values()], f"The turn was {status}.") if state.calls else []
+        if calls := open_calls(state):
+            results = [last_word(call, state.calls.get(call.tool_call_id)) for call in calls]
+            entries.append(journal.MessageAdded(ModelRequest(results, run_id=state.messages[-1].run_id)))
+        await self.commit(*entries, journal.TurnEnded(status, output, in_doubt))
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def open_calls(state: SessionState) -> list[ToolCallPart]:
+    last = state.messages[-1] if state.messages else None
+    return last.tool_calls if isinstance(last, ModelResponse) else []
+
+
+def last_word(call: ToolCallPart, state: CallState | None) -> ToolResultPart:
+    """What the model is told about a call that will get no further."""
+    if state and state.result:
+        return state.result
+    name, call_id = call.tool_name, call.tool_call_id
+    if not state or not state.intents:
+        return ToolReturnPart(name, _NOT_RUN, call_id, "interrupted")
+    status = state.outcomes.get(len(state.intents))
+    if status in _RESULT_LOST:
+        return ToolReturnPart(
+            name, _RESULT_LOST[status], call_id, "success" if status == "passed" else "failed"
+        )
+    return ToolReturnPart(name, INTERRUPTED, call_id, "interrupted")
+
+
+def doubts(state: SessionState) -> list[journal.Asked]:
+    """A question for each call that a dead writer left running and that may not simply run again."""
+    asked = []
+    for part in open_calls(state):
+        call = state.calls.get(part.tool_call_id)
+        if call is None or call.live_questions or call.result:
+            continue
+        if intent := next((intent for intent in call.unfinished if not intent.idempotent), None):
+            assert state.turn is not None
+            # The id is derived, so that a reader can name the question before any writer has stored it.
+            name = sha256(f"{state.turn.turn_id}:{intent.tool_call_id}:{intent.attempt}".encode()).hexdigest()
+            question = PendingCall(
+                id=f"ask_{name[:16]}",
+                kind="outcome_unknown",
+                tool_name=intent.tool_name,
+                tool_call_id=intent.tool_call_id,
+                args=intent.args,
+                reason="The process ended while this call ran, so it may or may not have taken effect.",
+                effects=intent.effects,
+                targets=intent.targets,
+                digest=intent.digest,
+                asked_at=now(),
+            )
+            asked.append(journal.Asked(intent.tool_call_id, (question,)))
+    return asked

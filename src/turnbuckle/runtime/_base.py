@@ -1,0 +1,47 @@
+"""What a runtime may declare about itself."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from turnbuckle.config import REDUCED_FEATURES, RuntimeCapabilityMatrix
+from turnbuckle.policy import RunnerCapabilityMatrix
+from turnbuckle.turn.context import ModelReference, PreparedTurnContext, RuntimeMode
+
+
+class Runtime(ABC):
+    """A base for runtimes. Any object with `run_turn` will do; what it leaves out has these defaults."""
+
+    id: str
+    """Shown in results and receipts. Defaults to the class's name."""
+    uses_host_model: bool = False
+    """Whether it calls `host.request_model`. If so, a missing model is found before the turn starts."""
+    text_only: bool = False
+    """Whether it cannot reach the host's tools, whatever features it reports."""
+
+    @abstractmethod
+    async def run_turn(self, context: PreparedTurnContext) -> Any:
+        """Return the output of the host's `End`, or the text of an answer that the host has not seen."""
+
+    def capabilities(self) -> RuntimeCapabilityMatrix:
+        return REDUCED_FEATURES
+
+    def effects(self) -> RunnerCapabilityMatrix | None:
+        """What it may do to the world. None means the built-in matrix for `id`, or else low trust."""
+        return None
+
+    def unavailable(self, metadata: Mapping[str, Any]) -> str | None:
+        """Why it cannot start here, and the fix. Asked before each turn, so that it may fall back."""
+        return None
+
+    def check_model(self, model: ModelReference) -> None:
+        """Raise `UserError` for a model that it cannot serve."""
+        return
+
+    def get_supported_modes(self) -> list[RuntimeMode]:
+        return list(RuntimeMode)
+
+    def supports_runtime_mode(self, mode: RuntimeMode) -> bool:
+        return mode in self.get_supported_modes()

@@ -1,0 +1,53 @@
+"""Running a prepared turn without its agent."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from msgspec.structs import replace
+
+from turnbuckle.exceptions import TurnSuspended
+from turnbuckle.host._host import TurnHost
+from turnbuckle.host._session import Session
+from turnbuckle.runtime._selection import Selected
+from turnbuckle.turn.context import PreparedTurnContext
+
+R = TypeVar("R")
+RunTurn = Callable[[R, PreparedTurnContext], Coroutine[Any, Any, Any]]
+
+
+def hosted(run_turn: RunTurn[R]) -> RunTurn[R]:
+    """Lets a runtime's `run_turn` be called directly on a context from `build_context`.
+
+    The host then opens the turn around it, as an agent would have: session, run hooks and all.
+    Such a call returns the output, or raises `TurnSuspended`.
+    """
+
+    @wraps(run_turn)
+    async def run(self: R, context: PreparedTurnContext) -> Any:
+        host = cast("TurnHost", context.host)
+        if host.running:
+            return await run_turn(self, context)
+        setup = host.setup
+        # It keeps to the matrix of the runtime that the plan was made for, as well as its own.
+        runner = replace(Selected.of(self), instead_of=setup.runner)
+        runner.check(setup.kit.needs)
+        session_id = context.correlation.session_id if setup.named_session else None
+        session = await Session.open(setup.store, session_id, receipt_key=setup.policy.receipt_key)
+        try:
+            await session.make_way()
+            transcript = context.transcript
+            if stored := session.state.messages:
+                transcript = replace(transcript, messages=stored.appended(transcript.messages[-1]))
+            context = dataclasses.replace(context, agent_runtime=runner.id, transcript=transcript)
+            result = await host.run(context, session, runner)
+        finally:
+            await session.close()
+        if result.status == "suspended":
+            raise TurnSuspended(session.id, result.pending)
+        return result.output
+
+    return run

@@ -1,0 +1,112 @@
+"""What a caller may set for one turn, and how that changes the agent's blueprint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from msgspec.structs import replace
+
+from turnbuckle._text import did_you_mean
+from turnbuckle.capabilities._capability import Capability
+from turnbuckle.capabilities._composite import AgentCapability, as_capability
+from turnbuckle.capabilities.abstract import Instructions, as_instructions
+from turnbuckle.exceptions import UserError
+from turnbuckle.host._kit import Blueprint
+from turnbuckle.settings import ModelSettings, merge_settings
+
+if TYPE_CHECKING:
+    from turnbuckle.messages import ModelMessage
+    from turnbuckle.models import Model
+    from turnbuckle.runtime._selection import RuntimeParam
+    from turnbuckle.toolsets import AbstractToolset
+    from turnbuckle.turn.context import DeliveryChannels, RuntimeMode, SessionCorrelation
+    from turnbuckle.usage import RunUsage, UsageLimits
+
+Retries = int | Mapping[str, int]
+
+
+class TurnOptions(TypedDict, total=False):
+    """Keywords for any call that runs a turn. None is the same as leaving one out."""
+
+    deps: Any
+    model: Model | str | None
+    runtime: RuntimeParam
+    instructions: Instructions
+    """Added to the agent's."""
+    tools: Sequence[Callable[..., Any]] | None
+    """In place of the agent's own. An empty list turns off every tool, the capabilities' too."""
+    toolsets: Sequence[AbstractToolset[Any]] | None
+    capabilities: Sequence[AgentCapability] | None
+    output_type: Any
+    model_settings: ModelSettings | None
+    retries: Retries | None
+    usage_limits: UsageLimits | None
+    usage: RunUsage | None
+    """A total to keep counting on."""
+    delivery: DeliveryChannels | None
+    turn_metadata: Mapping[str, Any] | None
+    trace_metadata: Mapping[str, Any] | None
+
+
+class RunOptions(TurnOptions, total=False):
+    message_history: Sequence[ModelMessage] | None
+    session_id: str | None
+
+
+class BuildOptions(RunOptions, total=False):
+    runtime_mode: RuntimeMode | None
+    correlation: SessionCorrelation | None
+    turn_id: str | None
+    agent_id: str | None
+    run_id: str | None
+    parent_id: str | None
+    temperature: float | None
+    max_tokens: int | None
+    stream: bool
+    async_execution: bool
+    enable_metrics: bool
+    callbacks: Sequence[Callable[..., Any]] | None
+    async_callbacks: Sequence[Callable[..., Any]] | None
+
+
+def check_options(options: Mapping[str, Any], kind: Any) -> None:
+    if not kind.__optional_keys__.issuperset(options):
+        name = next(name for name in options if name not in kind.__optional_keys__)
+        raise UserError(f"Unknown keyword {name!r}. {did_you_mean(name, kind.__optional_keys__)}")
+
+
+def retry_limits(retries: Retries) -> dict[str, int]:
+    """`retries=`, a number or {"tools": n, "output": n}, as fields of a `Blueprint`."""
+    given = retries if isinstance(retries, Mapping) else {"tools": retries, "output": retries}
+    if not (given.keys() <= {"tools", "output"} and all(type(n) is int and n >= 0 for n in given.values())):
+        raise UserError(f"retries is a whole number, or {{'tools': n, 'output': n}}, not {retries!r}.")
+    return {f"{key.rstrip('s')}_retries": count for key, count in given.items()}
+
+
+_EDITS = frozenset(
+    ("instructions", "tools", "toolsets", "capabilities", "output_type", "model_settings", "retries")
+) | {"temperature", "max_tokens"}
+
+
+def edited(blueprint: Blueprint, options: BuildOptions) -> Blueprint:
+    """The blueprint with this turn's options applied, or the same object if none applies."""
+    given: dict[str, Any] = {
+        key: value for key, value in options.items() if key in _EDITS and value is not None
+    }
+    if not given:
+        return blueprint
+    added = [as_capability(capability) for capability in given.get("capabilities", ())]
+    if given.get("toolsets"):
+        added.append(Capability(toolsets=given["toolsets"]))
+    shorthand: dict[str, Any] = {key: given[key] for key in ("temperature", "max_tokens") if key in given}
+    return replace(
+        blueprint,
+        instructions=blueprint.instructions + as_instructions(given.get("instructions")),
+        tools=tuple(given.get("tools", blueprint.tools)),
+        tools_off="tools" in given and not given["tools"],
+        capabilities=(*blueprint.capabilities, *added),
+        output_type=given.get("output_type", blueprint.output_type),
+        run_settings=merge_settings(given.get("model_settings"), shorthand),
+        **retry_limits(given.get("retries", {})),
+    )

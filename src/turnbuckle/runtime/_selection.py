@@ -1,0 +1,186 @@
+"""Choosing the runtime for a turn, and refusing one that lacks a feature that the turn needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from turnbuckle._record import Record
+from turnbuckle._text import did_you_mean
+from turnbuckle.config import (
+    NATIVE_FEATURES,
+    REDUCED_FEATURES,
+    RuntimeCapability,
+    RuntimeCapabilityMatrix,
+    RuntimeConfig,
+)
+from turnbuckle.exceptions import (
+    CapabilityValidationError,
+    RuntimeUnavailableError,
+    TurnbuckleWarning,
+    UserError,
+)
+from turnbuckle.host._host import Runner
+from turnbuckle.host._kit import Needs
+from turnbuckle.llm.refs import split_ref
+from turnbuckle.policy import Policy, RunnerCapabilityMatrix
+from turnbuckle.runtime._registry import canonical, find_runtime, runtime_names
+from turnbuckle.runtime._text_backends import CliBackendProtocol, TextRuntime
+from turnbuckle.turn.context import ModelReference, PreparedTurnContext
+from turnbuckle.turn.protocols import TurnRuntimeProtocol
+
+RuntimeChoice: TypeAlias = RuntimeConfig | TurnRuntimeProtocol | None
+RuntimeParam: TypeAlias = (
+    RuntimeChoice | CliBackendProtocol | bool | str | Collection[str] | Mapping[str, Any]
+)
+
+
+def normalise(value: RuntimeParam) -> RuntimeChoice:
+    """Any form of `runtime=` as a `RuntimeConfig`, a runtime object or None."""
+    if value is None or isinstance(value, RuntimeConfig):
+        return value
+    if isinstance(value, bool):
+        return RuntimeConfig() if value else None
+    if isinstance(value, str):
+        return RuntimeConfig(preferred_runtime=value)
+    if isinstance(value, Mapping):
+        keys = [field.name for field in dataclasses.fields(RuntimeConfig)]
+        if unknown := [key for key in value if key not in keys]:
+            raise UserError(f"Unknown runtime option {unknown[0]!r}. {did_you_mean(unknown[0], keys)}")
+        return RuntimeConfig(**value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return RuntimeConfig(required_capabilities=value)
+    return _as_runtime(value)
+
+
+def _as_runtime(value: Any) -> TurnRuntimeProtocol:
+    if isinstance(value, type):
+        raise UserError(f"runtime= takes an instance. Write {value.__name__}(), not {value.__name__}.")
+    if hasattr(value, "run_turn"):
+        return value  # type: ignore[no-any-return]
+    if hasattr(value, "execute"):
+        return TextRuntime(value)
+    raise UserError(
+        "runtime= takes a name, a list of features, a dict, a RuntimeConfig, True, False "
+        f"or an object with run_turn(context), not {type(value).__name__}."
+    )
+
+
+class Selected(Record, frozen=True):
+    """A runtime with its declarations read. For an unknown name, `runtime` is None."""
+
+    id: str
+    runtime: Any
+    features: RuntimeCapabilityMatrix = REDUCED_FEATURES
+    uses_host_model: bool = False
+    text_only: bool = False
+    instead_of: Runner | None = None
+    """The runtime that was asked for. Its matrix still binds, so that falling back never widens authority."""
+
+    @classmethod
+    def of(cls, runtime: Any, name: str | None = None) -> Selected:
+        features = runtime.capabilities() if hasattr(runtime, "capabilities") else REDUCED_FEATURES
+        id = name or getattr(runtime, "id", None) or type(runtime).__name__
+        if not isinstance(features, RuntimeCapabilityMatrix):
+            raise UserError(
+                f"{id}.capabilities() must return a RuntimeCapabilityMatrix, not {features!r:.80}."
+            )
+        return cls(
+            id,
+            runtime,
+            features,
+            getattr(runtime, "uses_host_model", False),
+            getattr(runtime, "text_only", False),
+        )
+
+    @classmethod
+    def named(cls, name: str) -> Selected:
+        name = canonical(name)
+        runtime = find_runtime(name)
+        return cls(name, None) if runtime is None else cls.of(_as_runtime(runtime), name)
+
+    def matrices(self, policy: Policy) -> tuple[RunnerCapabilityMatrix, ...]:
+        own = policy.matrix(self.id, self.runtime.effects() if hasattr(self.runtime, "effects") else None)
+        return (*self.instead_of.matrices(policy), own) if self.instead_of else (own,)
+
+    def check(self, needs: Needs) -> None:
+        if self.features is NATIVE_FEATURES and not self.text_only:
+            return
+        available = self.features.to_capability_set()
+        if self.text_only:
+            available -= _NEED_THE_HOST
+        if missing := needs.keys() - available:
+            offers = features_by_runtime()
+            offered_by = {
+                need: [name for name, has in offers.items() if has.supports(need)] for need in missing
+            }
+            raise CapabilityValidationError(
+                self.id, missing, available, needed_by=needs, offered_by=offered_by
+            )
+
+    def run_turn(self, context: PreparedTurnContext) -> Any:
+        return self.runtime.run_turn(context)
+
+    def or_fallback(self, choice: RuntimeChoice) -> Selected:
+        """This runtime if it can start, or else `native` where the agent allows that."""
+        config = choice if isinstance(choice, RuntimeConfig) else None
+        if self.runtime is None:
+            problem = f"No runtime has that name. {did_you_mean(self.id, runtime_names())}"
+        else:
+            unavailable = getattr(self.runtime, "unavailable", None)
+            problem = unavailable(config.metadata if config else {}) if unavailable else ""
+        if not problem:
+            return self
+        if config is None or not config.fallback_allowed:
+            raise RuntimeUnavailableError(f"The runtime {self.id!r} is unavailable. {problem}")
+        message = f"The runtime {self.id!r} is unavailable, so this turn runs on 'native'. {problem}"
+        warnings.warn(message, TurnbuckleWarning, stacklevel=2)
+        return replace(Selected.named("native"), instead_of=self)
+
+
+_NEED_THE_HOST = {
+    RuntimeCapability(name)
+    for name in ("simple_tools", "tool_loop", "native_hooks", "multi_modal", "mcp_tools")
+}
+
+
+def features_by_runtime() -> dict[str, RuntimeCapabilityMatrix]:
+    features = {}
+    for name in runtime_names():
+        with suppress(ImportError):  # a broken plugin must not hide the error that is being explained
+            features[name] = Selected.named(name).features
+    return features
+
+
+def select(choice: RuntimeChoice, model: ModelReference) -> Selected:
+    """The agent's runtime, else the rule for its model, else the rule for its provider, else `native`."""
+    if choice is None:
+        return Selected.named("native")
+    if not isinstance(choice, RuntimeConfig):
+        return Selected.of(choice)
+    name = choice.preferred_runtime
+    if not name and model.model_id:
+        spellings = (model.model_id, split_ref(model.model_id)[1])
+        exact = (choice.models.get(spelling) for spelling in spellings)
+        globs = (
+            to for pattern, to in choice.models.items() if any(fnmatchcase(s, pattern) for s in spellings)
+        )
+        name = next(filter(None, (*exact, *globs)), None) or choice.providers.get(model.provider)
+    return Selected.named(name or "native")
+
+
+def with_declared(needs: Needs, choice: RuntimeChoice) -> Needs:
+    declared = choice.required_capabilities if isinstance(choice, RuntimeConfig) else None
+    for name in declared or ():
+        needs = also(needs, RuntimeCapability(name), "runtime.required_capabilities")
+    return needs
+
+
+def also(needs: Needs, feature: RuntimeCapability, reason: str) -> Needs:
+    return {**needs, feature: [*needs.get(feature, ()), reason]}

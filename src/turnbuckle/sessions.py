@@ -1,0 +1,55 @@
+"""Reading and answering stored sessions without their agent, as an inbox or an operator does."""
+
+from __future__ import annotations
+
+from turnbuckle.exceptions import SessionBusyError, UserError
+from turnbuckle.host._answers import match_answers
+from turnbuckle.host._session import Session, doubts
+from turnbuckle.turn.journal import Receipted, Store
+from turnbuckle.turn.pending import Answers, DeferredToolRequests
+from turnbuckle.turn.receipt import Receipt
+from turnbuckle.turn.session import SessionState
+
+__all__ = ["SessionState", "answer", "pending", "read", "receipts"]
+
+
+async def read(store: Store, session_id: str) -> SessionState:
+    """The session as it stands. Raises `UserError` if there is none."""
+    if entries := await store.entries(session_id):
+        return SessionState(entries)
+    raise _unknown(session_id)
+
+
+async def pending(store: Store, session_id: str) -> DeferredToolRequests:
+    """What the session waits on, including calls that a dead process left running."""
+    state = await read(store, session_id)
+    if not doubts(state):
+        return state.pending
+    try:
+        return await answer(store, session_id, {})
+    except SessionBusyError:  # its writer lives, so those calls are simply still running
+        return state.pending
+
+
+async def answer(store: Store, session_id: str, answers: Answers) -> DeferredToolRequests:
+    """Record answers for a later `Agent.resume`, and return what is still unanswered. No tool runs."""
+    session = await Session.open(store, session_id)
+    try:
+        if session.state.turn is None:
+            raise _unknown(session_id)
+        if asked := doubts(session.state):
+            await session.commit(*asked)
+        if answered := match_answers(session.state, answers):
+            await session.commit(*answered)
+        return session.state.pending
+    finally:
+        await session.close()
+
+
+async def receipts(store: Store, session_id: str) -> list[Receipt]:
+    """The session's whole chain, oldest first."""
+    return [entry.receipt for entry in await store.entries(session_id) if isinstance(entry, Receipted)]
+
+
+def _unknown(session_id: str) -> UserError:
+    return UserError(f"There is no session {session_id!r} in this store.")

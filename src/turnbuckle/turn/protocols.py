@@ -1,0 +1,57 @@
+"""The two sides of a turn: a runtime decides what happens next, and only the host makes it happen."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from turnbuckle.messages import AgentStreamEvent, MessageList, ModelRequest, ModelResponse
+    from turnbuckle.turn.context import PreparedTurnContext
+    from turnbuckle.turn.definitions import ModelRequestParameters
+    from turnbuckle.turn.nodes import AgentNode, End, NodeResult
+
+
+class Suspension(BaseException):
+    """Unwinds a runtime when the turn has to wait. Catching it changes nothing: the turn still waits."""
+
+
+class Host(Protocol):
+    """What a runtime may ask for. A runtime starts with a transcript that ends in a request."""
+
+    @property
+    def messages(self) -> MessageList:
+        """The transcript so far."""
+
+    @property
+    def last_request(self) -> ModelRequest:
+        """What the model must hear next: the prompt, or the results of its calls."""
+
+    async def prepare_step(self) -> ModelRequestParameters:
+        """The instructions and tools on offer for the next response. They may change after each step."""
+
+    async def request_model(self) -> ModelResponse:
+        """Ask the agent's model, through the hooks, and add its response to the transcript."""
+
+    async def record_response(self, response: ModelResponse) -> ModelResponse:
+        """Add a response that the runtime got by itself. It comes back with unique call ids."""
+
+    async def respond(self) -> End | None:
+        """Act on the latest response: take its output, or run its calls through the gate.
+
+        Without an `End`, the transcript's last message is now what the model must hear next.
+        Raises `Suspension` if a call has to wait.
+        """
+
+    async def advance(self, node: AgentNode) -> NodeResult:
+        """Take one of the steps above, through the node hooks."""
+
+    def emit(self, event: AgentStreamEvent) -> None:
+        """Report a piece of a response that `record_response` will then be given whole."""
+
+
+@runtime_checkable
+class TurnRuntimeProtocol(Protocol):
+    """Runs a prepared turn. See `turnbuckle.runtime.Runtime` for what else a runtime may declare."""
+
+    async def run_turn(self, context: PreparedTurnContext) -> Any:
+        """Return the output of the host's `End`, or the text of an answer that the host has not seen."""
