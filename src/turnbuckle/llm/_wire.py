@@ -12,8 +12,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_json
@@ -54,7 +55,7 @@ _NEVER_SENT = frozenset({"timeout", "max_retries", "extra_headers", "extra_body"
 _RESTRICTIONS = frozenset({"allowed_domains", "blocked_domains", "allowed_tools", "headers"})
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True, gc=False):
     """One side's say, encoded. `calls` are the ids that it asks, or that its `results` answer."""
 
     from_model: bool
@@ -183,20 +184,25 @@ class Wire(ABC):
 
     def _unsendable(self, message: ModelMessage) -> str | None:
         """What in a prompt cannot be sent, if anything. None for a message that is no prompt."""
-        items = [item for part in message.parts if type(part) is UserPromptPart for item in part.items]
-        files = [item for item in items if not isinstance(item, str)]
-        refused = [_kind_of(file) for file in readable(files) if not self.encode_content(file)]
-        return ", ".join(refused) if items else None
+        found = None
+        for part in message.parts:
+            if type(part) is UserPromptPart:
+                found = found or ""
+                if not isinstance(part.content, str):
+                    refused = (item for item in readable(part.content) if not self.encode_content(item))
+                    found = found or ", ".join(map(_kind_of, refused))
+        return found
 
-    def join(self, turn: Turn) -> Turn:
-        """`turn` with its `json` worked out. Results lead, as every format demands."""
-        blocks = b",".join(turn.results + turn.blocks)
-        return Turn(*turn[:-1], blocks and self.wrap(turn.from_model, blocks))
+    def _turn(
+        self, from_model: bool, calls: tuple[str, ...], results: tuple[bytes, ...], blocks: tuple[bytes, ...]
+    ) -> Turn:
+        joined = b",".join(results + blocks)  # results lead, as every format demands
+        return Turn(from_model, calls, results, blocks, joined and self.wrap(from_model, joined))
 
     def _encode(self, message: ModelMessage) -> Turn:
         if isinstance(message, ModelResponse):
             asked = tuple([part.tool_call_id for part in message.tool_calls])
-            return self.join(Turn(True, asked, (), tuple(map(to_json, self.encode_response(message))), b""))
+            return self._turn(True, asked, (), tuple(map(to_json, self.encode_response(message))))
         calls, results, blocks = [], [], []
         for part in message.parts:
             items: Sequence[UserContent] = ()
@@ -213,7 +219,7 @@ class Wire(ABC):
                 items = (f"Files returned by {part.tool_name}:", *files) if files else ()
             if items and (items := readable(items)):
                 blocks += self.encode_prompt(items)
-        return self.join(Turn(False, tuple(calls), tuple(results), tuple(map(to_json, blocks)), b""))
+        return self._turn(False, tuple(calls), tuple(results), tuple(map(to_json, blocks)))
 
     def turns(self, messages: MessageList) -> list[Turn]:
         """Turns that alternate, none empty, with results in the order of their calls."""
@@ -224,12 +230,12 @@ class Wire(ABC):
             if turns and turns[-1].from_model is turn.from_model:
                 last = turns.pop()
                 joined = (last.calls + turn.calls, last.results + turn.results, last.blocks + turn.blocks)
-                turn = self.join(Turn(turn.from_model, *joined, b""))
+                turn = self._turn(turn.from_model, *joined)
             if len(turn.results) > 1 and turns and turn.calls != turns[-1].calls:
                 place = {call: index for index, call in enumerate(turns[-1].calls)}
                 pairs = sorted(zip(turn.calls, turn.results, strict=True), key=lambda p: place.get(p[0], 0))
                 calls, results = zip(*pairs, strict=True)
-                turn = self.join(turn._replace(calls=calls, results=results))
+                turn = self._turn(False, calls, results, turn.blocks)
             turns.append(turn)
         return turns
 
