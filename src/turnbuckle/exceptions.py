@@ -21,6 +21,7 @@ __all__ = [
     "CapabilityValidationError",
     "ContentFilterError",
     "HookTimeoutError",
+    "MCPConnectionError",
     "MissingExtraError",
     "ModelAPIError",
     "ModelAuthenticationError",
@@ -32,6 +33,7 @@ __all__ = [
     "ModelRateLimitError",
     "ModelRetry",
     "ModelTimeoutError",
+    "OutcomeUnknown",
     "RuntimeFailedError",
     "RuntimeUnavailableError",
     "SessionBusyError",
@@ -200,6 +202,10 @@ class RuntimeFailedError(AgentRunError):
     """A runtime crashed, or broke its protocol or its promises."""
 
 
+class MCPConnectionError(AgentRunError):
+    """An MCP server could not be started or reached, or would not list its tools."""
+
+
 class HookTimeoutError(AgentRunError, TimeoutError):
     """A hook outlasted its `timeout=`."""
 
@@ -254,6 +260,18 @@ class ToolFailed(Signal):
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.message = message
+
+
+class OutcomeUnknown(Signal):
+    """The call was cut short and may have taken effect, so its receipt is `unknown` and a repeat asks.
+
+    `reason` goes to the receipt and the model, and `detail` to the model alone.
+    """
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.detail = detail
 
 
 class SkipModelRequest(Signal):

@@ -13,6 +13,7 @@ from turnbuckle.exceptions import (
     ApprovalRequired,
     CallDeferred,
     ModelRetry,
+    OutcomeUnknown,
     StoreError,
     ToolFailed,
     UnexpectedModelBehavior,
@@ -22,7 +23,7 @@ from turnbuckle.hooks._compiler import Chains, in_capability
 from turnbuckle.host._answers import match_answers
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._events import Events
-from turnbuckle.host._gate import Call, Gate, Stopped, TimedOut, digest_of
+from turnbuckle.host._gate import Call, Gate, Stopped, digest_of
 from turnbuckle.host._kit import Slot
 from turnbuckle.host._session import INTERRUPTED, Session, last_word
 from turnbuckle.messages import (
@@ -201,8 +202,9 @@ class ToolStep:
             result = RetryPromptPart(retry.message, name, call_id)
         except ToolFailed as failed:
             result = ToolReturnPart(name, failed.message, call_id, "failed")
-        except TimedOut as timeout:
-            result = ToolReturnPart(name, str(timeout), call_id, "interrupted")
+        except OutcomeUnknown as unknown:
+            text = f"{unknown.reason} {INTERRUPTED}\n{unknown.detail}".rstrip()
+            result = ToolReturnPart(name, text, call_id, "interrupted")
         except StoreError:
             raise
         except (Exception, asyncio.CancelledError) as error:

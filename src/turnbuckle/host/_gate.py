@@ -17,12 +17,12 @@ from msgspec.structs import replace
 
 from turnbuckle._record import Record
 from turnbuckle._text import canonical_json, new_id, to_plain
-from turnbuckle.exceptions import ApprovalRequired, CallDeferred, Signal, ToolFailed
+from turnbuckle.exceptions import ApprovalRequired, CallDeferred, OutcomeUnknown, Signal, ToolFailed
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._events import Events
 from turnbuckle.host._execute import in_thread
 from turnbuckle.host._kit import Slot
-from turnbuckle.host._session import INTERRUPTED, Session, now
+from turnbuckle.host._session import Session, now
 from turnbuckle.messages import GateDecisionEvent, ToolCallPart
 from turnbuckle.policy import Action, Decision
 from turnbuckle.turn.journal import Asked, Entry, GrantSpent, Intent, Outcome
@@ -42,10 +42,6 @@ class Stopped(BaseException):
 
     def __init__(self, denial: str | None = None) -> None:
         self.denial = denial
-
-
-class TimedOut(Signal):
-    """The tool outlasted its timeout, so its outcome is unknown."""
 
 
 class ChildWaiting(Signal):
@@ -109,8 +105,8 @@ class Gate:
             result = await self._execute(call, intent, ctx, args)
         except (ApprovalRequired, CallDeferred, ChildWaiting) as signal:
             await self.defer(call, args, signal, Outcome(intent.tool_call_id, intent.attempt, "deferred"))
-        except (TimedOut, asyncio.CancelledError, KeyboardInterrupt) as error:
-            reason = "It timed out." if isinstance(error, TimedOut) else "It was cancelled."
+        except (OutcomeUnknown, asyncio.CancelledError, KeyboardInterrupt) as error:
+            reason = error.reason if isinstance(error, OutcomeUnknown) else "It was cancelled."
             await self._conclude(call, intent, "unknown", reason, record_now=True)
             raise
         except Exception as error:
@@ -167,6 +163,8 @@ class Gate:
         tool = call.slot.tool
         try:
             return Facts(to_plain(args), digest_of(tool.name, args), tool.targets(args))
+        except ToolFailed as refusal:  # the target function knows that nobody need be asked
+            await self._deny(call, Facts(to_plain(args), "", ()), refusal.message)
         except Exception as error:
             reason = f"Its arguments or target could not be read ({type(error).__name__})."
             await self._deny(call, Facts({}, "", ()), reason)
@@ -248,7 +246,7 @@ class Gate:
                 return await running
         except TimeoutError:
             if deadline.expired():
-                raise TimedOut(f"No result came within {tool.timeout:g} s. {INTERRUPTED}") from None
+                raise OutcomeUnknown(f"It timed out. No result came within {tool.timeout:g} s.") from None
             raise
 
     async def _conclude(
