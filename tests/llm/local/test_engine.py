@@ -2,9 +2,13 @@
 
 import asyncio
 import os
+import pty
+import re
 import signal
 import subprocess
 import sys
+import termios
+from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -185,6 +189,19 @@ def test_two_processes_download_the_default_once_and_a_third_needs_no_hub(hub, t
     assert start().communicate() == ("local\n", "")
 
 
+def test_a_terminal_is_shown_progress():
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    command, shown = [sys.executable, "-c", PROGRAM + "ask()", ""], b""
+    with subprocess.Popen(command, stderr=terminal), os.fdopen(screen, "rb", buffering=0) as output:
+        os.close(terminal)
+        with suppress(OSError):  # how Linux reports that the terminal has closed
+            while data := output.read(4096):
+                shown += data
+    assert re.search(rb"model.safetensors: +\d+%", shown)
+    assert b"Converting" in shown
+
+
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_download_leaves_no_process_and_is_finished_later(hub, tmp_path, interruption):
     hub.flowing.clear()
@@ -219,3 +236,13 @@ async def test_a_failed_download_names_the_model(hub):
     hub.files = {}
     with pytest.raises(UserError, match=f"Could not get the model {DEFAULT}: "):
         await ask("")
+
+
+async def test_the_default_model_stops_a_runaway_answer_unless_told_otherwise():
+    messages, model = MessageList([ModelRequest([UserPromptPart("Hi")])]), LocalModel()
+    try:
+        for settings, length in [({}, 1024), ({"max_tokens": 1100}, 1100)]:
+            response = await model.request(messages, settings, ModelRequestParameters())
+            assert (response.finish_reason, response.usage.output_tokens) == ("length", length)
+    finally:
+        stop_engines()
