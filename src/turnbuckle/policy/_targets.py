@@ -101,7 +101,7 @@ def _resolve(path: str) -> str:
     return place
 
 
-def anchor(pattern: str, *, excluding: bool = False) -> str:
+def anchor(pattern: str, *, excluding: bool = False, start: Path = Path()) -> str:
     """A path pattern made absolute, with the links before its first wildcard resolved.
 
     An exclude that starts with `*` applies in every folder, so that `*.pem` misses none.
@@ -115,6 +115,6 @@ def anchor(pattern: str, *, excluding: bool = False) -> str:
         raise UserError(f"The path pattern {pattern!r} has '..' after a wildcard. Name the folder itself.")
     if excluding and pattern[0] == "*":
         return "/".join(["**", *rest[rest[0] == "**" :]])
-    folder = Path("/".join(parts[:fixed]) + "/" if fixed else ".").expanduser()
+    folder = start / Path("/".join(parts[:fixed]) + "/" if fixed else ".").expanduser()
     root = escape(os.path.realpath(folder).replace(os.sep, "/"))
     return "/".join([root.rstrip("/"), *rest]) or "/"
