@@ -1,0 +1,94 @@
+"""The JSON Schema of spec files, made of the same hints that files are checked against."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+from turnbuckle.agent.spec import _hints
+from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue, signature_of
+from turnbuckle.agent.spec._shapes import SpecEntry, handoff_options
+
+Schema: TypeAlias = dict[str, Any]
+
+_TEXT: Schema = {"type": "string"}
+_REFERENCE: Schema = {**_TEXT, "pattern": ":[A-Za-z_][A-Za-z0-9_.]*$", "description": "file.py:name"}
+_VARIABLE: Schema = {"$ref": "#/definitions/variable"}
+_SIMPLE: dict[_hints.Kind, list[Schema]] = {
+    "any": [{}],
+    "none": [{"type": "null"}],
+    "bool": [{"type": "boolean"}, _VARIABLE],
+    "int": [{"type": "integer"}, _VARIABLE],
+    "float": [{"type": "number"}, _VARIABLE],
+    "duration": [{"type": "number"}, _VARIABLE],
+    "text": [_TEXT],
+    "path": [_TEXT],
+    "moment": [_TEXT],
+    "reference": [_REFERENCE],
+    "capability": [{"$ref": "#/definitions/capability"}],
+}
+
+
+def json_schema(catalogue: Catalogue) -> Schema:
+    agent = _object(_hints.parameters(SpecEntry))
+    target = [_TEXT, {"$ref": "#"}]
+    handoff = _object(handoff_options())
+    handoff["properties"]["agent"], handoff["required"] = {"anyOf": target}, ["agent"]
+    agent["properties"] |= {
+        "$schema": _TEXT,
+        "handoffs": {"type": "array", "items": {"anyOf": [*target, handoff]}},
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "Turnbuckle agent",
+        **agent,
+        "patternProperties": {"^x-": {}},
+        "definitions": {"variable": {**_TEXT, "pattern": r"\$\{"}, "capability": _capability(catalogue)},
+    }
+
+
+def _capability(catalogue: Catalogue) -> Schema:
+    known = dict(catalogue.known())
+    entries = {name: {} for name in catalogue.installed} | {n: _arguments(cls) for n, cls in known.items()}
+    bare = [name for name in entries if name not in known or not signature_of(known[name])[0].required]
+    one = {"type": "object", "minProperties": 1, "maxProperties": 1, "additionalProperties": False}
+    return {"anyOf": [{"enum": bare}, {**one, "properties": entries}, _REFERENCE]}
+
+
+def _arguments(cls: CapabilityType) -> Schema:
+    takes, first = signature_of(cls)
+    forms = [_object(takes)] if takes.required else [_object(takes), {"type": "null"}]
+    if first and takes.required <= {first}:
+        forms.append({"allOf": [_schema(takes.hints.get(first, Any)), {"not": {"type": "object"}}]})
+    return {"description": (cls.__doc__ or "").strip().partition("\n")[0], "anyOf": forms}
+
+
+def _object(takes: _hints.Parameters, within: tuple[Any, ...] = ()) -> Schema:
+    return {
+        "type": "object",
+        "properties": {name: _schema(hint, within) for name, hint in takes.hints.items()},
+        "additionalProperties": takes.others is not None and _schema(takes.others, within),
+        **({"required": sorted(takes.required)} if takes.required else {}),
+    }
+
+
+def _schema(hint: Any, within: tuple[Any, ...] = ()) -> Schema:
+    """`within` holds the types that are being described, so that one that holds itself comes to an end."""
+    forms: list[Schema] = []
+    for option in _hints.options(hint):
+        forms += (form for form in _forms(option, (*within, option)) if form not in forms)
+    return forms[0] if len(forms) == 1 else {"anyOf": forms}
+
+
+def _forms(hint: Any, within: tuple[Any, ...]) -> list[Schema]:
+    match "any" if hint in within[:-1] else _hints.kind(hint):
+        case "choice":
+            return [{"enum": list(_hints.choices(hint))}, _VARIABLE]
+        case "list":
+            items = _schema(_hints.member(hint), within)
+            return [{"type": "array", "items": items}, *([_TEXT] if items == _TEXT else [])]
+        case "mapping":
+            return [{"type": "object", "additionalProperties": _schema(_hints.member(hint), within)}]
+        case "record":
+            return [_object(_hints.parameters(hint), within)]
+        case kind:
+            return _SIMPLE[kind]

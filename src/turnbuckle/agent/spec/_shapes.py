@@ -1,0 +1,97 @@
+"""The keys of a spec and their types. Both the checks on files and the JSON Schema are made of these."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime
+from typing import Any, Required, TypedDict
+
+from turnbuckle.agent.spec._hints import Parameters, parameters
+from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.config import RuntimeCapability
+from turnbuckle.models import Model
+from turnbuckle.settings import ModelSettings
+from turnbuckle.turn.journal import Store
+
+
+class ToolEntry(TypedDict, total=False):
+    function: Required[Callable[..., Any]]
+    name: str
+    description: str
+    effects: Sequence[str]
+    target: str
+    requires_approval: bool
+    idempotent: bool
+    timeout: float
+    max_retries: int
+    sequential: bool
+    strict: bool
+    defer_loading: bool
+    metadata: dict[str, Any]
+
+
+class RuntimeEntry(TypedDict, total=False):
+    preferred_runtime: str | None
+    required_capabilities: Sequence[RuntimeCapability] | None
+    fallback_allowed: bool
+    validate_on_creation: bool
+    metadata: dict[str, Any] | None
+    models: Mapping[str, str]
+    providers: Mapping[str, str]
+
+
+class ModelRule(TypedDict):
+    runtime: str
+
+
+class ProviderRule(TypedDict):
+    runtime_default: str
+
+
+class RetriesEntry(TypedDict, total=False):
+    tools: int
+    output: int
+
+
+class GrantEntry(TypedDict, total=False):
+    effect: Required[str]
+    targets: Sequence[str]
+    exclude: Sequence[str]
+    expires_at: str | datetime | date
+    max_uses: int
+    session_id: str
+    reason: str
+    id: str
+
+
+class PolicyEntry(TypedDict, total=False):
+    grants: Sequence[GrantEntry] | None
+    deny: Sequence[str]
+    strict: bool
+    approval_ttl: float | None
+    matrices: Sequence[Mapping[str, Any]] | None
+
+
+class SpecEntry(TypedDict, total=False):
+    model: str | Model
+    llm: str | Model
+    name: str
+    description: str
+    instructions: str | Sequence[str]
+    tools: Sequence[Callable[..., Any] | ToolEntry]
+    capabilities: Sequence[AbstractCapability[Any]]
+    handoffs: Sequence[Any]
+    runtime: str | bool | RuntimeEntry | Sequence[RuntimeCapability]
+    models: Mapping[str, ModelRule]
+    providers: Mapping[str, ProviderRule]
+    model_settings: ModelSettings
+    retries: int | RetriesEntry
+    output_schema: dict[str, Any]
+    policy: PolicyEntry
+    store: str | Store
+
+
+def handoff_options() -> Parameters:
+    """What a handoff takes besides its agent."""
+    from turnbuckle.agent._handoff import Handoff
+
+    takes = parameters(Handoff)
+    return Parameters({name: hint for name, hint in takes.hints.items() if name != "agent"}, frozenset())

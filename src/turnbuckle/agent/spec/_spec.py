@@ -1,0 +1,72 @@
+"""`AgentSpec`: an agent as plain data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue
+from turnbuckle.agent.spec._file import read
+from turnbuckle.agent.spec._json_schema import json_schema
+from turnbuckle.agent.spec._place import Origin, Place
+from turnbuckle.agent.spec._shapes import SpecEntry
+from turnbuckle.agent.spec._values import refuse_unknown
+
+
+@dataclass(kw_only=True)
+class AgentSpec:
+    """An agent as plain data. None is the same as leaving a key out.
+
+    It holds what was written. Values are checked, `${VARIABLES}` are read and files are imported only
+    when `Agent.from_spec` builds it.
+    """
+
+    model: str | None = None
+    llm: str | None = None
+    name: str | None = None
+    description: str | None = None
+    """What another agent is told about this one when it may hand off to it."""
+    instructions: str | Sequence[str] | None = None
+    tools: Sequence[Any] | None = None
+    capabilities: Sequence[Any] | None = None
+    handoffs: Sequence[Any] | None = None
+    runtime: str | bool | Sequence[str] | Mapping[str, Any] | None = None
+    models: Mapping[str, Mapping[str, str]] | None = None
+    providers: Mapping[str, Mapping[str, str]] | None = None
+    model_settings: Mapping[str, Any] | None = None
+    retries: int | Mapping[str, int] | None = None
+    output_schema: Mapping[str, Any] | None = None
+    policy: Mapping[str, Any] | None = None
+    store: str | None = None
+    _place: Place = field(default_factory=lambda: Place(Origin()), repr=False, compare=False)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file: JSON if its name ends in `.json`, else YAML. Raises `SpecError`."""
+        data, origin = read(Path(os.path.normpath(Path(path).expanduser().absolute())))
+        return cls._at(data, Place(origin))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return cls._at(data, Place(Origin()))
+
+    @classmethod
+    def _at(cls, data: Any, place: Place) -> Self:
+        if not isinstance(data, Mapping):
+            found = "is empty" if data is None else f"is {'text' if isinstance(data, str) else 'not one'}"
+            raise place.error(f"A spec is a mapping with keys such as 'model: test', but this {found}.")
+        # Keys that start with "x-" are the author's own, for notes and for anchors to refer to.
+        keys = {key: value for key, value in data.items() if key != "$schema" and str(key)[:2] != "x-"}
+        refuse_unknown(keys, list(SpecEntry.__annotations__), place)
+        return cls(**keys, _place=place)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key in SpecEntry.__annotations__ if (value := getattr(self, key)) is not None}
+
+    @staticmethod
+    def json_schema(custom_capability_types: Sequence[CapabilityType] = ()) -> dict[str, Any]:
+        """A JSON Schema of spec files, for editors. Installed capabilities are named but not imported."""
+        return json_schema(Catalogue(custom_capability_types))
