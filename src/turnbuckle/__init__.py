@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from turnbuckle._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from turnbuckle.agent import Agent
+    from turnbuckle.agent import Agent, AgentSpec
+    from turnbuckle.agent._handoff import Handoff, handoff
     from turnbuckle.config import (
         RuntimeCapability,
         RuntimeCapabilityMatrix,
@@ -92,7 +93,8 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "turnbuckle.agent": "Agent",
+            "turnbuckle.agent": "Agent AgentSpec",
+            "turnbuckle.agent._handoff": "Handoff handoff",
             "turnbuckle.config": "RuntimeCapability RuntimeCapabilityMatrix RuntimeConfig "
             "validate_capabilities",
             "turnbuckle.exceptions": "AgentRunError ApprovalRequired CallDeferred "
@@ -131,6 +133,7 @@ __all__ = [
     "AgentRunError",
     "AgentRunResult",
     "AgentRunResultEvent",
+    "AgentSpec",
     "AgentStreamEvent",
     "ApprovalRequired",
     "AudioUrl",
@@ -148,6 +151,7 @@ __all__ = [
     "FunctionToolResultEvent",
     "FunctionToolset",
     "Grant",
+    "Handoff",
     "ImageGenerationTool",
     "ImageUrl",
     "MCPServerTool",
@@ -208,6 +212,7 @@ __all__ = [
     "WebFetchTool",
     "WebSearchTool",
     "XSearchTool",
+    "handoff",
     "tool",
     "validate_capabilities",
 ]

@@ -6,16 +6,32 @@ from turnbuckle._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from turnbuckle.agent._agent import Agent
+    from turnbuckle.agent._handoff import Handoff, handoff
+    from turnbuckle.agent._handoff_context import HandoffInputData
     from turnbuckle.agent._stream import AgentEventStream, StreamedRunResult
+    from turnbuckle.agent.spec import AgentSpec, load_agent
     from turnbuckle.turn.result import AgentRunResult
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "turnbuckle.agent._agent": "Agent",
+            "turnbuckle.agent._handoff": "Handoff handoff",
+            "turnbuckle.agent._handoff_context": "HandoffInputData",
             "turnbuckle.agent._stream": "AgentEventStream StreamedRunResult",
+            "turnbuckle.agent.spec": "AgentSpec load_agent",
             "turnbuckle.turn.result": "AgentRunResult",
         },
     )
 
-__all__ = ["Agent", "AgentEventStream", "AgentRunResult", "StreamedRunResult"]
+__all__ = [
+    "Agent",
+    "AgentEventStream",
+    "AgentRunResult",
+    "AgentSpec",
+    "Handoff",
+    "HandoffInputData",
+    "StreamedRunResult",
+    "handoff",
+    "load_agent",
+]
