@@ -20,6 +20,9 @@ __all__ = [
     "CallDeferred",
     "CapabilityValidationError",
     "ContentFilterError",
+    "HandoffCycleError",
+    "HandoffDepthError",
+    "HandoffTimeoutError",
     "HookTimeoutError",
     "MCPConnectionError",
     "MissingExtraError",
@@ -214,6 +217,18 @@ class HookTimeoutError(AgentRunError, TimeoutError):
         self.hook_name = hook_name
         self.func_name = func_name
         self.timeout = timeout
+
+
+class HandoffCycleError(AgentRunError):
+    """A handoff's target is already waiting for it. `on_error` is given this, and the model its text."""
+
+
+class HandoffDepthError(AgentRunError):
+    """A handoff is past its `max_depth`. `on_error` is given this, and the model its text."""
+
+
+class HandoffTimeoutError(AgentRunError, TimeoutError):
+    """A handoff outlasted its `timeout_seconds`. `on_error` is given this, and the model its text."""
 
 
 class StoreError(TurnbuckleError):

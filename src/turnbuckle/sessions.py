@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.host._answers import match_answers
+from turnbuckle.host._family import read_children
 from turnbuckle.host._session import Session, doubts
 from turnbuckle.turn.journal import Receipted, Store
 from turnbuckle.turn.pending import Answers, DeferredToolRequests
@@ -23,7 +24,7 @@ async def read(store: Store, session_id: str) -> SessionState:
 async def pending(store: Store, session_id: str) -> DeferredToolRequests:
     """What the session waits on, including calls that a dead process left running."""
     state = await read(store, session_id)
-    if not doubts(state):
+    if not doubts(state, await read_children(store, session_id, state)):
         return state.pending
     try:
         return await answer(store, session_id, {})
@@ -37,7 +38,8 @@ async def answer(store: Store, session_id: str, answers: Answers) -> DeferredToo
     try:
         if session.state.turn is None:
             raise _unknown(session_id)
-        if asked := doubts(session.state):
+        await session.find_children()
+        if asked := doubts(session.state, session.children):
             await session.commit(*asked)
         if answered := match_answers(session.state, answers):
             await session.commit(*answered)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from turnbuckle._sync import run_sync
 from turnbuckle._text import new_id
+from turnbuckle.agent._handoff_turn import handed_off
 from turnbuckle.agent._stream import AgentEventStream, Start, StreamedRunResult
 from turnbuckle.agent._turn import resume_turn, start_turn
 from turnbuckle.capabilities._composite import AgentCapability, as_capability
@@ -235,7 +236,12 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         )
 
     async def achat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
-        """Add a turn to the agent's own conversation and return its output, or raise `TurnSuspended`."""
+        """Add a turn to the agent's own conversation and return its output, or raise `TurnSuspended`.
+
+        Handoffs call this too, and then the turn is in a session of its own.
+        """
+        if (child := handed_off.get()) and child.agent is self:
+            return await child.achat(prompt, options)  # type: ignore[no-any-return]
         return self._output_of(await self.run(prompt, session_id=self.session_id, **options))
 
     def chat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.host._answers import match_answers
-from turnbuckle.host._host import TurnHost, result_of, usage_of
+from turnbuckle.host._host import TurnHost, add_usage, result_of
 from turnbuckle.host._session import Session
 from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of
 from turnbuckle.runtime._options import BuildOptions, RunOptions, TurnOptions
 from turnbuckle.turn.context import PreparedTurnContext
 from turnbuckle.turn.pending import Answers
 from turnbuckle.turn.result import AgentRunResult
+from turnbuckle.usage import RunUsage
 
 
 async def start_turn(
@@ -43,15 +44,14 @@ async def resume_turn(
 
 
 async def open_session(agent: Snapshot, session_id: str | None) -> Session:
-    parent_id = agent.parent.session.id if agent.parent else None
-    return await Session.open(
-        agent.store, session_id, receipt_key=agent.policy.receipt_key, parent_id=parent_id
-    )
+    parent = agent.parent.session if agent.parent else None
+    return await Session.open(agent.store, session_id, receipt_key=agent.policy.receipt_key, parent=parent)
 
 
 async def start_in(
     session: Session, agent: Snapshot, prompt: Prompt | None, options: RunOptions, *, is_async: bool = True
 ) -> AgentRunResult[Any]:
+    _check_caller(session)
     await session.make_way()
     context, host = _prepare(session, agent, prompt, options, is_async)
     return await host.run(context, session, host.setup.runner)
@@ -66,11 +66,15 @@ async def resume_in(
             f"There is no session {session.id!r} to resume. "
             "An agent finds another's sessions only in a shared store, such as store='sqlite:///agent.db'."
         )
-    context, host = _prepare(session, agent, None, options, is_async, state.turn.turn_id)
+    _check_caller(session)
+    await session.find_children()
+    usage = options.get("usage") or RunUsage()
+    if not session.parent:  # so that limits hold across resumes; a child's share is in its caller's total
+        add_usage(session, usage)
+    context, host = _prepare(session, agent, None, {**options, "usage": usage}, is_async, state.turn.turn_id)
     kit = host.setup.kit
     if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
         match_answers(state, answers)
-        usage = usage_of(state.messages[state.turn_start :], options.get("usage"))
         return result_of(session, kit.output.restore(state.ended.output), usage, state.runtime)
     if missing := Counter(state.turn.capabilities) - Counter(kit.names):
         raise UserError(
@@ -78,9 +82,16 @@ async def resume_in(
             "Pass each again with resume(..., capabilities=[...])."
         )
     await session.recover()
+    await session.adopt_answers()
     if answered := match_answers(state, answers):
         await session.commit(*answered)
     return await host.run(context, session, host.setup.runner, resume=True)
+
+
+def _check_caller(session: Session) -> None:
+    """By itself, a handoff's turn would run free of its caller's policy."""
+    if session.state.turn and (caller := session.state.turn.caller) and not session.parent:
+        raise UserError(f"Session {session.id!r} belongs to a handoff. Resume session {caller!r} instead.")
 
 
 def _prepare(

@@ -149,7 +149,10 @@ class ToolStep:
         offered.update(question.id for question in questions)
         await self._events.settle()
         answers = await chains.deferred_tool_calls(in_capability(ctx), {"requests": questions})
-        if entries := match_answers(self._state, answers, among=questions):
+        entries = match_answers(self._state, answers, among=questions)
+        if self._authority.parent:  # its caller has had no say on other arguments
+            entries = [entry for entry in entries if getattr(entry.answer, "override_args", None) is None]
+        if entries:
             await self._session.commit(*entries)
         return bool(entries)
 

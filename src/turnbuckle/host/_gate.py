@@ -205,7 +205,7 @@ class Gate:
                 session_ids=self._authority.session_ids,
             )
             decision = self._authority.decide(action, spent)
-        if decision.verdict == "deny" or (history is _FRESH and not self._state.in_doubt):
+        if decision.verdict == "deny" or (history is _FRESH and not self._session.in_doubt):
             return decision
         if approval:
             by = f"approval:{self._state.answers[approval].by or 'unnamed'}"
@@ -220,7 +220,7 @@ class Gate:
 
     def _doubt(self, call: Call, history: CallState, facts: Facts, same: list[Intent]) -> str | None:
         """Why a call must ask whatever the policy says, if it must."""
-        if call.slot.tool.effects and facts.digest in self._state.in_doubt:
+        if call.slot.tool.effects and facts.digest in self._session.in_doubt:
             return "An identical call in this session was interrupted, and may already have taken effect."
         if any(i.attempt <= call.earlier and history.outcomes.get(i.attempt) != "deferred" for i in same):
             return "This call already ran with these arguments before the turn had to wait."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import heapq
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -120,7 +121,6 @@ class TurnHost:
         first = len(messages) - 1
         if self._started:
             first = min(session.state.turn_start, first)
-            usage_of(messages[first:], usage)  # so that a turn's limits hold across its resumes
         ctx = RunContext(
             deps=setup.deps,
             usage=usage,
@@ -197,7 +197,13 @@ class TurnHost:
             prompts = [prompt_message(node.user_prompt, steps.ctx.run_id)]
             steps.ctx = replace(steps.ctx, prompt=node.user_prompt)
         started = TurnStarted(
-            steps.ctx.run_id or "", now(), self._runner.id, kit.blueprint.name, kit.names, self.setup.source
+            steps.ctx.run_id or "",
+            now(),
+            self._runner.id,
+            kit.blueprint.name,
+            kit.names,
+            self.setup.source,
+            self.setup.parent.session_ids[-1] if self.setup.parent else None,
         )
         self._started = True
         await self._session.commit(*map(MessageAdded, seeds), started, *map(MessageAdded, prompts))
@@ -313,24 +319,26 @@ class TurnHost:
         return next(message for message in reversed(self.messages) if isinstance(message, ModelRequest))
 
 
-def usage_of(messages: MessageList, usage: RunUsage | None = None) -> RunUsage:
-    """What these messages used, added to `usage`."""
-    usage = usage or RunUsage()
-    for message in messages:
-        if isinstance(message, ModelResponse):
-            usage.add(message.usage, message.provider_name, message.model_name)
-            usage.tool_calls += len(message.tool_calls)
-    return usage
+def add_usage(session: Session, usage: RunUsage) -> None:
+    """Count what the latest turn and its handoffs have used so far."""
+    for state in (session.state, *session.children.values()):
+        for message in state.messages[state.turn_start :]:
+            if isinstance(message, ModelResponse):
+                usage.add(message.usage, message.provider_name, message.model_name)
+                usage.tool_calls += len(message.tool_calls)
 
 
 def result_of(session: Session, output: Any, usage: RunUsage, runtime: str) -> AgentRunResult[Any]:
     state, waiting = session.state, session.waiting
-    pending = state.pending
+    pending, receipts = state.pending, list(state.receipts)
+    if session.children:
+        chains = (child.receipts for child in session.children.values())
+        receipts = list(heapq.merge(*chains, receipts, key=lambda receipt: receipt.created_at))
     return AgentRunResult(
         output,
         "suspended" if waiting else "completed",
         type(pending)(replace(call, args=to_plain(call.args)) for call in pending) if pending else pending,
-        list(state.receipts),
+        receipts,
         usage,
         runtime,
         session.id if session.kept or waiting else None,

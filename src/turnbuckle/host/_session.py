@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any, Literal
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UserError
+from turnbuckle.host._family import child_id, lifted, read_children, unreported
 from turnbuckle.messages import ModelRequest, ModelResponse, ToolCallPart, ToolResultPart, ToolReturnPart
 from turnbuckle.policy import seal
 from turnbuckle.turn import journal
@@ -18,7 +19,7 @@ from turnbuckle.turn.pending import PendingCall
 from turnbuckle.turn.receipt import Receipt, ReceiptStatus
 from turnbuckle.turn.session import CallState, SessionState
 
-MAX_SESSION_ID = 512
+MAX_SESSION_ID = 400
 
 INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
 _NOT_RUN = "The call was not run, because the turn ended first."
@@ -31,13 +32,19 @@ _RESULT_LOST = {
 class Session:
     """The writer's side of one session."""
 
-    def __init__(self, store: Store, id: str, writer: Journal, key: bytes | None, *, kept: bool) -> None:
+    def __init__(
+        self, store: Store, id: str, writer: Journal, key: bytes | None, parent: Session | None, *, kept: bool
+    ) -> None:
         self.store = store
         self.id = id
         self.state = writer.state
         self.kept = kept
         """Whether the session outlives this run."""
-        self.has_children = False
+        self.parent = parent
+        self.children: dict[str, SessionState] = {}
+        """The sessions that this turn has handed off to, at any depth."""
+        for ancestor in parent.lineage if parent else ():
+            ancestor.children[id] = self.state
         self._journal = writer
         self._key = key
         self._lock = asyncio.Lock()
@@ -45,20 +52,37 @@ class Session:
 
     @classmethod
     async def open(
-        cls, store: Store, id: str | None, *, receipt_key: bytes | None = None, parent_id: str | None = None
+        cls, store: Store, id: str | None, *, receipt_key: bytes | None = None, parent: Session | None = None
     ) -> Session:
         """With no id the session is new, and is kept only if the store is durable or the turn suspends."""
         if id is not None and not (
             isinstance(id, str) and 0 < len(id) <= MAX_SESSION_ID and id.isprintable()
         ):
             raise UserError(f"A session id is 1 to {MAX_SESSION_ID} printable characters, not {id!r:.80}.")
-        kept, id = id is not None or store.durable, id or new_id("session")
-        return cls(store, id, await store.open(id, parent_id=parent_id), receipt_key, kept=kept)
+        kept, id = parent.kept if parent else id is not None or store.durable, id or new_id("session")
+        writer = await store.open(id, parent_id=parent.id if parent else None)
+        return cls(store, id, writer, receipt_key, parent, kept=kept)
 
     async def close(self) -> None:
-        await self._journal.close(discard=not (self.kept or self.has_children))
-        if self.has_children and not self.kept:
-            await self.store.delete(self.id)
+        """A child stays for as long as the session at the top does."""
+        await self._journal.close(discard=not (self.kept or self.parent or self.waiting))
+
+    @property
+    def lineage(self) -> tuple[Session, ...]:
+        """This session, then each that handed off on the way to it."""
+        return (self, *self.parent.lineage) if self.parent else (self,)
+
+    @property
+    def in_doubt(self) -> Set[str]:
+        """Digests of calls that may already have had their effect, whichever agent of the turn made them."""
+        if self.parent:
+            return self.parent.in_doubt
+        own = self.state.in_doubt
+        return own.union(*map(unreported, self.children.values())) if self.children else own
+
+    async def find_children(self) -> None:
+        """Learn what the latest turn's handoffs did before this writer came."""
+        self.children = await read_children(self.store, self.id, self.state) | self.children
 
     async def commit(self, *entries: Entry | Receipt, spend: Sequence[GrantUse] = ()) -> None:
         """Write the entries as one, with each receipt chained to the last.
@@ -142,7 +166,10 @@ class Session:
         """Record what a crash left in doubt. The writer calls this before it does anything else."""
         if not self.state.calls:
             return
-        entries = [*doubts(self.state), *self.given_up([*self.state.calls.values()], "The process ended.")]
+        entries = [
+            *doubts(self.state, self.children),
+            *self.given_up([*self.state.calls.values()], "The process ended."),
+        ]
         outer = {call.tool_call_id for call in open_calls(self.state)}
         for call_id, call in self.state.calls.items():
             if call_id not in outer and call.live_questions:  # asked from inside a tool that is now gone
@@ -150,16 +177,27 @@ class Session:
         if entries:
             await self.commit(*entries)
 
+    async def adopt_answers(self) -> None:
+        """Take up the answers that were given to a child's session and not to this one."""
+        given = {id: answer for child in self.children.values() for id, answer in child.answers.items()}
+        if answered := [
+            journal.Answered(q.id, given[q.id], now()) for q in self.state.pending if q.id in given
+        ]:
+            await self.commit(*answered)
+
     async def make_way(self) -> None:
         """Get ready for a new prompt, or raise `TurnSuspended` if the last turn still waits."""
         state = self.state
         if state.turn is None or state.ended is not None:
             return
+        await self.find_children()
         await self.recover()
         if self.waiting:
             raise TurnSuspended(self.id, state.pending)
         # The caller never learned what the crashed turn did, and is likely to be asking for it again.
-        await self.end("failed", in_doubt=tuple(state.attempted))
+        attempted = (digest for each in (state, *self.children.values()) for digest in each.attempted)
+        await self.end("failed", in_doubt=tuple(attempted))
+        self.children = {}
 
     @property
     def waiting(self) -> bool:
@@ -175,6 +213,8 @@ class Session:
         if calls := open_calls(state):
             results = [last_word(call, state.calls.get(call.tool_call_id)) for call in calls]
             entries.append(journal.MessageAdded(ModelRequest(results, run_id=state.messages[-1].run_id)))
+        for child in self.children.values():
+            in_doubt += tuple(unreported(child))
         await self.commit(*entries, journal.TurnEnded(status, output, in_doubt))
 
 
@@ -202,15 +242,22 @@ def last_word(call: ToolCallPart, state: CallState | None) -> ToolResultPart:
     return ToolReturnPart(name, INTERRUPTED, call_id, "interrupted")
 
 
-def doubts(state: SessionState) -> list[journal.Asked]:
-    """A question for each call that a dead writer left running and that may not simply run again."""
+def doubts(state: SessionState, children: Mapping[str, SessionState]) -> list[journal.Asked]:
+    """A question for each call that a dead writer left running and that may not simply run again.
+
+    A handoff may run again, but what its child left in doubt is asked first.
+    """
     asked = []
     for part in open_calls(state):
         call = state.calls.get(part.tool_call_id)
         if call is None or call.live_questions or call.result:
             continue
-        if intent := next((intent for intent in call.unfinished if not intent.idempotent), None):
-            assert state.turn is not None
+        assert state.turn is not None
+        if call.unfinished and (child := children.get(child_id(state.turn, part.tool_call_id))):
+            inner = [question for entry in doubts(child, children) for question in entry.questions]
+            if questions := [q for q in (*child.pending, *inner) if q.id not in state.answers]:
+                asked.append(journal.Asked(part.tool_call_id, lifted(child, questions)))
+        elif intent := next((intent for intent in call.unfinished if not intent.idempotent), None):
             # The id is derived, so that a reader can name the question before any writer has stored it.
             name = sha256(f"{state.turn.turn_id}:{intent.tool_call_id}:{intent.attempt}".encode()).hexdigest()
             question = PendingCall(

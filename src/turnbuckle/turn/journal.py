@@ -34,6 +34,8 @@ class TurnStarted(_Entry, frozen=True, tag="turn_started"):
     """Resuming is refused if one of these is missing."""
     source: str | None = None
     """Where the agent was loaded from, so that a command can load it again."""
+    caller: str | None = None
+    """For a handoff, the session at the top of it. Only resuming that one carries this turn on."""
 
 
 class TurnResumed(_Entry, frozen=True, tag="turn_resumed"):
@@ -181,7 +183,7 @@ class Journal(Protocol):
         """
 
     async def close(self, *, discard: bool = False) -> None:
-        """Give the session up. A session with no entries is not kept, nor is one that is discarded."""
+        """Give the session up. An empty one is not kept, nor is a discarded one or its children."""
 
 
 class Store(Protocol):

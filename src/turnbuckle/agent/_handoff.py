@@ -1,0 +1,265 @@
+"""Handoffs: another agent as a tool, and the terms on which it is called."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from hashlib import sha256
+from typing import Any, cast, get_args
+
+from turnbuckle._text import did_you_mean, to_json
+from turnbuckle.agent._agent import Agent
+from turnbuckle.agent._handoff_context import ContextPolicy, HandoffInputData, paired, shared, split_prompt
+from turnbuckle.agent._handoff_turn import ChildTurn
+from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.exceptions import (
+    HandoffCycleError,
+    HandoffDepthError,
+    HandoffTimeoutError,
+    ModelRetry,
+    OutcomeUnknown,
+    Signal,
+    SkipToolExecution,
+    ToolFailed,
+    UserError,
+)
+from turnbuckle.host._kit import is_fixed
+from turnbuckle.host._session import open_calls
+from turnbuckle.host._steps import Steps
+from turnbuckle.messages import ModelMessage, ToolCallPart
+from turnbuckle.models import Model
+from turnbuckle.runtime._builder import Prompt
+from turnbuckle.runtime._options import TurnOptions
+from turnbuckle.tools import Tool
+from turnbuckle.toolsets import FunctionToolset
+from turnbuckle.turn.definitions import ToolDefinition
+from turnbuckle.turn.run_context import RunContext
+
+_MAX_SLUG = 64 - len("transfer_to_")
+_ONE_AT_A_TIME = "Not started, because handoffs run one at a time. You can make this one next."
+
+
+@dataclass(frozen=True, eq=False)
+class Handoff:
+    """An entry of `Agent(handoffs=...)` with options. The target's output is the call's result.
+
+    Callbacks may be async, and may leave out their last parameters. None fires again when a handoff
+    carries on after a wait or a crash.
+    """
+
+    agent: Agent[Any, Any]
+    _: KW_ONLY
+    tool_name_override: str | None = None
+    tool_description_override: str | None = None
+    context_policy: ContextPolicy = "summary"
+    max_context_messages: int = 10
+    input_type: Any = None
+    """The tool's arguments, in place of `task`. The target's prompt is their JSON."""
+    input_filter: Callable[[HandoffInputData], Any] | None = None
+    on_handoff: Callable[..., Any] | None = None
+    """Given `ctx` and the task."""
+    on_complete: Callable[..., Any] | None = None
+    """Given `ctx` and the output."""
+    on_error: Callable[..., Any] | None = None
+    """Given `ctx` and the error."""
+    blocked_tools: Sequence[str] = ()
+    timeout_seconds: float | None = 300
+    """For each stretch of running. Waiting for an answer does not count."""
+    max_depth: int = 10
+    detect_cycles: bool = True
+    allow_parallel: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.agent, Agent):
+            raise UserError(f"A handoff's target is an Agent, not {self.agent!r:.80}.")
+        if self.context_policy not in (policies := get_args(ContextPolicy)):
+            hint = did_you_mean(self.context_policy, policies)
+            raise UserError(f"Unknown context_policy {self.context_policy!r}. {hint}")
+        for name in ("max_context_messages", "max_depth"):
+            if type(count := getattr(self, name)) is not int or count < 1:
+                raise UserError(f"{name} is a whole number from 1 up, not {count!r}.")
+        for name in ("input_filter", "on_handoff", "on_complete", "on_error"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise UserError(f"{name} is a function, not {function!r:.80}.")
+        seconds = self.timeout_seconds
+        if seconds is not None and not (type(seconds) in (int, float) and 0 < seconds < math.inf):
+            raise UserError(f"timeout_seconds is a number above zero, or None, not {seconds!r}.")
+        if isinstance(self.blocked_tools, str):
+            raise UserError(f"blocked_tools is a list of names, such as [{self.blocked_tools!r}].")
+
+    @property
+    def tool_name(self) -> str:
+        return self.tool_name_override or f"transfer_to_{_slug(self.agent.name or 'agent')}"
+
+    @property
+    def _purpose(self) -> str:
+        """What the caller's model is told that the target is for."""
+        return self.tool_description_override or self.agent.instructions.strip().partition("\n")[0][:200]
+
+    def _tool(self) -> Tool:
+        async def transfer(ctx: RunContext[Any], task: str = "") -> Any:
+            """Hand a task to another agent.
+
+            Args:
+                task: What it should do, with all it needs to know. Leave out to pass on the user's request.
+            """
+            return await self._run(ctx, task)
+
+        async def transfer_typed(ctx: RunContext[Any], task: Any) -> Any:
+            return await self._run(ctx, task)
+
+        transfer_typed.__annotations__["task"] = self.input_type
+        summary = f"Hand a task to {self.agent.name or 'another agent'} and get its answer. {self._purpose}"
+        return Tool(
+            transfer if self.input_type is None else transfer_typed,
+            name=self.tool_name,
+            description=self.tool_description_override or summary.strip(),
+            idempotent=True,
+        ).replace(brings_grant=True)
+
+    async def _run(self, ctx: RunContext[Any], task: Any, model: Model | None = None) -> Any:
+        """The target's output. A limit is reported to the model; any other error ends the caller's turn."""
+        caller = cast("Steps", ctx.turn)
+        chain = tuple(s.state.turn and s.state.turn.agent for s in reversed(caller.session.lineage))
+        if refusal := self._refusal(chain):
+            await _call(self.on_error, ctx, refusal)
+            raise ToolFailed(f"{refusal} Answer with what you have.")
+        deadline = asyncio.timeout(self.timeout_seconds)
+        try:
+            async with deadline:
+                return await self._in_child(ctx, task, chain, model)
+        except Signal:
+            raise
+        except Exception as error:
+            if not deadline.expired():
+                await _call(self.on_error, ctx, error)
+                raise
+        late = HandoffTimeoutError(f"{self.agent.name or 'It'} gave no answer in {self.timeout_seconds:g} s.")
+        await _call(self.on_error, ctx, late)
+        raise OutcomeUnknown(str(late))
+
+    def _refusal(self, chain: tuple[str | None, ...]) -> Exception | None:
+        route = " -> ".join(name or "agent" for name in (*chain, self.agent.name))
+        if self.detect_cycles and self.agent.name and self.agent.name in chain:
+            return HandoffCycleError(f"The handoff {route} would go in a circle.")
+        if len(chain) > self.max_depth:
+            return HandoffDepthError(f"The handoff {route} is past the max_depth of {self.max_depth}.")
+        return None
+
+    async def _in_child(
+        self, ctx: RunContext[Any], task: Any, chain: tuple[str | None, ...], model: Model | None
+    ) -> Any:
+        options: TurnOptions = {"model": model}
+        if self.blocked_tools:
+            self._check_blocked()
+            options["capabilities"] = [BlockedTools(self.blocked_tools)]
+        caller = cast("Steps", ctx.turn)
+        async with ChildTurn.open(self.agent, caller, ctx.tool_call_id or "", options) as child:
+            state, was_done = child.state, child.state.status == "completed"
+            if state.turn is None:
+                history, prompt = await self._opening(ctx, task, chain)
+                await _call(self.on_handoff, ctx, task)
+            else:
+                history, first = split_prompt([state.messages[state.turn_start]])
+                prompt = first.content if first else ""
+            output = await child.run(prompt, history)
+        if not was_done:
+            await _call(self.on_complete, ctx, output)
+        return output
+
+    async def _opening(
+        self, ctx: RunContext[Any], task: Any, chain: tuple[str | None, ...]
+    ) -> tuple[list[ModelMessage], Prompt]:
+        """The history and the prompt that the target starts from."""
+        text = task.strip() if isinstance(task, str) else to_json(task).decode()
+        history = shared(ctx.messages[:-1], self.context_policy, self.max_context_messages)
+        if text and self.context_policy == "none":
+            history = []
+        if self.input_filter:
+            kept = await _call(self.input_filter, HandoffInputData(history, chain))
+            if not isinstance(kept, HandoffInputData | Sequence):
+                raise UserError(f"input_filter returned {kept!r:.80}. Return its argument, or the messages.")
+            history = paired(kept.messages if isinstance(kept, HandoffInputData) else kept)
+        if text:
+            return history, text
+        history, prompt = split_prompt(history)
+        if prompt is None:
+            raise ModelRetry("Say in `task` what the agent should do.")
+        return history, prompt.content
+
+    def _check_blocked(self) -> None:
+        """A misspelt name would block nothing."""
+        kit = self.agent._compiled()
+        if not kit.varies_by_run and all(is_fixed(each) for part in kit.parts for each in part.toolsets):
+            for name in self.blocked_tools:
+                if name not in kit.slots:
+                    hint = did_you_mean(name, kit.slots)
+                    raise UserError(f"{self.tool_name} blocks {name!r}, which its target lacks. {hint}")
+
+
+handoff = Handoff
+
+
+@dataclass
+class Handoffs(AbstractCapability[Any]):
+    """An agent's `handoffs`. Those with the same members are equal, so the agent is compiled once."""
+
+    members: tuple[Agent[Any, Any] | Handoff, ...]
+
+    def _handoffs(self) -> list[Handoff]:
+        return [member if isinstance(member, Handoff) else Handoff(member) for member in self.members]
+
+    def get_toolset(self) -> FunctionToolset[Any]:
+        names = [each.tool_name for each in self._handoffs()]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise UserError(
+                f"Two handoffs would both be the tool {twice!r}. "
+                "Give each agent its own name=, or use Handoff(agent, tool_name_override=...)."
+            )
+        self._exclusive = {each.tool_name for each in self._handoffs() if not each.allow_parallel}
+        return FunctionToolset(each._tool() for each in self._handoffs())
+
+    async def before_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: dict[str, Any]
+    ) -> dict[str, Any]:
+        if call.tool_name in self._exclusive:
+            calls = open_calls(cast("Steps", ctx.turn).session.state)
+            rivals = [other.tool_call_id for other in calls if other.tool_name in self._exclusive]
+            if call.tool_call_id in rivals[1:]:
+                raise SkipToolExecution(_ONE_AT_A_TIME)
+        return args
+
+
+@dataclass(eq=False)
+class BlockedTools(AbstractCapability[Any]):
+    names: Sequence[str]
+
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        return [definition for definition in tool_defs if definition.name not in self.names]
+
+
+async def _call(function: Callable[..., Any] | None, *args: Any) -> Any:
+    """Call a callback with as many of `args` as it takes."""
+    if function is None:
+        return None
+    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        args = args[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
+    result = function(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _slug(name: str) -> str:
+    """A name in the letters that every provider allows. Where that loses some, a digest keeps it apart."""
+    plain = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
+    slug = re.sub(r"[^a-z0-9]+", "_", plain.lower()).strip("_")
+    if slug and len(slug) <= _MAX_SLUG and all(char.isascii() or not char.isalnum() for char in plain):
+        return slug
+    return f"{slug[: _MAX_SLUG - 7] or 'agent'}_{sha256(name.encode(errors='replace')).hexdigest()[:6]}"

@@ -1,0 +1,125 @@
+"""A handoff's child turn: started or carried on in its own session, under its caller's authority.
+
+The tool that runs it is entered again after every wait and every crash, and finds the same session.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from turnbuckle.agent._turn import open_session, resume_in, start_in
+from turnbuckle.exceptions import TurnSuspended, UserError
+from turnbuckle.host._family import child_id, lifted
+from turnbuckle.host._gate import ChildWaiting
+from turnbuckle.host._session import Session, now
+from turnbuckle.host._steps import Steps
+from turnbuckle.messages import ModelMessage
+from turnbuckle.policy import Policy
+from turnbuckle.runtime._builder import Prompt, Snapshot
+from turnbuckle.runtime._options import TurnOptions, check_options
+from turnbuckle.turn.journal import Answered
+from turnbuckle.turn.pending import ToolDenied
+
+if TYPE_CHECKING:
+    from turnbuckle.agent._agent import Agent
+
+handed_off: ContextVar[ChildTurn | None] = ContextVar("handed_off", default=None)
+"""Set while a handoff calls its target's `achat`, so that a subclass's override of that runs too."""
+
+
+class ChildTurn:
+    def __init__(self, agent: Agent[Any, Any], caller: Steps, session: Session, options: TurnOptions) -> None:
+        self.agent = agent
+        self.state = session.state
+        self._caller = caller
+        self._session = session
+        self._options: TurnOptions = {
+            **options,
+            "deps": caller.ctx.deps,
+            "usage": caller.ctx.usage,
+            "usage_limits": caller.limits,
+        }
+        self._history: Sequence[ModelMessage] = ()
+        self._answered = False
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, agent: Agent[Any, Any], caller: Steps, call_id: str, options: TurnOptions
+    ) -> AsyncIterator[ChildTurn]:
+        turn = caller.session.state.turn
+        assert turn is not None
+        session = await open_session(_under(caller, agent), child_id(turn, call_id))
+        try:
+            yield cls(agent, caller, session, options)
+        finally:
+            await session.close()
+
+    async def run(self, prompt: Prompt, history: Sequence[ModelMessage]) -> Any:
+        """The target's output. Raises `ChildWaiting` if it has questions, even if its `achat` hides that."""
+        self._history = history
+        token = handed_off.set(self)
+        try:
+            output = await self.agent.achat(prompt)
+        except TurnSuspended:
+            if not self._session.waiting:
+                raise
+        finally:
+            handed_off.reset(token)
+        if self._session.waiting:
+            raise ChildWaiting(lifted(self.state, self.state.pending))
+        return output
+
+    async def achat(self, prompt: Prompt, given: TurnOptions) -> Any:
+        """What the target's `achat` does in place of adding to its own conversation."""
+        check_options(given, TurnOptions)
+        if self._answered:
+            raise UserError("A handoff is one turn, but its target's achat asked for a second.")
+        agent, session = _under(self._caller, self.agent), self._session
+        capabilities = [*(given.get("capabilities") or ()), *(self._options.get("capabilities") or ())]
+        options: TurnOptions = {**self._options, **given, "capabilities": capabilities or None}
+        token = handed_off.set(None)
+        try:
+            if self.state.turn is None:
+                result = await start_in(session, agent, prompt, {**options, "message_history": self._history})
+            else:
+                await self._take_answers()
+                result = await resume_in(session, agent, None, options)
+        finally:
+            handed_off.reset(token)
+        if result.status == "suspended":
+            raise TurnSuspended(session.id, result.pending)
+        self._answered = True
+        return result.output
+
+    async def _take_answers(self) -> None:
+        """Copy the answers that the caller has. Where the two sessions disagree, a denial stands."""
+        await self._session.recover()
+        theirs, own = self._caller.session.state.answers, self.state.answers
+        questions = (question for call in self.state.calls.values() for question in call.live_questions)
+        if answered := [
+            Answered(question.id, answer, now())
+            for question in questions
+            if (answer := theirs.get(question.id))
+            and (question.id not in own or isinstance(answer, ToolDenied))
+        ]:
+            await self._session.commit(*answered)
+
+
+def _under(caller: Steps, agent: Agent[Any, Any]) -> Snapshot:
+    policy = _inheriting(agent.policy, caller.authority.policy)
+    return replace(agent._snapshot(), parent=caller, store=caller.store, policy=policy)
+
+
+def _inheriting(own: Policy | None, caller: Policy) -> Policy:
+    """The target's policy, signing with its caller's key and keeping no approval open for longer."""
+    if own is None:
+        return caller
+    lifetime = min(filter(None, (own.approval_ttl, caller.approval_ttl)), default=None)
+    return dataclasses.replace(own, receipt_key=caller.receipt_key or own.receipt_key, approval_ttl=lifetime)

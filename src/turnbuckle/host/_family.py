@@ -1,0 +1,48 @@
+"""The child sessions that a turn's handoffs run in. Their ids are derived, so a crash cannot lose one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from turnbuckle.turn.journal import Store, TurnStarted
+from turnbuckle.turn.pending import PendingCall
+from turnbuckle.turn.session import SessionState
+
+
+def child_id(turn: TurnStarted, tool_call_id: str) -> str:
+    return _prefix(turn) + _short(tool_call_id)
+
+
+async def read_children(store: Store, session_id: str, state: SessionState) -> dict[str, SessionState]:
+    """The sessions that the latest turn handed off to, at any depth."""
+    found: dict[str, SessionState] = {}
+    if state.turn:
+        prefix = _prefix(state.turn)
+        for info in await store.sessions(parent_id=session_id):
+            if info.id.startswith(prefix):
+                child = found[info.id] = SessionState(await store.entries(info.id))
+                found |= await read_children(store, info.id, child)
+    return found
+
+
+def lifted(child: SessionState, questions: Iterable[PendingCall]) -> tuple[PendingCall, ...]:
+    """A child's questions as its caller asks them."""
+    name = (child.turn and child.turn.agent) or "agent"
+    return tuple(replace(question, path=(name, *question.path)) for question in questions)
+
+
+def unreported(child: SessionState) -> set[str]:
+    """Digests of what a child may have done without its caller ever being told."""
+    gave_up = child.ended is not None and child.ended.status != "completed"
+    return child.in_doubt.union(child.attempted) if gave_up else child.in_doubt
+
+
+def _prefix(turn: TurnStarted) -> str:
+    return f"handoff_{_short(f'{turn.turn_id} {turn.started_at.timestamp()}')}_"
+
+
+def _short(text: str) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:16]
