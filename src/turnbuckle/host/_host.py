@@ -103,10 +103,13 @@ class TurnHost:
             await steps.start()
             chain = steps.view.chains.run
             result = await self._finish(
-                await (chain.run(self._drive, steps.ctx) if chain else self._drive()), began
+                await (
+                    chain.run(self._drive, steps.ctx, None, lambda: steps.ctx) if chain else self._drive()
+                ),
+                began,
             )
         except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
-            await self._abandon(failed=isinstance(error, Exception))
+            await self._abandon(failed=isinstance(error, Exception), resumed=resume)
             raise
         finally:
             self.running = False
@@ -169,7 +172,7 @@ class TurnHost:
         if steps.end is None and isinstance(self.messages[-1], ModelRequest):
             if not isinstance(returned, str):
                 raise RuntimeFailedError(
-                    f"The runtime {self._runner.id!r} returned {type(returned).__name__}, not an answer's text."
+                    f"The runtime {self._runner.id!r} returned {type(returned).__name__}, not text."
                 )
             await steps.record_response(ModelResponse([TextPart(returned)]))
         await steps.respond()
@@ -223,15 +226,11 @@ class TurnHost:
             await session.end("completed", output if type(output) is str else to_plain(output))
         return self._result(delivery.output_formatter(output) if delivery.output_formatter else output)
 
-    async def _abandon(self, *, failed: bool) -> None:
+    async def _abandon(self, *, failed: bool, resumed: bool) -> None:
         session = self._session
-        # An error leaves questions and their answers standing. A cancellation withdraws them.
-        if (
-            self._started
-            and session.state.turn
-            and not session.state.ended
-            and not (failed and session.waiting)
-        ):
+        # Questions and answers stand, unless the run that was cancelled is the one that asked them.
+        still_waits = session.waiting and (failed or resumed)
+        if self._started and session.state.turn and not session.state.ended and not still_waits:
             with suppress(StoreError):  # the turn then looks crashed, which is safe
                 await session.end("failed" if failed else "cancelled")
 
@@ -277,7 +276,7 @@ class TurnHost:
         chain = steps.view.chains.node_run
         try:
             following: NodeResult = await (
-                chain.run(self._step, steps.ctx, node) if chain else self._step(node)
+                chain.run(self._step, steps.ctx, node, lambda: steps.ctx) if chain else self._step(node)
             )
         except Exception:
             if not steps.suspended:

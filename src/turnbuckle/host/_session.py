@@ -94,11 +94,16 @@ class Session:
                 if self._failure:
                     raise self._failure
                 await self._journal.append(self._sealed(entries), spend)
+            except journal.GrantSpent:
+                raise
             except StoreError as error:
                 self._failure = error
                 if isinstance(error, SessionBusyError):
                     await self._record_as_late(entries)
                 raise
+            except Exception as error:
+                self._failure = StoreError(f"Session {self.id!r} could not be written: {error}")
+                raise self._failure from error
 
     def _sealed(self, entries: Sequence[Entry | Receipt]) -> list[Entry]:
         sealed: list[Entry] = []

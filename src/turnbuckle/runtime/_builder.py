@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -109,7 +110,7 @@ class DefaultTurnContextBuilder:
         setup = TurnSetup(
             kit=kit,
             runner=runner,
-            resolve_model=partial(_resolve_model, model, source.parent),
+            resolve_model=partial(_resolve_model, model, source),
             policy=source.policy,
             store=source.store,
             limits=options.get("usage_limits") or _DEFAULT_LIMITS,
@@ -160,16 +161,18 @@ def reference_to(model: Model | str | None, settings: Mapping[str, Any] = EMPTY)
 
 
 def _resolve_model(
-    given: Model | str | None, parent: Steps | None, context: PreparedTurnContext, cached: bool
+    given: Model | str | None, agent: Snapshot, context: PreparedTurnContext, cached: bool
 ) -> Model:
     ref, ids = context.model_ref.model_id or default_model_ref(), context.correlation
     if isinstance(given, Model) and ref == given.model_name:
         return given
+    parent = agent.parent
     session = SessionContext(
         (ids.session_id or "") if cached else "",
         context.created_at,
         parent.ctx.agent_name if parent else None,
         len(parent.authority.session_ids) if parent else 0,
+        owner=weakref.ref(agent.kit),
     )
     resolved = resolve_runtime(ids.agent_id or "agent", ref, session)
     if isinstance(resolved, LLMRuntimeWrapper):

@@ -7,7 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from turnbuckle._sync import run_sync
@@ -44,6 +44,8 @@ class SessionContext:
     timestamp: float = 0.0
     parent_agent_id: str | None = None
     handoff_depth: int = 0
+    owner: object = field(default=None, kw_only=True, repr=False, compare=False)
+    """Tells agents apart. Two may use the same name and session id, in different stores."""
 
     def __post_init__(self) -> None:
         if self.timestamp <= 0:
@@ -134,22 +136,23 @@ class _Cache:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.entries: OrderedDict[tuple[str, str, str], tuple[float, Any]] = OrderedDict()
+        self.entries: OrderedDict[tuple[str, str, str], tuple[float, object, Any]] = OrderedDict()
         self.generation = 0
         self._sweeping = False
 
-    def get(self, key: tuple[str, str, str]) -> Any:
-        made, runtime = self.entries.get(key, (0.0, None))
-        return runtime if time.monotonic() - made < _cache_ttl_seconds else None
+    def get(self, key: tuple[str, str, str], owner: object = None) -> Any:
+        made, made_for, runtime = self.entries.get(key, (0.0, None, None))
+        fresh = time.monotonic() - made < _cache_ttl_seconds
+        return runtime if fresh and owner in (None, made_for) else None
 
-    def put(self, key: tuple[str, str, str], runtime: Any, generation: int) -> Any:
+    def put(self, key: tuple[str, str, str], owner: object, runtime: Any, generation: int) -> Any:
         with self.lock:
             if generation != self.generation:  # cleared meanwhile, so it may hold a key that was rotated
                 return runtime
-            if (other := self.get(key)) is not None:
+            if (other := self.get(key, owner)) is not None:
                 return other
             self.entries.pop(key, None)
-            self.entries[key] = time.monotonic(), runtime
+            self.entries[key] = time.monotonic(), owner, runtime
             if len(self.entries) > _cache_size:
                 self.entries.popitem(last=False)
             if not self._sweeping:
@@ -181,7 +184,7 @@ def resolve_runtime(
 ) -> AgentRuntimeProtocol:
     """The cached runtime for this session, agent and model, or a new one if none is fresh."""
     key, generation = (session_ctx.session_id, agent_id, model_ref), _cache.generation
-    runtime: AgentRuntimeProtocol | None = _cache.get(key)
+    runtime: AgentRuntimeProtocol | None = _cache.get(key, session_ctx.owner)
     if runtime is None:
         resolver = _resolver if _resolver.supports_model(model_ref) else _default
         runtime = resolver.resolve(agent_id, model_ref, session_ctx, **kwargs)
@@ -191,7 +194,7 @@ def resolve_runtime(
                 "Return an LLMRuntimeWrapper, or another RuntimeProtocol."
             )
         if session_ctx.session_id:
-            return _cache.put(key, runtime, generation)  # type: ignore[no-any-return]
+            return _cache.put(key, session_ctx.owner, runtime, generation)  # type: ignore[no-any-return]
     return runtime
 
 
@@ -206,7 +209,7 @@ def get_runtime_cache() -> dict[str, dict[str, AgentRuntimeProtocol]]:
     """A snapshot, by session and then by "{session_id}:{agent_id}:{model_ref}". A ":" in an id is "%3A"."""
     snapshot: dict[str, dict[str, AgentRuntimeProtocol]] = {}
     with _cache.lock:
-        for (session_id, agent_id, model_ref), (_, runtime) in _cache.entries.items():
+        for (session_id, agent_id, model_ref), (_, _, runtime) in _cache.entries.items():
             ids = (id.replace("%", "%25").replace(":", "%3A") for id in (session_id, agent_id))
             snapshot.setdefault(session_id, {})[":".join((*ids, model_ref))] = runtime
     return snapshot
