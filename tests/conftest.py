@@ -31,3 +31,14 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"A skip fails in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def api(monkeypatch):
+    """A scripted model API that every vendor's variables point at. Give it steps with `add`."""
+    from turnbuckle.testing import ScriptedAPI
+
+    with ScriptedAPI([]) as api:
+        for name, value in api.env.items():
+            monkeypatch.setenv(name, value)
+        yield api
