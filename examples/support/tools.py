@@ -4,7 +4,7 @@ import csv
 import os
 from pathlib import Path
 
-from turnbuckle import ModelRetry, tool
+from turnbuckle import ToolFailed, tool
 
 ORDERS = Path(__file__).with_name("orders.csv")
 
@@ -14,7 +14,7 @@ def find_order(order_id: str) -> dict[str, str]:
         for order in csv.DictReader(file):
             if order["order_id"] == order_id.strip().upper():
                 return order
-    raise ModelRetry(f"There is no order {order_id!r}. Order ids look like A-17.")
+    raise ToolFailed(f"There is no order {order_id!r}.")
 
 
 def look_up_order(order_id: str) -> str:

@@ -1,0 +1,67 @@
+"""The `turnbuckle` command. Only the command that is named gets imported, so `--help` is instant.
+
+To add one, add a line to `_COMMANDS`. It names a function, sync or async, whose signature and docstring
+Cyclopts reads, or a Cyclopts `App` of subcommands. A command returns its exit status, or None for 0, and
+raises the library's errors: `_dispatch` turns those into a message and a status.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "run": ("_run:run", "Run one turn of an agent."),
+    "chat": ("_run:chat", "Talk with an agent."),
+    "plan": ("_plan:plan", "Show what a turn would use and may do, without calling a model."),
+    "pending": ("_answers:pending", "List the calls that wait for an answer."),
+    "approve": ("_answers:approve", "Let a waiting call run."),
+    "deny": ("_answers:deny", "Refuse a waiting call."),
+    "report": ("_answers:report", "Say how a call ended, when that is unknown or it ran elsewhere."),
+    "resume": ("_run:resume", "Carry on a turn that waits, crashed or failed."),
+    "sessions": ("_sessions:app", "List, show, export, delete or copy sessions."),
+    "receipts": ("_receipts:app", "List, export or verify receipts."),
+    "schema": ("_plan:schema", "Print the JSON Schema of spec files, for editors."),
+}
+
+_HELP = """\
+Usage: turnbuckle COMMAND [ARGUMENTS]
+
+Run agents that act, with approvals and an audit trail. For example:
+  turnbuckle run agent.yaml "Where is order A-17?"
+
+Commands:
+{commands}
+
+Options:
+  --help     Show this, or after a command, its arguments.
+  --version  Show the version.
+  --debug    Show the traceback of an error.
+
+Exit status: 0 done, 1 failed, 2 bad usage, spec or validation, 3 suspended."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if debug := "--debug" in arguments[: [*arguments, "--"].index("--")]:
+        arguments.remove("--debug")
+    match arguments:
+        case [] | ["--help" | "-h", *_] | ["help"]:
+            lines = (f"  {name:<10} {summary}" for name, (_, summary) in _COMMANDS.items())
+            print(_HELP.format(commands="\n".join(lines)))
+            return 0
+        case ["--version", *_]:
+            from importlib.metadata import version
+
+            print(f"turnbuckle {version('turnbuckle')}")
+            return 0
+        case ["help", *command]:
+            arguments = [*command, "--help"]
+
+    from turnbuckle.cli._dispatch import dispatch
+
+    homes = {name: f"{__name__}.{home}" for name, (home, _) in _COMMANDS.items()}
+    return dispatch(homes, arguments, debug=debug)

@@ -1,0 +1,146 @@
+"""The commands that describe an agent without running it: `plan` and `schema`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from textwrap import indent
+from typing import Any, cast
+
+from turnbuckle.agent.spec import AgentSpec
+from turnbuckle.cli._options import AgentArgument, JsonOption, ModelOption, RuntimeOption, load
+from turnbuckle.cli._terminal import exact, literal, write, write_json
+from turnbuckle.host._authority import Authority
+from turnbuckle.host._host import TurnHost, TurnSetup
+from turnbuckle.host._kit import Slot, is_fixed
+from turnbuckle.policy import Action, Grant, Policy
+from turnbuckle.runtime import default_context_builder
+
+_VERDICTS = {"allow": "runs", "ask": "asks", "deny": "is denied"}
+
+
+def plan(
+    agent: AgentArgument,
+    prompt: str = "...",
+    /,
+    *,
+    model: ModelOption = None,
+    runtime: RuntimeOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Show what a turn would use and may do. No model is called, no server started and no key needed.
+
+    Args:
+        prompt: Accepted so that `plan` can stand in for `run`. It does not change the plan.
+    """
+    context = default_context_builder.build_context(load(agent, model, runtime), prompt)
+    setup = cast("TurnHost", context.host).setup
+    summary = context.to_dict()
+    facts = {
+        "name": summary["agent_id"],
+        **{key: summary[key] for key in ("model_id", "provider", "runtime", "required_features")},
+        "tools": [_tool(slot, setup) for slot in setup.kit.slots.values()],
+        "capabilities": list(_capabilities(setup)),
+        "policy": setup.policy.to_dict(),
+        "instructions": summary["system_prompt"],
+    }
+    if json:
+        write_json(facts)
+    else:
+        write("".join(f"{line}\n" for line in _lines(facts)))
+
+
+def schema() -> None:
+    """Print the JSON Schema of spec files, for editors."""
+    write_json(AgentSpec.json_schema())
+
+
+def _tool(slot: Slot, setup: TurnSetup) -> dict[str, Any]:
+    tool = slot.tool
+    return {
+        "name": slot.definition.name,
+        "description": slot.definition.description,
+        "parameters": slot.definition.parameters_json_schema,
+        "capability": slot.owner and slot.owner.name,
+        "deferred": bool(slot.owner and slot.owner.waits_for),
+        "effects": tool.effects,
+        "requires_approval": tool.requires_approval,
+        "brings_grant": bool(tool.brings_grant and tool.effects and not setup.policy.strict),
+        "a_call": _fate(
+            Action(
+                tool_name=tool.name,
+                effects=tool.effects,
+                requires_approval=tool.requires_approval,
+                brings_grant=tool.brings_grant,
+            ),
+            setup,
+        ),
+    }
+
+
+def _fate(action: Action, setup: TurnSetup) -> str:
+    """What the gate does with a call that no limited grant covers, and with one that some grant does."""
+    policy = setup.policy
+
+    def verdict(grants: list[Grant]) -> str:
+        trial = Policy(grants, policy.deny, policy.strict, matrices=policy.matrices)
+        return _VERDICTS[Authority(trial, setup.runner.matrices(trial), ()).decide(action).verdict]
+
+    limited = ("targets", "exclude", "expires_at", "max_uses", "session_id")
+    usually = verdict([g for g in policy.grants if not any(getattr(g, term) for term in limited)])
+    at_best = verdict([Grant(grant.effect) for grant in policy.grants])
+    return usually if usually == at_best else f"{at_best} where a grant covers it, else {usually}"
+
+
+def _capabilities(setup: TurnSetup) -> Iterator[dict[str, Any]]:
+    for part in setup.kit.parts:
+        yield {
+            "name": part.name,
+            "deferred": bool(part.waits_for),
+            "lists_tools_later": not all(map(is_fixed, part.toolsets)),
+            "provider_tools": [type(tool).__name__ for tool in part.native_tools if not callable(tool)],
+        }
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["name"]:
+        yield f"Agent    {exact(facts['name'])}"
+    yield f"Model    {facts['model_id'] or 'none is named'}"
+    yield f"Runtime  {facts['runtime']}"
+    sections = {
+        "Required features": [
+            f"{name}: {', '.join(why)}" for name, why in facts["required_features"].items()
+        ],
+        "Tools": [_tool_line(tool) for tool in facts["tools"]],
+        "Capabilities": [_capability_line(capability) for capability in facts["capabilities"]],
+        "Policy": list(_policy_lines(facts["policy"])),
+    }
+    for heading, lines in sections.items():
+        yield f"\n{heading}"
+        yield from (f"  {exact(line)}" for line in lines or ["none"])
+    yield f"\nInstructions\n{indent(facts['instructions'] or 'none', '  ')}"
+
+
+def _tool_line(tool: dict[str, Any]) -> str:
+    notes = [", ".join(tool["effects"]) or "no effects"]
+    if tool["capability"]:
+        notes.append(f"from {tool['capability']}" + ", which brings its grant" * tool["brings_grant"])
+    return f"{tool['name']} ({'; '.join(notes)}): {tool['a_call']}"
+
+
+def _capability_line(capability: dict[str, Any]) -> str:
+    notes = [f"the provider runs {name}" for name in capability["provider_tools"]]
+    notes += ["loaded when the model asks"] * capability["deferred"]
+    notes += ["lists its tools when a turn starts"] * capability["lists_tools_later"]
+    return ": ".join(filter(None, [capability["name"], "; ".join(notes)]))
+
+
+def _policy_lines(policy: dict[str, Any]) -> Iterator[str]:
+    for grant in policy["grants"]:
+        terms = (f"{key} {literal(value)}" for key, value in grant.items() if key not in ("effect", "id"))
+        yield f"grant {grant['id']}: {', '.join([grant['effect'], *terms])}"
+    yield from (f"deny {effect}" for effect in policy["deny"])
+    if policy["strict"]:
+        yield "strict: tools with no effects ask, and capabilities bring no grants"
+    if policy["approval_ttl"]:
+        yield f"a question expires after {policy['approval_ttl']:g} s"
+    yield from (f"its own matrix for {matrix['runner']['id']}" for matrix in policy["matrices"])

@@ -1,0 +1,141 @@
+"""The commands that run turns: `run`, `chat` and `resume`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from turnbuckle import messages, sessions
+from turnbuckle._sync import run_sync
+from turnbuckle._text import new_id
+from turnbuckle.cli._dispatch import explain
+from turnbuckle.cli._driver import OVERRIDES, Driver, TurnFlags
+from turnbuckle.cli._options import AgentArgument, SessionArgument, Where, load, read_text
+from turnbuckle.cli._questions import user
+from turnbuckle.cli._terminal import STDIN, say
+from turnbuckle.exceptions import AgentRunError, UserError
+from turnbuckle.turn.pending import DeferredToolRequests, ToolOutcome
+
+_NO_FLAGS = TurnFlags()
+_BY_ADDRESS: dict[str, type[messages.ImageUrl | messages.AudioUrl | messages.VideoUrl]] = {
+    "image": messages.ImageUrl,
+    "audio": messages.AudioUrl,
+    "video": messages.VideoUrl,
+}
+
+
+def run(
+    agent: AgentArgument,
+    prompt: str | None = None,
+    /,
+    *,
+    session: str | None = None,
+    attach: list[str] | None = None,
+    flags: TurnFlags = _NO_FLAGS,
+) -> int:
+    """Run one turn of an agent. The answer goes to stdout, and progress to stderr.
+
+    Args:
+        prompt: What to ask. Without it, or with `-`, it is read from standard input.
+        session: Add the turn to this session, or start one with this id.
+        attach: An image, audio file or document, by path or URL. Repeat it for more.
+    """
+    files = [_attachment(name) for name in attach or ()]
+    if prompt == STDIN or (prompt is None and not sys.stdin.isatty()):
+        prompt = read_text(STDIN).strip()
+    words = [prompt] if prompt and prompt.strip() else []
+    if not (words or files):
+        raise UserError("There is no prompt. Give it after the agent, in quotes, or on standard input.")
+    loaded = load(agent, **flags.overrides)
+    where, session = Where.choose(flags.store, loaded), new_id("run") if session is None else session
+    status = Driver(loaded, where, session, flags).start([*words, *files] if files else words[0])
+    if status == 0 and sys.stderr.isatty() and where.store.durable:
+        say(f"session {session}", "dim")
+    return status
+
+
+def _attachment(name: str) -> messages.UserContent:
+    if not name.lower().startswith(("http://", "https://")):
+        return messages.BinaryContent.from_path(Path(name).expanduser())
+    if not (media_type := messages.DocumentUrl(name).guess_media_type()):
+        raise UserError("The URL to attach does not end in a file type, such as .png. Download it first.")
+    return _BY_ADDRESS.get(media_type.partition("/")[0], messages.DocumentUrl)(name)
+
+
+def chat(agent: AgentArgument, /, *, session: str | None = None, flags: TurnFlags = _NO_FLAGS) -> int:
+    """Talk with an agent: each line is a turn. Ctrl-C stops a turn; Ctrl-D or `/exit` leaves.
+
+    Args:
+        session: Carry on this conversation, or start one with this id.
+    """
+    loaded = load(agent, **flags.overrides)
+    session = new_id("chat") if session is None else session
+    driver = Driver(loaded, Where.choose(flags.store, loaded), session, flags)
+    if typed := sys.stdin.isatty():
+        say(f"Session {session}. Ctrl-D leaves.", "dim")
+    for line in _typed_lines() if typed else read_text(STDIN).split("\n"):
+        if line.strip() in ("/exit", "/quit"):
+            break
+        try:
+            if line.strip() and (status := driver.start(line)):
+                return status
+        except (KeyboardInterrupt, AgentRunError) as error:
+            if not typed:
+                raise
+            if isinstance(error, AgentRunError):
+                explain(error)
+            else:
+                say("\nStopped.", "yellow")
+    return 0
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives input() editing and history)
+    with suppress(EOFError):
+        while True:
+            if not sys.stdout.isatty():
+                say("you> ", end="")
+            yield input("you> " if sys.stdout.isatty() else "")
+    say("")
+
+
+def resume(
+    session: SessionArgument,
+    /,
+    agent: str | None = None,
+    *,
+    reply: str | None = None,
+    flags: TurnFlags = _NO_FLAGS,
+) -> int:
+    """Carry on a turn that waits, crashed or failed. For one that is complete, print its answer.
+
+    Args:
+        agent: By default the one that the session began with, on the same model and runtime.
+        reply: A file with the reply to a prompt that was handed off, or `-` for standard input.
+    """
+    named = load(agent, **flags.overrides) if agent and flags.store is None else None
+    where = Where.choose(None, named) if named else Where.existing(flags.store, None)
+    state = run_sync(sessions.read(where.store, session))
+    if not (source := agent or (state.turn and state.turn.source)):
+        raise UserError(
+            f"Session {session!r} does not say where its agent is. Name it: "
+            + where.command("resume", session, "file.py:name")
+        )
+    flags = replace(flags, **(state.values.get(OVERRIDES, {}) | flags.overrides))
+    answers = {} if reply is None else _reply(state.pending, reply)
+    return Driver(load(source, **flags.overrides), where, session, flags).resume(answers)
+
+
+def _reply(pending: DeferredToolRequests, file: str) -> dict[str, ToolOutcome]:
+    prompts = [call.id for call in pending if call.kind == "handoff"]
+    if not prompts:
+        raise UserError("No prompt in this session waits for a reply. Leave --reply out.")
+    if len(prompts) > 1:
+        raise UserError(f"Several prompts wait ({', '.join(prompts)}). Answer each with `report --file`.")
+    if not (text := read_text(file).strip()):
+        raise UserError("The reply is empty. Paste the whole answer into it.")
+    return {prompts[0]: ToolOutcome(text, by=user())}

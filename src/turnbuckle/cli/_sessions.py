@@ -1,0 +1,150 @@
+"""The `sessions` command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from textwrap import indent
+from typing import Literal
+
+from cyclopts import App
+
+from turnbuckle import messages
+from turnbuckle._text import did_you_mean
+from turnbuckle.cli._display import call_line, result_line
+from turnbuckle.cli._options import JsonOption, SessionArgument, StoreOfOption, StoreOption, Where
+from turnbuckle.cli._questions import way_on
+from turnbuckle.cli._terminal import exact, moment, say, write, write_json, write_table
+from turnbuckle.exceptions import UserError
+from turnbuckle.sessions import SessionState
+from turnbuckle.store import copy_store
+
+app = App(help="List, show, export, delete or copy sessions. By itself it lists them.")
+
+
+async def read(where: Where, session: str) -> SessionState:
+    """The session, or an error that says where else it may be."""
+    if (state := SessionState(await where.store.entries(session))).turn:
+        return state
+    nearest = did_you_mean(session, [info.id for info in await where.store.sessions(limit=200)])
+    hint = nearest if nearest.endswith("?") else "If it is in another, name that with --store or --agent."
+    raise UserError(f"There is no session {session!r} in {where.store!r}. {hint}")
+
+
+@app.default
+@app.command(name="list")
+async def list_sessions(
+    *,
+    status: Literal["open", "suspended", "completed", "failed", "cancelled"] | None = None,
+    limit: int = 50,
+    store: StoreOption = None,
+    agent: StoreOfOption = None,
+    json: JsonOption = False,
+) -> None:
+    """List sessions, the latest first.
+
+    Args:
+        status: Only these. An open one is running, has crashed, or has its answers and waits for `resume`.
+        limit: At most this many: 50 by default, and 0 for all.
+    """
+    if limit < 0:
+        raise UserError("--limit is a number of sessions, or 0 for all.")
+    found = await Where.existing(store, agent).store.sessions(
+        status=status, limit=(limit and limit + 1) or None
+    )
+    shown = [info for info in found[: limit or None] if info.status != "empty"]
+    if json:
+        write_json(shown)
+    elif shown:
+        rows = ([i.id, i.status, i.agent or "", str(i.message_count), moment(i.updated_at)] for i in shown)
+        write_table(["Session", "Status", "Agent", "Messages", "Updated"], rows)
+    else:
+        say(f"There are no {status + ' ' if status else ''}sessions.")
+    if 0 < limit < len(found):
+        say(f"These are the latest {limit}. For all, add --limit 0.")
+
+
+@app.command
+async def show(
+    session: SessionArgument,
+    /,
+    *,
+    store: StoreOption = None,
+    agent: StoreOfOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Show a session's conversation, and what it waits on."""
+    where = Where.existing(store, agent)
+    state = await read(where, session)
+    source = state.turn and state.turn.source
+    facts = {"session_id": session, "status": state.status, "runtime": state.runtime, "source": source}
+    if json:
+        write_json({**facts, "messages": list(state.messages), "pending": list(state.pending)})
+        return
+    write("".join(f"{name}: {exact(value)}\n" for name, value in facts.items() if value))
+    for message in state.messages:
+        for speaker, text in _said(message):  # indented, so that no text can pass for another speaker's
+            write(f"\n{speaker}:\n{indent(text, '  ')}\n")
+    if state.pending:
+        write(f"\n{way_on(where, session, state.pending)}\n")
+
+
+def _said(message: messages.ModelMessage) -> Iterator[tuple[str, str]]:
+    for part in message.parts:
+        match part:
+            case messages.UserPromptPart():
+                yield "user", "\n".join(item if isinstance(item, str) else _file(item) for item in part.items)
+            case messages.TextPart():
+                yield "assistant", part.content
+            case messages.ToolCallPart() | messages.NativeToolCallPart():
+                yield "call", call_line(part)
+            case messages.RetryPromptPart(tool_name=None) | messages.SystemPromptPart():
+                yield "system", part.content
+            case messages.ToolReturnPart() | messages.RetryPromptPart():
+                yield "result", result_line(part)
+            case messages.FilePart():
+                yield "assistant", _file(part.content)
+
+
+def _file(item: messages.Media) -> str:
+    if isinstance(item, messages.BinaryContent):
+        return f"[{item.identifier or 'file'}: {len(item.data):,} bytes of {item.media_type}]"
+    return f"[{item.url}]"
+
+
+@app.command
+async def export(
+    session: SessionArgument, /, *, store: StoreOption = None, agent: StoreOfOption = None
+) -> None:
+    """Print a session's whole journal as JSON Lines. Unlike receipts, it is not redacted."""
+    where = Where.existing(store, agent)
+    await read(where, session)
+    for entry in await where.store.entries(session):
+        write_json(entry, indent=None)
+
+
+@app.command
+async def delete(
+    session: SessionArgument,
+    /,
+    *more: SessionArgument,
+    store: StoreOption = None,
+    agent: StoreOfOption = None,
+) -> None:
+    """Delete sessions for good, with their handoffs and receipts. Uses of grants stay counted."""
+    where = Where.existing(store, agent)
+    for id in (session, *more):
+        await read(where, id)
+    for id in (session, *more):
+        await where.store.delete(id)
+        write(f"Deleted {exact(id)}\n")
+
+
+@app.command
+async def copy(target: str, /, *, store: StoreOption = None, agent: StoreOfOption = None) -> None:
+    """Copy every session, grant use and note to another store. Repeating it copies only what is new.
+
+    Args:
+        target: A SQLite file or a `postgresql://` URL.
+    """
+    changed = await copy_store(Where.existing(store, agent).store, target)
+    write(f"Copied {changed} session{'' if changed == 1 else 's'}.\n")
