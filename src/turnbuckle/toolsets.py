@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, overload
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.tools import Tool, ToolOptions
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
-__all__ = ["AbstractToolset", "FunctionToolset", "ToolDecorators"]
+__all__ = ["AbstractToolset", "AgentToolset", "FunctionToolset", "ToolDecorators"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,6 +28,16 @@ class AbstractToolset(ABC, Generic[AgentDepsT]):
 
     async def __aexit__(self, *exc_info: object) -> None:
         return None
+
+
+AgentToolset: TypeAlias = (
+    AbstractToolset[AgentDepsT]
+    | Callable[
+        [RunContext[AgentDepsT]],
+        AbstractToolset[AgentDepsT] | Awaitable[AbstractToolset[AgentDepsT] | None] | None,
+    ]
+)
+"""A toolset, or a function that gives one or None at each step."""
 
 
 class ToolDecorators(ABC):

@@ -180,6 +180,10 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
     def instructions(self, value: Instructions) -> None:
         self._instructions = as_instructions(value)
 
+    def system_prompt(self, function: F | None = None, /, *, dynamic: bool = True) -> Any:
+        """PydanticAI's other name for `@agent.instructions`. It runs at each step whatever `dynamic` says."""
+        return self.instructions(function)
+
     def add_tool(self, tool: Tool) -> None:
         if any(Tool.of(other).name == tool.name for other in self.tools):
             raise UserError(f"This agent already has a tool named {tool.name!r}. Give one another name=.")

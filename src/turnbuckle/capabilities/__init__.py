@@ -9,7 +9,13 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._capability import Capability
     from turnbuckle.capabilities._composite import CombinedCapability, DynamicCapability, WrapperCapability
     from turnbuckle.capabilities._hooks import Hooks
+    from turnbuckle.capabilities._ordering import CapabilityOrdering
+    from turnbuckle.capabilities._prefix_tools import PrefixTools
+    from turnbuckle.capabilities._prepare import PrepareOutputTools, PrepareTools, SetToolMetadata
+    from turnbuckle.capabilities._process_event_stream import ProcessEventStream
+    from turnbuckle.capabilities._process_history import ProcessHistory, ReinjectSystemPrompt
     from turnbuckle.capabilities._thread_executor import ThreadExecutor
+    from turnbuckle.capabilities._tool_search import ToolSearch
     from turnbuckle.capabilities.abstract import AbstractCapability
     from turnbuckle.exceptions import HookTimeoutError
     from turnbuckle.hooks._methods import (
@@ -34,7 +40,13 @@ else:
             "turnbuckle.capabilities._capability": "Capability",
             "turnbuckle.capabilities._composite": "CombinedCapability DynamicCapability WrapperCapability",
             "turnbuckle.capabilities._hooks": "Hooks",
+            "turnbuckle.capabilities._ordering": "CapabilityOrdering",
+            "turnbuckle.capabilities._prefix_tools": "PrefixTools",
+            "turnbuckle.capabilities._prepare": "PrepareOutputTools PrepareTools SetToolMetadata",
+            "turnbuckle.capabilities._process_event_stream": "ProcessEventStream",
+            "turnbuckle.capabilities._process_history": "ProcessHistory ReinjectSystemPrompt",
             "turnbuckle.capabilities._thread_executor": "ThreadExecutor",
+            "turnbuckle.capabilities._tool_search": "ToolSearch",
             "turnbuckle.capabilities.abstract": "AbstractCapability",
             "turnbuckle.exceptions": "HookTimeoutError",
             "turnbuckle.hooks._methods": "RawOutput RawToolArgs ValidatedToolArgs WrapModelRequestHandler "
@@ -50,6 +62,7 @@ __all__ = [
     "AbstractCapability",
     "AgentNode",
     "Capability",
+    "CapabilityOrdering",
     "CombinedCapability",
     "DynamicCapability",
     "HandleDeferredToolCalls",
@@ -57,9 +70,17 @@ __all__ = [
     "Hooks",
     "NodeResult",
     "OutputContext",
+    "PrefixTools",
+    "PrepareOutputTools",
+    "PrepareTools",
+    "ProcessEventStream",
+    "ProcessHistory",
     "RawOutput",
     "RawToolArgs",
+    "ReinjectSystemPrompt",
+    "SetToolMetadata",
     "ThreadExecutor",
+    "ToolSearch",
     "ValidatedToolArgs",
     "WrapModelRequestHandler",
     "WrapNodeRunHandler",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution, Instructions, as_instructions
 from turnbuckle.tools import Tool
-from turnbuckle.toolsets import AbstractToolset, FunctionToolset, ToolDecorators
+from turnbuckle.toolsets import AbstractToolset, AgentToolset, FunctionToolset, ToolDecorators
 from turnbuckle.turn.run_context import AgentDepsT
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ class Capability(AbstractCapability[AgentDepsT], ToolDecorators):
         *,
         instructions: Instructions = None,
         tools: Iterable[Callable[..., Any]] = (),
-        toolsets: Iterable[AbstractToolset[AgentDepsT]] = (),
+        toolsets: Iterable[AgentToolset[AgentDepsT]] = (),
         id: str | None = None,
         description: str | None = None,
         defer_loading: bool | None = None,
@@ -36,8 +36,14 @@ class Capability(AbstractCapability[AgentDepsT], ToolDecorators):
     def add_tool(self, tool: Tool) -> None:
         self._tools.add_tool(tool)
 
-    def instructions(self, function: F) -> F:
+    @overload
+    def instructions(self, function: F, /) -> F: ...
+    @overload
+    def instructions(self, /) -> Callable[[F], F]: ...
+    def instructions(self, function: Any = None, /) -> Any:
         """Add instructions that are worked out at each step."""
+        if function is None:
+            return self.instructions
         self._instructions.append(function)
         return function
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from inspect import isawaitable
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
+from turnbuckle.capabilities._calling import value_of
 from turnbuckle.capabilities.abstract import (
     AbstractCapability,
     Contribution,
@@ -22,7 +24,7 @@ from turnbuckle.hooks._compiler import combine
 from turnbuckle.hooks._hook import Hook
 from turnbuckle.hooks._methods import HookMethods
 from turnbuckle.hooks._table import POINTS, Point
-from turnbuckle.toolsets import AbstractToolset
+from turnbuckle.toolsets import AgentToolset
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
 CapabilityFunc: TypeAlias = Callable[
@@ -42,7 +44,15 @@ def as_capability(value: AgentCapability) -> AbstractCapability[Any]:
 
 
 def _inside(outer: Contribution, inner: Iterable[Contribution]) -> list[Contribution]:
-    return [replace(part, within=outer.waits_for + part.within) for part in inner]
+    return [
+        replace(
+            part,
+            within=outer.waits_for + part.within,
+            sources=part.sources + outer.sources,
+            orderings=part.orderings + outer.orderings,
+        )
+        for part in inner
+    ]
 
 
 @dataclass(eq=False)
@@ -56,8 +66,11 @@ class CombinedCapability(AbstractCapability[AgentDepsT]):
         return None
 
     async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
+        members = [await as_capability(member).for_run(ctx) for member in self.capabilities]
+        if all(map(operator.is_, members, self.capabilities)):
+            return self
         fresh = copy.copy(self)
-        fresh.capabilities = [await as_capability(member).for_run(ctx) for member in self.capabilities]
+        fresh.capabilities = members
         return fresh
 
     def _varies_by_run(self) -> bool:
@@ -81,8 +94,7 @@ class DynamicCapability(AbstractCapability[AgentDepsT]):
         return None
 
     async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
-        made = self.capability_func(ctx)
-        made = await made if isawaitable(made) else made
+        made = await value_of(self.capability_func, ctx)
         members = [] if made is None else [await as_capability(made).for_run(ctx)]
         return CombinedCapability(
             members, id=self.id, description=self.description, defer_loading=self.defer_loading
@@ -95,13 +107,22 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
 
     wrapped: AbstractCapability[AgentDepsT]
 
+    # What `super()` reaches, as the agent last compiled it, so that a call does not take it apart again.
+    _compiled = None
+
+    def __post_init__(self) -> None:
+        self.wrapped = as_capability(self.wrapped)
+
     @classmethod
     def get_serialization_name(cls) -> str | None:
         return None if cls is WrapperCapability else cls.__name__
 
     async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
+        wrapped = await self.wrapped.for_run(ctx)
+        if wrapped is self.wrapped:
+            return self
         fresh = copy.copy(self)
-        fresh.wrapped = await self.wrapped.for_run(ctx)
+        fresh.wrapped = wrapped
         return fresh
 
     def get_description(self) -> str | None:
@@ -113,7 +134,7 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
     def get_model_settings(self) -> SettingsSource | None:
         return self.wrapped.get_model_settings()
 
-    def get_toolset(self) -> AbstractToolset[AgentDepsT] | None:
+    def get_toolset(self) -> AgentToolset[AgentDepsT] | None:
         return self.wrapped.get_toolset()
 
     def get_native_tools(self) -> Sequence[NativeToolSource]:
@@ -125,8 +146,12 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
     def _hooks(self, base: type = HookMethods) -> list[Hook]:
         return super()._hooks(WrapperCapability)
 
+    def _wrapped_parts(self) -> list[Contribution]:
+        return self.wrapped._contributions()
+
     def _contributions(self) -> list[Contribution]:
-        (own,), (first, *members) = super()._contributions(), self.wrapped._contributions()
+        self._compiled = self._wrapped_parts()
+        (own,), (first, *members) = super()._contributions(), self._compiled
         overridden = {hook.point.name for hook in own.hooks}
 
         def kept(part: Contribution) -> tuple[Hook, ...]:
@@ -138,13 +163,18 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
             id=own.id or first.id,
             deferred=own.deferred or first.deferred,
             toolsets=own.toolsets + first.toolsets[self.wrapped.get_toolset() is not None :],
+            prefix=first.prefix,
+            search=first.search,
             hooks=own.hooks + kept(first),
             features=own.features + first.features,
             growing=first.growing,
         )
         outermost = len(first.waits_for)
         members = [replace(part, within=part.within[outermost:], hooks=kept(part)) for part in members]
-        return [merged, *_inside(merged, members)]
+        whole = replace(
+            merged, sources=first.sources + own.sources, orderings=own.orderings + first.orderings
+        )
+        return [whole, *_inside(merged, members)]
 
 
 def _delegate(point: Point) -> Callable[..., Any]:
@@ -153,7 +183,7 @@ def _delegate(point: Point) -> Callable[..., Any]:
 
     async def method(self: WrapperCapability[Any], ctx: RunContext[Any], *given: Any, **values: Any) -> Any:
         values.update(zip(point.keywords, given, strict=False))
-        parts = self.wrapped._contributions()
+        parts = self._compiled or self._wrapped_parts()
         outermost = len(parts[0].waits_for)
         active = (part for part in parts if ctx.loaded_capability_ids.issuperset(part.waits_for[outermost:]))
         if fire := combine(point, (hook for part in active for hook in part.hooks)):

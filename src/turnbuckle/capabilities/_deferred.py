@@ -6,18 +6,23 @@ as the tool's result, and the new tools go at the end of the list.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from inspect import isawaitable, signature
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from turnbuckle._text import did_you_mean
+from turnbuckle.capabilities._calling import given_context, value_of
+from turnbuckle.capabilities._tool_search import SEARCHER, found_in
 from turnbuckle.capabilities.abstract import Contribution, Instruction
 from turnbuckle.exceptions import ModelRetry
+from turnbuckle.hooks._compiler import in_capability
 from turnbuckle.messages import MessageList, ModelResponse, ToolReturnPart
 from turnbuckle.tools import Tool
 from turnbuckle.turn.run_context import RunContext
 
 LOADER = "load_capability"
+
+Load: TypeAlias = tuple[str, str]
+"""`LOADER` and a capability's id, or `SEARCHER` and the name of a tool that it found."""
 
 
 def catalogue(deferred: Iterable[Contribution]) -> str:
@@ -28,20 +33,21 @@ def catalogue(deferred: Iterable[Contribution]) -> str:
     return "\n".join(lines)
 
 
+def renderable(instructions: Iterable[Instruction]) -> list[Instruction]:
+    return [given_context(each) if callable(each) else each for each in instructions]
+
+
 async def render(instructions: Iterable[Instruction], ctx: RunContext[Any]) -> list[str]:
-    texts = []
-    for instruction in instructions:
-        text: Any = instruction
-        if callable(instruction):
-            text = instruction(ctx) if signature(instruction).parameters else instruction()
-            text = await text if isawaitable(text) else text
-        if text:
-            texts.append(str(text))
-    return texts
+    """The texts of `renderable` instructions."""
+    return [str(text) for each in instructions if (text := await value_of(each, ctx))]
 
 
 def loader(parts: Sequence[Contribution]) -> Tool:
     deferred = {part.id: part for part in parts if part.deferred and part.id}
+    instructions = {
+        id: renderable(text for part in parts if part.waits_for[-1:] == (id,) for text in part.instructions)
+        for id in deferred
+    }
 
     async def load_capability(ctx: RunContext[Any], id: str) -> str:
         """Load a deferred capability, to get its instructions and tools.
@@ -53,23 +59,23 @@ def loader(parts: Sequence[Contribution]) -> Tool:
             raise ModelRetry(f"There is no deferred capability {id!r}. {did_you_mean(id, deferred)}")
         if outer := [other for other in deferred[id].within if other not in ctx.loaded_capability_ids]:
             raise ModelRetry(f"{id!r} is part of {outer[0]!r}. Load that first.")
-        mine = (part for part in parts if part.waits_for[-1:] == (id,))
-        texts = await render((text for part in mine for text in part.instructions), ctx)
+        texts = await render(instructions[id], in_capability(ctx))
         return "\n\n".join([f"Loaded {id}. Its tools are now available.", *texts])
 
     return Tool(load_capability, takes_ctx=True, idempotent=True).replace(brings_grant=True)
 
 
-def loads_in(messages: MessageList, start: int) -> Iterable[str]:
-    """The ids whose loads succeeded in `messages[start:]`, in order."""
-    for index in range(max(start, 1), len(messages)):
+def loads_in(messages: MessageList, start: int) -> Iterator[Load]:
+    """What was loaded or found in `messages[start:]`, in order."""
+    for index in range(start, len(messages)):
         for result in messages[index].parts:
-            if type(result) is ToolReturnPart and result.tool_name == LOADER and result.outcome == "success":
-                asking = next((m for m in _back_from(messages, index) if type(m) is ModelResponse), None)
+            if type(result) is not ToolReturnPart or result.outcome != "success":
+                continue
+            if result.tool_name == SEARCHER:
+                yield from ((SEARCHER, name) for name in found_in(result.model_response_str()))
+            elif result.tool_name == LOADER:
+                earlier = (messages[position] for position in range(index - 1, -1, -1))
+                asking = next((message for message in earlier if type(message) is ModelResponse), None)
                 for call in asking.tool_calls if asking else ():
                     if call.tool_call_id == result.tool_call_id:
-                        yield str(call.args_as_dict().get("id"))
-
-
-def _back_from(messages: MessageList, index: int) -> Iterable[Any]:
-    return (messages[position] for position in range(index - 1, -1, -1))
+                        yield LOADER, str(call.args_as_dict().get("id"))

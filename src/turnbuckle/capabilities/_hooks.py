@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean
+from turnbuckle.capabilities._ordering import CapabilityOrdering
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
 from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._hook import Hook, register
@@ -32,10 +33,12 @@ class Hooks(AbstractCapability[AgentDepsT]):
         id: str | None = None,
         description: str | None = None,
         defer_loading: bool | None = None,
+        ordering: CapabilityOrdering | None = None,
         observes_only: bool = False,
         **hooks: Callable[..., Any] | None,
     ) -> None:
         super().__init__(id=id, description=description, defer_loading=defer_loading)
+        self._ordering = ordering
         self._registered: list[Hook] = []
         self.on = cast("On", _On(self._registered, observes_only))
         for name, function in hooks.items():
@@ -47,6 +50,9 @@ class Hooks(AbstractCapability[AgentDepsT]):
     @classmethod
     def get_serialization_name(cls) -> None:
         return None
+
+    def get_ordering(self) -> CapabilityOrdering | None:
+        return self._ordering
 
     def _contributions(self) -> list[Contribution]:
         (own,) = super()._contributions()
@@ -66,9 +72,13 @@ class _On:
     def __dir__(self) -> list[str]:
         return list(POINTS)
 
-    def _add(self, point: Point, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    def _add(self, point: Point, function: Any = None, /, *more: Any, **options: Any) -> Any:
         if function is None:
             return partial(self._add, point, **options)
+        if point.name == "event" and isinstance(function, type):
+            return partial(self._add, point, events=(function, *more), **options)
+        if more:
+            raise UserError(f"on.{point.name} takes one function. Name tools with tools=[...].")
         self._registered.append(register(point, function, observes_only=self._observes_only, **options))
         return function
 

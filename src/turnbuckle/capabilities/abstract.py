@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeGuard
 
 from turnbuckle._record import Record
+from turnbuckle.capabilities._ordering import CapabilityOrdering
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._hook import Hook, register
@@ -14,8 +15,13 @@ from turnbuckle.hooks._methods import HookMethods
 from turnbuckle.hooks._table import POINTS
 from turnbuckle.native_tools import AbstractNativeTool
 from turnbuckle.settings import ModelSettings
-from turnbuckle.toolsets import AbstractToolset
+from turnbuckle.tools import Tool
+from turnbuckle.toolsets import AbstractToolset, AgentToolset, FunctionToolset
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+if TYPE_CHECKING:
+    from turnbuckle.capabilities._prefix_tools import PrefixTools
+    from turnbuckle.capabilities._tool_search import ToolSearch
 
 __all__ = ["AbstractCapability"]
 
@@ -24,6 +30,16 @@ Instruction: TypeAlias = str | Callable[..., str | Awaitable[str | None] | None]
 Instructions: TypeAlias = Instruction | Sequence[Instruction] | None
 SettingsSource: TypeAlias = ModelSettings | Callable[[RunContext[Any]], ModelSettings]
 NativeToolSource: TypeAlias = AbstractNativeTool | Callable[[RunContext[Any]], Any]
+
+# PydanticAI calls these. One that was silently left uncalled here might be a guard.
+_NOT_CALLED = {
+    "for_agent": "for_run",
+    "get_wrapper_model": "wrap_model_request",
+    "get_wrapper_toolset": "prepare_tools and wrap_tool_execute",
+    "prepare_model_request": "before_model_request",
+    "process_history": "before_model_request, or use ProcessHistory",
+    "resolve_model_id": "before_model_request",
+}
 
 
 class Contribution(Record, frozen=True, kw_only=True):
@@ -37,16 +53,35 @@ class Contribution(Record, frozen=True, kw_only=True):
     """The deferred capabilities that hold this one."""
     instructions: tuple[Instruction, ...] = ()
     settings: SettingsSource | None = None
-    toolsets: tuple[AbstractToolset[Any], ...] = ()
+    toolsets: tuple[AgentToolset[Any], ...] = ()
+    prefix: str = ""
+    """Goes before the name of each of its tools."""
+    search: ToolSearch[Any] | None = None
     native_tools: tuple[NativeToolSource, ...] = ()
     hooks: tuple[Hook, ...] = ()
     features: tuple[RuntimeCapability, ...] = ()
+    sources: tuple[AbstractCapability[Any], ...] = ()
+    """The capability, then those that hold it."""
+    orderings: tuple[CapabilityOrdering, ...] = ()
     growing: tuple[Sized, ...] = ()
     """Collections that decorators may still add to. When one grows, the agent compiles again."""
 
     @property
     def waits_for(self) -> tuple[str, ...]:
         return (*self.within, self.id) if self.deferred and self.id else self.within
+
+    @property
+    def fixed_tools(self) -> list[Tool]:
+        """The tools that are known before a turn starts."""
+        return [tool for toolset in self.toolsets if is_fixed(toolset) for tool in toolset.tools.values()]
+
+    @property
+    def changing_toolsets(self) -> list[AgentToolset[Any]]:
+        return [toolset for toolset in self.toolsets if not is_fixed(toolset)]
+
+
+def is_fixed(toolset: AgentToolset[Any]) -> TypeGuard[FunctionToolset[Any]]:
+    return isinstance(toolset, FunctionToolset) and type(toolset).get_tools is FunctionToolset.get_tools
 
 
 @dataclass(init=False, kw_only=True, eq=False)
@@ -96,7 +131,7 @@ class AbstractCapability(HookMethods[AgentDepsT]):
     def get_model_settings(self) -> SettingsSource | None:
         return None
 
-    def get_toolset(self) -> AbstractToolset[AgentDepsT] | None:
+    def get_toolset(self) -> AgentToolset[AgentDepsT] | None:
         return None
 
     def get_native_tools(self) -> Sequence[NativeToolSource]:
@@ -106,6 +141,15 @@ class AbstractCapability(HookMethods[AgentDepsT]):
     def get_required_features(self) -> Iterable[RuntimeCapability | str]:
         """Runtime features that this needs, beyond those that its hooks and tools imply."""
         return ()
+
+    def get_ordering(self) -> CapabilityOrdering | None:
+        return None
+
+    def prefix_tools(self, prefix: str) -> PrefixTools[AgentDepsT]:
+        """This capability, with its tools named `<prefix>_<name>`."""
+        from turnbuckle.capabilities._prefix_tools import PrefixTools
+
+        return PrefixTools(self, prefix)
 
     def _varies_by_run(self) -> bool:
         return type(self).for_run is not AbstractCapability.for_run
@@ -123,12 +167,19 @@ class AbstractCapability(HookMethods[AgentDepsT]):
             raise UserError(
                 f"A deferred {name} needs an explicit id=, since histories record loads by that id."
             )
-        toolset = self.get_toolset()
+        for method, instead in _NOT_CALLED.items():
+            if hasattr(type(self), method):
+                raise UserError(f"{name}.{method} would never be called. Override {instead}.")
+        toolset, description, ordering = self.get_toolset(), self.get_description(), self.get_ordering()
+        if not (toolset is None or isinstance(toolset, AbstractToolset) or callable(toolset)):
+            raise UserError(f"{name}.get_toolset must return a toolset, such as FunctionToolset(tools).")
+        if not isinstance(description, str | None):
+            raise UserError(f"The description of {name} must be text. To vary it by run, use for_run.")
         return [
             Contribution(
                 name=self.id or name,
                 id=self.id,
-                description=self.get_description(),
+                description=description,
                 deferred=self.defer_loading,
                 instructions=as_instructions(self.get_instructions()),
                 settings=self.get_model_settings(),
@@ -136,6 +187,8 @@ class AbstractCapability(HookMethods[AgentDepsT]):
                 native_tools=tuple(self.get_native_tools()),
                 hooks=tuple(self._hooks()),
                 features=tuple(map(RuntimeCapability, self.get_required_features())),
+                sources=(self,),
+                orderings=(ordering,) if ordering else (),
             )
         ]
 

@@ -30,7 +30,9 @@ def combine(point: Point, hooks: Iterable[Hook]) -> Fire | None:
     return _PHASES[point.phase](point, mine[::-1] if point.phase in ("after", "error") else mine)
 
 
-def _applies(hook: Hook, values: Values) -> bool:
+def _applies(hook: Hook, ctx: Context, values: Values) -> bool:
+    if hook.waits_for and not ctx.loaded_capability_ids.issuperset(hook.waits_for):
+        return False
     return hook.tools is None or values["call"].tool_name in hook.tools
 
 
@@ -47,7 +49,7 @@ def _in_turn(point: Point, hooks: Sequence[Hook]) -> Fire:
 
     async def fire(ctx: Context, values: Values) -> Any:
         for hook in hooks:
-            if _applies(hook, values):
+            if _applies(hook, ctx, values):
                 result = hook.call(ctx, values)
                 if isawaitable(result):
                     result = await result
@@ -61,7 +63,7 @@ def _in_turn(point: Point, hooks: Sequence[Hook]) -> Fire:
 def _until_recovered(point: Point, hooks: Sequence[Hook]) -> Fire:
     async def fire(ctx: Context, values: Values) -> Any:
         for hook in hooks:
-            if _applies(hook, values):
+            if _applies(hook, ctx, values):
                 try:
                     result = hook.call(ctx, values)
                     return _checked(hook, await result if isawaitable(result) else result)
@@ -82,7 +84,7 @@ def _nested(point: Point, hooks: Sequence[Hook]) -> Fire:
     key = point.stage.value if point.stage else None
 
     async def fire(ctx: Context, values: Values, depth: int = 0) -> Any:
-        while depth < len(hooks) and not _applies(hooks[depth], values):
+        while depth < len(hooks) and not _applies(hooks[depth], ctx, values):
             depth += 1
         if depth == len(hooks):
             return await (values["handler"](values[key]) if key else values["handler"]())
@@ -120,7 +122,13 @@ def _until_answered(point: Point, hooks: Sequence[Hook]) -> Fire:
 def _piped(point: Point, hooks: Sequence[Hook]) -> Fire:
     async def through(hook: Hook, ctx: Context, stream: AsyncIterable[Any]) -> AsyncIterator[Any]:
         result = hook.call(ctx, {"stream": stream})
-        async for event in await result if isawaitable(result) else result:
+        result = await result if isawaitable(result) else result
+        if not isinstance(result, AsyncIterable):
+            raise UserError(
+                f"The {point.name} hook {hook.name!r} must yield the events. "
+                "To only watch them, use ProcessEventStream or the event hook."
+            )
+        async for event in result:
             yield event
 
     async def fire(ctx: Context, values: Values) -> AsyncIterable[Any]:
@@ -159,10 +167,21 @@ class Chain:
         self.sees_result = bool(self._after or self._wrap or self._error)
 
     async def run(
-        self, step: Callable[[Any], Awaitable[Any]], ctx: Context, value: Any = None, **given: Any
+        self,
+        step: Callable[[Any], Awaitable[Any]],
+        ctx: Context,
+        value: Any = None,
+        latest: Callable[[], Context] | None = None,
+        **given: Any,
     ) -> Any:
-        """`await step(value)`, with the hooks around it."""
+        """`await step(value)`, with the hooks around it.
+
+        A step that moves the turn on passes `latest`, so that the hooks after it are told how things stand.
+        """
         stage, ctx = self._stage, in_capability(ctx)
+
+        def afterwards() -> Context:
+            return in_capability(latest()) if latest else ctx
 
         def inputs(value: Any) -> Values:
             return {**given, stage.value: value} if stage.value else {}
@@ -176,9 +195,9 @@ class Chain:
                 except Exception as error:
                     if not self._error or not _is_failure(stage, error):
                         raise
-                    result = await self._error(ctx, {**inputs(value), "error": error})
+                    result = await self._error(afterwards(), {**inputs(value), "error": error})
                 if self._after:
-                    result = await self._after(ctx, {**inputs(value), stage.result: result})
+                    result = await self._after(afterwards(), {**inputs(value), stage.result: result})
             except self._skip as signal:
                 return self._stand_in(signal)
             return result
@@ -212,6 +231,7 @@ class Chains:
     event: Fire | None = None
 
     def __init__(self, hooks: Sequence[Hook]) -> None:
+        self.stream_hooks = [hook for hook in hooks if hook.point.phase == "stream"]
         for stage in STAGES if hooks else ():
             if any(hook.point.stage is stage for hook in hooks):
                 setattr(self, stage.name, Chain(stage, hooks))

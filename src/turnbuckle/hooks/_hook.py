@@ -23,6 +23,15 @@ class Hook(Record, frozen=True):
     """The user's function, taking its arguments as a dict. It may return an awaitable."""
     tools: frozenset[str] | None = None
     observes_only: bool = False
+    waits_for: tuple[str, ...] = ()
+    """Capabilities that must be loaded by the time that it fires, where that is not known beforehand."""
+
+    @property
+    def checks_response(self) -> bool:
+        """Whether it could change or reject what the model says, which must then not be streamed yet."""
+        point = self.point
+        sees = point.name in ("after_model_request", "model_request") or "output_context" in point.keywords
+        return sees and not self.observes_only
 
 
 def register(
@@ -31,14 +40,17 @@ def register(
     *,
     tools: Iterable[str] | None = None,
     timeout: float | None = None,
+    events: tuple[type, ...] = (),
     observes_only: bool = False,
 ) -> Hook:
     name = getattr(function, "__qualname__", repr(function)).rpartition("<locals>.")[2]
     call = _caller(point, function, name)
     if timeout is not None:
-        if point.phase == "stream" or not timeout > 0:
+        if point.phase == "stream" or not (isinstance(timeout, int | float) and timeout > 0):
             raise UserError(f"The {point.name} hook {name!r} cannot have timeout={timeout!r}.")
         call = _timed(call, point, name, timeout, in_thread=not inspect.iscoroutinefunction(function))
+    if events:
+        call = _only_for(events, call)
     names = None if tools is None else frozenset([tools] if isinstance(tools, str) else tools)
     if names is not None and "call" not in point.keywords:
         raise UserError(f"tools= narrows tool hooks only, and {point.name} is not one.")
@@ -68,6 +80,10 @@ def _accepts(signature: inspect.Signature, positional: int, keywords: Collection
     except TypeError:
         return False
     return True
+
+
+def _only_for(events: tuple[type, ...], call: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda ctx, values: call(ctx, values) if isinstance(values["event"], events) else None
 
 
 def _timed(call: Callable[..., Any], point: Point, name: str, seconds: float, *, in_thread: bool) -> Fire:

@@ -28,6 +28,7 @@ from turnbuckle.turn.run_context import RunContext
 
 T = TypeVar("T")
 F = TypeVar("F")
+E = TypeVar("E")
 MaybeAsync: TypeAlias = T | Awaitable[T]
 
 
@@ -297,6 +298,17 @@ class EventHook(Protocol):
     ) -> MaybeAsync[AgentStreamEvent | None]: ...
 
 
+class EventRegistrar(Protocol):
+    @overload
+    def __call__(
+        self, kind: type[E], /, *kinds: type[E], timeout: float | None = None
+    ) -> Callable[[Callable[[RunContext[Any], E], T]], Callable[[RunContext[Any], E], T]]: ...
+    @overload
+    def __call__(self, function: EventHook, /) -> EventHook: ...
+    @overload
+    def __call__(self, *, timeout: float | None = None) -> Callable[[EventHook], EventHook]: ...
+
+
 class On(Protocol):
     before_run: Registrar[BeforeRunHook]
     after_run: Registrar[AfterRunHook]
@@ -330,4 +342,4 @@ class On(Protocol):
     prepare_output_tools: Registrar[PrepareOutputToolsHook]
     deferred_tool_calls: Registrar[DeferredToolCallsHook]
     run_event_stream: Registrar[RunEventStreamHook]
-    event: Registrar[EventHook]
+    event: EventRegistrar

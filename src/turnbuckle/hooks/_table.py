@@ -14,6 +14,7 @@ from turnbuckle.exceptions import (
     SkipToolValidation,
 )
 from turnbuckle.messages import ModelResponse
+from turnbuckle.messages._events import Event
 from turnbuckle.models import ModelRequestContext
 from turnbuckle.turn.nodes import AgentNode, NodeResult
 from turnbuckle.turn.result import AgentRunResult
@@ -96,7 +97,7 @@ _ALONE = (
     ),
     Point("deferred_tool_calls", "handle_deferred_tool_calls", "answer", ("requests",)),
     Point("run_event_stream", "wrap_run_event_stream", "stream", ("stream",)),
-    Point("event", "on_event", "before", ("event",), "event", object, positional=True),
+    Point("event", "on_event", "before", ("event",), "event", Event, positional=True),
 )
 
 POINTS = {point.name: point for point in (*(p for stage in STAGES for p in _points_of(stage)), *_ALONE)}

@@ -33,11 +33,14 @@ class Events:
     async def use(self, chains: Chains, context: Callable[[], RunContext[Any]]) -> None:
         """From now on, send events through these hooks."""
         hooked = bool(chains.event or chains.run_event_stream)
-        if hooked or self._delivery.async_callbacks:
+        if self._pump and self._pump.chains.stream_hooks == chains.stream_hooks:
+            await self._pump.settle()
+            self._pump.chains = chains  # no new pump, so that a stream hook sees the turn as one stream
+        elif hooked or self._delivery.async_callbacks:
             await self.close()
             self._pump = _Pump(chains, context, self._to_listeners, self._delivery)
             self.emit, self.listening = self._pump.queue.put_nowait, True
-            self.streaming = self.streaming or hooked
+        self.streaming = self.streaming or hooked
 
     def _to_listeners(self, event: AgentStreamEvent) -> None:
         for listener in self._listeners:
@@ -102,24 +105,27 @@ class _Pump:
         delivery: DeliveryChannels,
     ) -> None:
         self.queue: asyncio.Queue[AgentStreamEvent | None] = asyncio.Queue()
-        self._chains = chains
+        self.chains = chains
         self._context = context
         self.task = asyncio.create_task(self._run(deliver, delivery))
 
     async def _source(self) -> AsyncIterator[AgentStreamEvent]:
-        each = self._chains.event
         while (event := await self.queue.get()) is not None:
+            each = self.chains.event
             yield await each(in_capability(self._context()), {"event": event}) if each else event
             self.queue.task_done()
 
     async def _run(self, deliver: Emit, delivery: DeliveryChannels) -> None:
-        stream: AsyncIterable[AgentStreamEvent] = self._source()
-        if self._chains.run_event_stream:
-            stream = await self._chains.run_event_stream(in_capability(self._context()), {"stream": stream})
+        source, piped = self._source(), self.chains.run_event_stream
+        stream: AsyncIterable[AgentStreamEvent] = source
+        if piped:
+            stream = await piped(in_capability(self._context()), {"stream": source})
         async for event in stream:
             deliver(event)
             for callback in delivery.async_callbacks:
                 await callback(event)
+        async for _ in source:  # a stream hook that stops early must not switch off the event hooks
+            pass
 
     async def settle(self) -> None:
         drained = asyncio.ensure_future(self.queue.join())

@@ -5,22 +5,27 @@ This is done once for an agent and shared by all its turns, so nothing here belo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import cached_property
+from itertools import dropwhile
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
 
 from turnbuckle._record import Record
-from turnbuckle.capabilities._deferred import catalogue, loader
-from turnbuckle.capabilities.abstract import AbstractCapability, Contribution, Instruction
+from turnbuckle.capabilities._deferred import LOADER, Load, catalogue, loader, renderable
+from turnbuckle.capabilities._ordering import in_order
+from turnbuckle.capabilities._process_event_stream import EventStreamHandler, ProcessEventStream
+from turnbuckle.capabilities._tool_search import SEARCHER, ToolSearch
+from turnbuckle.capabilities.abstract import AbstractCapability, Contribution, Instruction, is_fixed
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._compiler import Chains
+from turnbuckle.hooks._hook import Hook
 from turnbuckle.host._output import TEXT, Output
 from turnbuckle.settings import merge_settings
 from turnbuckle.tools import Tool
-from turnbuckle.toolsets import AbstractToolset, FunctionToolset
 from turnbuckle.turn.context import ToolSchema
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.frozen import freeze
@@ -43,6 +48,7 @@ class Blueprint(Record, frozen=True, kw_only=True):
     tool_retries: int = 1
     output_retries: int = 1
     tools_off: bool = False
+    event_stream_handler: EventStreamHandler | None = None
 
 
 class Slot(Record, frozen=True, dict=True):
@@ -54,6 +60,8 @@ class Slot(Record, frozen=True, dict=True):
 
     @classmethod
     def of(cls, tool: Tool, owner: Contribution | None) -> Slot:
+        if owner and owner.prefix:
+            tool = tool.replace(name=owner.prefix + tool.name)
         definition = replace(tool.definition, capability_id=owner.id) if owner and owner.id else None
         return cls(tool, definition or tool.definition, owner)
 
@@ -87,19 +95,19 @@ def by_name(slots: Iterable[Slot], reserved: Iterable[ToolDefinition] = ()) -> d
     return named
 
 
-def is_fixed(toolset: AbstractToolset[Any]) -> bool:
-    return type(toolset).get_tools is FunctionToolset.get_tools
-
-
 class Kit:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        self.parts = [part for capability in blueprint.capabilities for part in capability._contributions()]
+        self.parts = in_order([part for each in blueprint.capabilities for part in each._contributions()])
+        self.names = tuple(part.name for part in self.parts)
+        """What a turn must have again to be resumed."""
+        if blueprint.event_stream_handler:
+            self.parts[:0] = ProcessEventStream(blueprint.event_stream_handler)._contributions()
         self.varies_by_run = any(capability._varies_by_run() for capability in blueprint.capabilities)
         self.deferred = {part.id: part for part in self.parts if part.deferred and part.id}
         plain_text = blueprint.output_type is str and not blueprint.validators
         self.output = TEXT if plain_text else Output(blueprint.output_type, blueprint.validators)
-        self._views: dict[tuple[str, ...], View] = {}
+        self._views: dict[tuple[Load, ...], View] = {}
         self._growing: list[Sized] = [collection for part in self.parts for collection in part.growing]
         self.slots = by_name(self._fixed_slots(), self.output.tools)
         self._size = sum(map(len, self._growing))
@@ -113,10 +121,8 @@ class Kit:
             return []
         slots = [Slot.of(Tool.of(function), None) for function in self.blueprint.tools]
         for part in self.parts:
-            for toolset in part.toolsets:
-                if isinstance(toolset, FunctionToolset) and is_fixed(toolset):
-                    slots += (Slot.of(tool, part) for tool in toolset.tools.values())
-                    self._growing.append(toolset.tools)
+            slots += (Slot.of(tool, part) for tool in part.fixed_tools)
+            self._growing += (toolset.tools for toolset in part.toolsets if is_fixed(toolset))
         if self.deferred:
             slots.append(Slot.of(loader(self.parts), None))
         return slots
@@ -127,8 +133,19 @@ class Kit:
         return bool(self._growing) and sum(map(len, self._growing)) != self._size
 
     @cached_property
-    def names(self) -> tuple[str, ...]:
-        return tuple(part.name for part in self.parts)
+    def search(self) -> tuple[ToolSearch[Any], tuple[str, ...]]:
+        """The last `ToolSearch`, or else a default one, and the capabilities that it waits for."""
+        attached = [(part.search, part.waits_for) for part in self.parts if part.search]
+        return attached[-1] if attached else (ToolSearch(), ())
+
+    @cached_property
+    def reads_loads(self) -> bool:
+        """Whether anything may be hidden until it is loaded or found, so that histories must be read."""
+        return (
+            any(slot.definition.defer_loading or slot.tool.prepare for slot in self.slots.values())
+            or any(part.deferred or part.search or part.toolsets for part in self.parts)
+            or any(hook.point.name == "prepare_tools" for part in self.parts for hook in part.hooks)
+        )
 
     @cached_property
     def system_prompt(self) -> str | None:
@@ -149,7 +166,8 @@ class Kit:
 
     @cached_property
     def schemas(self) -> tuple[ToolSchema, ...]:
-        return tuple(slot.schema for slot in self.view(()).slots.values())
+        view = self.view(())
+        return tuple(slot.schema for slot in view.shown(view.slots).values())
 
     @cached_property
     def needs(self) -> Needs:
@@ -159,7 +177,7 @@ class Kit:
         def need(feature: RuntimeCapability, reason: str) -> None:
             needs.setdefault(feature, []).append(reason)
 
-        listed = [part.name for part in self.parts if not all(map(is_fixed, part.toolsets))]
+        listed = [part.name for part in self.parts if part.changing_toolsets]
         if names := [*self.slots, *listed]:
             reason = f"its tools ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
             need(RuntimeCapability.SIMPLE_TOOLS, reason)
@@ -175,46 +193,82 @@ class Kit:
         frozen: Needs = freeze(needs)
         return frozen
 
-    def view(self, loaded: tuple[str, ...]) -> View:
-        if (view := self._views.get(loaded)) is None:
+    def view(self, loads: tuple[Load, ...]) -> View:
+        if (view := self._views.get(loads)) is None:
             if len(self._views) > 256:  # models can load in any order, and each order is a key
                 self._views.clear()
-            view = self._views[loaded] = View(self, loaded)
+            view = self._views[loads] = View(self, loads)
         return view
 
 
 class View:
-    """The kit while a certain list of deferred capabilities is loaded."""
+    """The kit after a certain list of capabilities was loaded and of tools was found."""
 
-    def __init__(self, kit: Kit, loaded: tuple[str, ...]) -> None:
-        self.loaded = frozenset(loaded)
+    def __init__(self, kit: Kit, loads: tuple[Load, ...]) -> None:
+        self._kit = kit
+        self._places = {load: place for place, load in enumerate(loads, 1)}
+        self.loaded = frozenset(name for by, name in loads if by == LOADER and name in kit.deferred)
         self.parts = [part for part in kit.parts if self.loaded.issuperset(part.waits_for)]
         self.available = frozenset(part.id for part in self.parts if part.id)
-        hooks = [hook for part in self.parts for hook in part.hooks]
+        hooks = list(self._hooks())
         self.chains = Chains(hooks)
-        self.holds_stream = bool(kit.blueprint.validators) or any(
-            not hook.observes_only
-            and ("output_context" in hook.point.keywords or "response" in hook.point.keywords)
-            for hook in hooks
-        )
-        self._position = {id: number for number, id in enumerate(loaded, 1)}
-        offered = (s for s in kit.slots.values() if not s.owner or self.loaded.issuperset(s.owner.waits_for))
-        self.slots = {slot.definition.name: slot for slot in sorted(offered, key=self.position)}
+        self.holds_stream = bool(kit.blueprint.validators) or any(hook.checks_response for hook in hooks)
+        active = (s for s in kit.slots.values() if not s.owner or self.loaded.issuperset(s.owner.waits_for))
+        self.slots = {slot.definition.name: slot for slot in sorted(active, key=self.place)}
+        """The fixed tools of what is loaded, those that wait to be found included."""
         self.toolsets = [
             (part, toolset)
             for part in (() if kit.blueprint.tools_off else self.parts)
-            for toolset in part.toolsets
-            if not is_fixed(toolset)
+            for toolset in part.changing_toolsets
         ]
         always = (text for part in self.parts if not part.waits_for for text in part.instructions)
-        self.instructions = [text for text in (*kit.blueprint.instructions, *always) if callable(text)]
-        self.settings = [
-            p.settings for p in self.parts if p.settings and (p.waits_for or callable(p.settings))
-        ]
+        self.instructions = renderable(filter(callable, (*kit.blueprint.instructions, *always)))
+        later = dropwhile(
+            lambda part: not (part.settings and (part.waits_for or callable(part.settings))), self.parts
+        )
+        self.settings = [part.settings for part in later if part.settings]
+        """The layers from the first that `Kit.settings` lacks, so that later capabilities still win."""
         self.native_tools = [tool for part in self.parts for tool in part.native_tools]
         self.offer: Any = None
         """Kept by the first turn that builds it, if it is the same for every turn."""
 
-    def position(self, slot: Slot) -> int:
+    def _hooks(self) -> Iterator[Hook]:
+        for part in self._kit.parts:
+            for hook in part.hooks:
+                if self.loaded.issuperset(part.waits_for):
+                    yield hook
+                elif hook.point.name in ("after_run", "run_error"):  # it may be loaded by then
+                    yield replace(hook, waits_for=part.waits_for)
+
+    def place(self, slot: Slot) -> int:
         """Tools are offered in the order that they were loaded, so the list only grows at its end."""
-        return max((self._position[id] for id in slot.owner.waits_for), default=0) if slot.owner else 0
+        waits_for = slot.owner.waits_for if slot.owner else ()
+        return max(self._places[LOADER, id] for id in waits_for) if waits_for else 0
+
+    def shown(self, slots: Mapping[str, Slot]) -> Mapping[str, Slot]:
+        """These tools without those that wait to be found, and with the tool that finds them."""
+        if not self._kit.reads_loads:
+            return slots
+        search, waits_for = self._kit.search
+        hidden = {name: slot for name, slot in slots.items() if _waits_to_be_found(slot, search)}
+        if not hidden:
+            return slots
+        placed = [(self.place(slot), slot) for name, slot in slots.items() if name not in hidden]
+        if self.loaded.issuperset(waits_for):
+            since = max(
+                [min(map(self.place, hidden.values())), *(self._places[LOADER, id] for id in waits_for)]
+            )
+            tool = search._tool_over([slot.definition for slot in hidden.values()])
+            placed.append((since, Slot.of(tool, None)))
+        for (by, name), place in self._places.items():
+            if by == SEARCHER and name in hidden:
+                placed.append((max(place, self.place(hidden[name])), hidden[name]))
+        return by_name((slot for _, slot in sorted(placed, key=itemgetter(0))), self._kit.output.tools)
+
+
+def _waits_to_be_found(slot: Slot, search: ToolSearch[Any]) -> bool:
+    if slot.definition.defer_loading or slot.tool.definition.defer_loading:
+        return True
+    # A load promises the capability's tools, so `ToolSearch(tools=...)` leaves those and the loader be.
+    loads = slot.definition.name == LOADER or (slot.owner and slot.owner.waits_for)
+    return not loads and search._hides(slot.definition)

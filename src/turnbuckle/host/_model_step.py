@@ -1,34 +1,28 @@
-"""The model step: one request through its hooks, and what the provider may do on its own side."""
+"""The model step: one request, through its hooks and the gate on providers."""
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any, cast
 
-from turnbuckle._text import to_plain
-from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.exceptions import ModelAPIError, ModelRetry
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._events import Events
-from turnbuckle.host._history import check_pairing
 from turnbuckle.host._kit import View
 from turnbuckle.host._offer import Offer
+from turnbuckle.host._provider_gate import NETWORK, ProviderGate
 from turnbuckle.host._session import Session
 from turnbuckle.messages import (
     MessageList,
     ModelResponse,
-    NativeToolCallPart,
-    NativeToolReturnPart,
     StreamResetEvent,
 )
+from turnbuckle.messages._pairing import check_pairing
 from turnbuckle.models import Model, ModelRequestContext
-from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
-from turnbuckle.policy import Action, Decision
 from turnbuckle.settings import ModelSettings
 from turnbuckle.turn.definitions import ModelRequestParameters
-from turnbuckle.turn.journal import GrantSpent, ValueSet
 from turnbuckle.turn.run_context import RunContext
 from turnbuckle.usage import UsageLimits
-
-_NETWORK = ("network.access",)
 
 
 class Rejected(Exception):
@@ -41,14 +35,13 @@ class Rejected(Exception):
 
 class ModelStep:
     def __init__(self, session: Session, authority: Authority, events: Events, limits: UsageLimits) -> None:
-        self._session = session
-        self._authority = authority
+        self._gate = ProviderGate(session, authority)
         self._events = events
         self._limits = limits
 
     async def request(self, offer: Offer, view: View, ctx: RunContext[Any]) -> tuple[ModelResponse, Offer]:
         """The response, and the offer that it answers, which a hook may have narrowed."""
-        events, answered, received = self._events, offer, None
+        events, gate, answered, received = self._events, self._gate, offer, None
         emit = events.begin_response(hold=view.holds_stream) if events.listening else None
         emit = emit if events.streaming else None
 
@@ -60,15 +53,24 @@ class ModelStep:
                 check_pairing(messages, "A history processor or model-request hook")
             answered = offer if parameters is offer.parameters else offer.narrowed(parameters)
             self._limits.check_before_request(ctx.usage)
-            allowed = await self._allow(model, parameters, offer, ctx)
+            gate.check_model(model, parameters, *["model.streaming"] * bool(emit))
+            attached = offer.parameters.native_tools  # one that a hook adds brings no grant
+            permits = [
+                await gate.admit(model, tool, ctx.runtime, attached=tool in attached)
+                for tool in parameters.native_tools
+            ]
             if emit and received is not None:
                 emit(StreamResetEvent("A hook asked the model again."))
-            received = response = await model.request(messages, request.model_settings, parameters, emit)
+            try:
+                received = response = await model.request(messages, request.model_settings, parameters, emit)
+            except (ModelAPIError, asyncio.CancelledError):
+                await gate.record_lost(permits, ctx.runtime)
+                raise
             ctx.usage.add(response.usage, response.provider_name, response.model_name)
             if emit:
                 events.streamed(response)
-            if allowed:
-                await self._receipt_native_calls(response, allowed, ctx)
+            if permits:
+                await gate.record(response, permits, ctx.runtime)
             return response
 
         request = ModelRequestContext(
@@ -84,80 +86,12 @@ class ModelStep:
         except ModelRetry as retry:
             raise Rejected(retry, received) from retry
 
-    async def _allow(
-        self, model: Model, parameters: ModelRequestParameters, offer: Offer, ctx: RunContext[Any]
-    ) -> str | None:
-        """Refuse what the provider may not do. Returns what allowed its own tools, if it has any."""
-        policy, own = self._authority.policy, self._authority
-        if not (parameters.native_tools or policy.deny or policy.matrices or own.parent):
-            return None
-        provider = policy.matrix(model.runner_id)
-        effects = ("model.chat", "model.tool_calls") if parameters.tools else ("model.chat",)
-        naming = Action(tool_name=model.model_name, effects=effects, targets=(), brings_grant=True)
-        authority: Authority | None = own
-        while authority:  # naming a model grants its calls, so only a denial counts
-            decision = authority.policy.decide(naming, authority.policy.matrix(model.runner_id))
-            if decision.verdict == "deny":
-                raise UserError(f"The model {model.model_name!r} may not be called. {decision.reason}")
-            authority = authority.parent
-        both = Authority(policy, (provider, *own.matrices), own.session_ids, own.parent)
-        allowed_by = set()
-        for tool in parameters.native_tools:
-            if not model.supports_native_tool(tool):
-                raise UserError(
-                    f"{model.model_name} has no provider-side {tool.kind}. Use a local tool for it."
-                )
-            attached = tool in offer.parameters.native_tools
-            allowed_by.add((await self._allow_native(tool, both, attached, ctx)).allowed_by or "")
-        return ", ".join(sorted(allowed_by))
-
-    async def _allow_native(
-        self, tool: AbstractNativeTool, authority: Authority, attached: bool, ctx: RunContext[Any]
-    ) -> Decision:
-        targets = (tool.url,) if isinstance(tool, MCPServerTool) else getattr(tool, "allowed_domains", None)
-        action = Action(
-            tool_name=tool.kind,
-            effects=_NETWORK,
-            targets=tuple(targets or ()),
-            brings_grant=attached,
-            session_ids=authority.session_ids,
-        )
-        spent: set[str] = set()
-        while (decision := authority.decide(action, spent)).verdict == "allow":
-            try:
-                if decision.spend:  # each request that carries the tool is one use
-                    await self._session.commit(ValueSet("native_tool", tool.kind), spend=decision.spend)
-                return decision
-            except GrantSpent as used_up:
-                spent.add(used_up.grant_id)
-        facts = {"runtime": ctx.runtime, "effects": _NETWORK, "targets": action.targets}
-        await self._session.commit(
-            self._session.receipt("", tool.kind, "denied", reason=decision.reason, **facts)
-        )
-        raise UserError(
-            f"The provider-side tool {tool.kind} is refused. {decision.reason} "
-            "A provider cannot stop to ask, so grant 'network.access' or use a local tool."
-        )
-
-    async def _receipt_native_calls(
-        self, response: ModelResponse, allowed_by: str, ctx: RunContext[Any]
-    ) -> None:
-        outcomes = {p.tool_call_id: p.outcome for p in response.parts if type(p) is NativeToolReturnPart}
-        statuses: dict[str | None, Any] = {"success": "passed", "failed": "failed", None: "unknown"}
-        receipts = [
-            self._session.receipt(
-                part.tool_call_id,
-                part.tool_name,
-                statuses[outcomes.get(part.tool_call_id)],
-                runtime=ctx.runtime,
-                effects=_NETWORK,
-                args=to_plain(part.args_as_dict()),
-                allowed_by=allowed_by,
-                reason=f"As reported by {response.provider_name or 'the provider'}.",
-                reported=True,
-            )
-            for part in response.parts
-            if type(part) is NativeToolCallPart
-        ]
-        if receipts:
-            await self._session.commit(*receipts)
+    async def ask(
+        self, model: Model, messages: MessageList, parameters: ModelRequestParameters, ctx: RunContext[Any]
+    ) -> ModelResponse:
+        """A request that a tool makes. The gate has decided on that tool, so here only a denial counts."""
+        self._limits.check_before_request(ctx.usage)
+        self._gate.check_model(model, parameters, *[NETWORK] * bool(parameters.native_tools))
+        response = await model.request(messages, {}, parameters)
+        ctx.usage.add(response.usage, response.provider_name, response.model_name)
+        return response

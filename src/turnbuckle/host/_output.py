@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from inspect import isawaitable, isroutine, signature
+from inspect import isawaitable, isroutine
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -12,6 +12,7 @@ import msgspec
 
 from turnbuckle._record import Record
 from turnbuckle._text import to_json
+from turnbuckle.capabilities._calling import given_context
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.hooks._compiler import Chains
 from turnbuckle.messages import ToolCallPart
@@ -26,6 +27,7 @@ from turnbuckle.output import (
 from turnbuckle.tools import Tool
 from turnbuckle.tools._schema import TypeSchema, json_schema_type, type_schema, wrapped
 from turnbuckle.turn.definitions import OutputObjectDefinition, ToolDefinition
+from turnbuckle.turn.frozen import freeze
 from turnbuckle.turn.pending import DeferredToolRequests
 from turnbuckle.turn.run_context import RunContext
 
@@ -82,7 +84,7 @@ class Output:
 
     def __init__(self, output_type: Any, validators: Sequence[Callable[..., Any]] = ()) -> None:
         self.type = output_type
-        self.validators = validators
+        self.validators = [given_context(validator, "output") for validator in validators]
         self.mode: Literal["text", "tool", "native", "prompted"] = "text"
         self.allows_text = True
         self.tools: tuple[ToolDefinition, ...] = ()
@@ -107,7 +109,9 @@ class Output:
     def _offer_tools(self, choices: list[Any]) -> None:
         structured = [choice for choice in choices if choice is not str and type(choice) is not TextOutput]
         self.allows_text = len(structured) < len(choices)
-        self._text_function = next((c.output_function for c in choices if type(c) is TextOutput), None)
+        self._text_function = next(
+            (given_context(c.output_function, "text") for c in choices if type(c) is TextOutput), None
+        )
         if not choices:
             raise UserError("output_type is an empty list. Name at least one type.")
         for number, choice in enumerate(structured, 1):
@@ -120,7 +124,7 @@ class Output:
         self.tools = tuple(
             ToolDefinition(
                 name,
-                shape.definition.json_schema,
+                freeze(shape.definition.json_schema),
                 shape.definition.description or "Give the final answer, which ends the conversation.",
                 strict=shape.definition.strict,
                 kind="output",
@@ -142,7 +146,7 @@ class Output:
             if not (function or self.validators or chains.output_process):
                 return text
             about = OutputContext("text", str, has_function=function is not None, allows_text=True)
-            return await self._process(text, function and _with_ctx(function), about, ctx, chains)
+            return await self._process(text, function, about, ctx, chains)
         fenced = _FENCED.search(text) if not text.lstrip().startswith("{") else None
         raw = fenced[1] if fenced else text
         # Small models often write the tool's arguments as text. With one tool, the meaning is clear.
@@ -199,18 +203,13 @@ class Output:
         self, value: Any, function: Any, about: OutputContext, ctx: RunContext[Any], chains: Chains
     ) -> Any:
         async def process(value: Any) -> Any:
-            for step in ([function] if function else []) + [_with_ctx(v) for v in self.validators]:
+            for step in ([function] if function else []) + self.validators:
                 value = step(ctx, value)
                 value = await value if isawaitable(value) else value
             return value
 
         chain = chains.output_process
         return await (chain.run(process, ctx, value, output_context=about) if chain else process(value))
-
-
-def _with_ctx(function: Callable[..., Any]) -> Callable[[RunContext[Any], Any], Any]:
-    required = [p for p in signature(function).parameters.values() if p.default is p.empty]
-    return function if len(required) > 1 else lambda _ctx, value: function(value)
 
 
 TEXT = Output(str)

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnbuckle._text import new_id, to_plain
-from turnbuckle.capabilities._deferred import loads_in
+from turnbuckle.capabilities._deferred import Load, loads_in
 from turnbuckle.exceptions import (
     ContentFilterError,
     ModelEmptyResponseError,
@@ -28,6 +28,7 @@ from turnbuckle.messages import (
     AgentStreamEvent,
     Emit,
     FinalResultEvent,
+    MessageList,
     ModelMessage,
     ModelRequest,
     ModelResponse,
@@ -37,7 +38,8 @@ from turnbuckle.messages import (
     ToolReturnPart,
     ToolsChangedEvent,
 )
-from turnbuckle.turn.definitions import ToolDefinition
+from turnbuckle.models import Model
+from turnbuckle.turn.definitions import ModelRequestParameters, ToolDefinition
 from turnbuckle.turn.journal import MessageAdded, Store, ValueSet
 from turnbuckle.turn.nodes import End, FinalResult
 from turnbuckle.turn.protocols import Suspension
@@ -72,7 +74,7 @@ class Steps:
         self._offers = offers
         self._offer: Offer | None = None
         self._offer_is_current = False
-        self._loaded: tuple[str, ...] = ()
+        self._loaded: tuple[Load, ...] = ()
         self._scanned = 0
         self._output_retries = 0
         self._pieces: Emit | None = None
@@ -83,10 +85,10 @@ class Steps:
 
     def _read_loads(self) -> bool:
         """Catch up with the loads in the transcript, and say whether there were new ones."""
-        if not self.kit.deferred:
+        if not self.kit.reads_loads:
             return False
         messages = self.ctx.messages
-        found = (id for id in loads_in(messages, self._scanned) if id in self.kit.deferred)
+        found = loads_in(messages, self._scanned)
         loaded, self._scanned = tuple(dict.fromkeys((*self._loaded, *found))), len(messages)
         if loaded == self._loaded:
             return False
@@ -191,12 +193,12 @@ class Steps:
         return self.end
 
     async def _respond_to_text(self, response: ModelResponse) -> None:
-        text = response.text
+        text = response.text or ""
         if response.finish_reason == "content_filter":
             raise ContentFilterError(
-                f"{response.model_name or 'The model'} withheld its answer. {text or ''}".strip()
+                f"{response.model_name or 'The model'} withheld its answer. {text}".strip()
             )
-        if not text or text.isspace():
+        if (not text or text.isspace()) and not response.files:
             problem = "reasoning only, and no answer" if response.thinking else "an empty response"
             if response.finish_reason == "length":
                 raise ModelEmptyResponseError(
@@ -289,6 +291,11 @@ class Steps:
 
     async def set_value(self, key: str, value: Any) -> None:
         await self.session.commit(ValueSet(key, to_plain(value)))
+
+    async def ask_model(
+        self, model: Model, messages: MessageList, parameters: ModelRequestParameters
+    ) -> ModelResponse:
+        return await self._model_step.ask(model, messages, parameters, self.ctx)
 
     async def call_tool(self, ctx: RunContext[Any], name: str, args: Mapping[str, Any]) -> ToolResultPart:
         outer = self.session.state.calls.get(ctx.tool_call_id or "")

@@ -16,6 +16,7 @@ from turnbuckle.host._kit import Blueprint
 from turnbuckle.settings import ModelSettings, merge_settings
 
 if TYPE_CHECKING:
+    from turnbuckle.capabilities._process_event_stream import EventStreamHandler
     from turnbuckle.messages import ModelMessage
     from turnbuckle.models import Model
     from turnbuckle.runtime._selection import RuntimeParam
@@ -45,6 +46,8 @@ class TurnOptions(TypedDict, total=False):
     usage: RunUsage | None
     """A total to keep counting on."""
     delivery: DeliveryChannels | None
+    event_stream_handler: EventStreamHandler | None
+    """`handler(ctx, events)`, as in `ProcessEventStream`, but not needed again to resume."""
     turn_metadata: Mapping[str, Any] | None
     trace_metadata: Mapping[str, Any] | None
 
@@ -86,7 +89,7 @@ def retry_limits(retries: Retries) -> dict[str, int]:
 
 _EDITS = frozenset(
     ("instructions", "tools", "toolsets", "capabilities", "output_type", "model_settings", "retries")
-) | {"temperature", "max_tokens"}
+) | {"temperature", "max_tokens", "event_stream_handler"}
 
 
 def edited(blueprint: Blueprint, options: BuildOptions) -> Blueprint:
@@ -108,5 +111,6 @@ def edited(blueprint: Blueprint, options: BuildOptions) -> Blueprint:
         capabilities=(*blueprint.capabilities, *added),
         output_type=given.get("output_type", blueprint.output_type),
         run_settings=merge_settings(given.get("model_settings"), shorthand),
+        event_stream_handler=given.get("event_stream_handler"),
         **retry_limits(given.get("retries", {})),
     )

@@ -21,6 +21,7 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.tools._reading import parse_json
 from turnbuckle.tools._signature import Signature, function_signature, layers, schema_signature
 from turnbuckle.turn.definitions import ToolDefinition
+from turnbuckle.turn.frozen import freeze
 from turnbuckle.turn.run_context import RunContext
 
 P = ParamSpec("P", default=...)
@@ -165,7 +166,7 @@ class Tool(Generic[P, R]):
             raise UserError(f"Cannot make a tool of {name!r}. {error}") from error.__cause__
         self.takes_ctx = self._signature.takes_ctx
         self.definition = ToolDefinition(
-            name, self._signature.arguments.json_schema, self._signature.description
+            name, freeze(self._signature.arguments.json_schema), self._signature.description
         )
         self._apply(given, ToolOptions.__optional_keys__ | ({"capability_id"} if base else set()))
 
@@ -181,7 +182,7 @@ class Tool(Generic[P, R]):
         return copy
 
     def _apply(self, options: Mapping[str, Any], allowed: frozenset[str]) -> None:
-        shown = {key: value for key, value in options.items() if key in _DEFINITION_FIELDS}
+        shown = {key: freeze(value) for key, value in options.items() if key in _DEFINITION_FIELDS}
         self.definition = msgspec.structs.replace(self.definition, **shown) if shown else self.definition
         self.name = self.definition.name
         for key, value in options.items():

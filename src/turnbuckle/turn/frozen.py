@@ -7,7 +7,10 @@ from typing import Any, NoReturn
 
 
 def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise TypeError("A prepared turn is frozen. Change a turn through hooks, or build another.")
+    raise TypeError(
+        "This is frozen, because turns share it. Change a turn through hooks, "
+        "and in a hook return a dataclasses.replace() that holds an edited copy.deepcopy()."
+    )
 
 
 class FrozenDict(dict[str, Any]):
@@ -39,3 +42,10 @@ def freeze(value: Any) -> Any:
     if isinstance(value, list):
         return FrozenList(map(freeze, value))
     return value
+
+
+def thaw(value: Any) -> Any:
+    """An editable copy of nested dicts and lists."""
+    if isinstance(value, dict):
+        return {key: thaw(item) for key, item in value.items()}
+    return [thaw(item) for item in value] if isinstance(value, list) else value

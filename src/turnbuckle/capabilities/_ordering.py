@@ -1,0 +1,80 @@
+"""Putting capabilities in the order that they ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from turnbuckle._record import Record
+from turnbuckle.exceptions import UserError
+
+if TYPE_CHECKING:
+    from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
+
+    Reference = type[AbstractCapability[Any]] | AbstractCapability[Any]
+
+_RANKS = {"outermost": 0, None: 1, "innermost": 2}
+
+
+class CapabilityOrdering(Record, frozen=True):
+    """Where a capability goes among the others. Without one, it stays where it was listed."""
+
+    position: Literal["outermost", "innermost"] | None = None
+    wraps: Sequence[Reference] = ()
+    """Types or instances that this goes before, if the agent has them."""
+    wrapped_by: Sequence[Reference] = ()
+    requires: Sequence[Reference] = ()
+    """What the agent must also have, in any place."""
+
+    def __post_init__(self) -> None:
+        if self.position not in _RANKS:
+            raise UserError(f"position is 'outermost', 'innermost' or None, not {self.position!r}.")
+
+
+def in_order(parts: list[Contribution]) -> list[Contribution]:
+    """The parts, outermost first, in the listed order wherever their orderings allow it."""
+    if not any(part.orderings for part in parts):
+        return parts
+    everything = [source for part in parts for source in part.sources]
+    for part in parts:
+        for needed in (reference for ordering in part.orderings for reference in ordering.requires):
+            if not _names_any([needed], everything):
+                name = (needed if isinstance(needed, type) else type(needed)).__name__
+                raise UserError(f"The capability {part.name} requires {name}. Add that to capabilities=.")
+    waiting = {
+        index: {other for other, outer in enumerate(parts) if _encloses(outer, part)}
+        for index, part in enumerate(parts)
+    }
+    ordered = []
+    while waiting:
+        ready = next((index for index, outers in waiting.items() if outers.isdisjoint(waiting)), None)
+        if ready is None:
+            names = ", ".join(parts[index].name for index in waiting)
+            raise UserError(f"The orderings among {names} contradict each other. Drop one constraint.")
+        ordered.append(parts[ready])
+        del waiting[ready]
+    return ordered
+
+
+def _encloses(outer: Contribution, inner: Contribution) -> bool:
+    return (
+        _rank(outer) < _rank(inner)
+        or any(_names_any(ordering.wraps, _only_in(inner, outer)) for ordering in outer.orderings)
+        or any(_names_any(ordering.wrapped_by, _only_in(outer, inner)) for ordering in inner.orderings)
+    )
+
+
+def _rank(part: Contribution) -> int:
+    return _RANKS[next((ordering.position for ordering in part.orderings if ordering.position), None)]
+
+
+def _only_in(part: Contribution, other: Contribution) -> list[AbstractCapability[Any]]:
+    return [source for source in part.sources if not any(source is shared for shared in other.sources)]
+
+
+def _names_any(references: Iterable[Reference], sources: Sequence[AbstractCapability[Any]]) -> bool:
+    return any(
+        isinstance(source, reference) if isinstance(reference, type) else source is reference
+        for reference in references
+        for source in sources
+    )

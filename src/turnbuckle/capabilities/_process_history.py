@@ -1,0 +1,87 @@
+"""Editing the history that a request carries. The stored transcript stays as it is."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from inspect import isawaitable, iscoroutinefunction
+
+from msgspec.structs import replace
+
+from turnbuckle.capabilities._calling import given_context
+from turnbuckle.capabilities._ordering import CapabilityOrdering
+from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.exceptions import UserError
+from turnbuckle.messages import MessageList, ModelMessage, ModelRequest, SystemPromptPart
+from turnbuckle.messages._pairing import check_pairing
+from turnbuckle.models import ModelRequestContext
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+
+@dataclass(eq=False)
+class ProcessHistory(AbstractCapability[AgentDepsT]):
+    """`processor([ctx,] messages)` gets its own list and returns what to send. A sync one runs in a thread.
+
+    Raises `UserError` if it separates a tool call from its result.
+    """
+
+    processor: Callable[..., Sequence[ModelMessage] | Awaitable[Sequence[ModelMessage]]]
+
+    def __post_init__(self) -> None:
+        self._process = given_context(self.processor, "messages")
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    async def before_model_request(
+        self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        messages = list(request_context.messages)
+        if iscoroutinefunction(self.processor):
+            edited = self._process(ctx, messages)
+        else:
+            edited = await asyncio.to_thread(self._process, ctx, messages)
+        edited = await edited if isawaitable(edited) else edited
+        who = f"The history processor {getattr(self.processor, '__name__', self.processor)!r}"
+        if not isinstance(edited, list | tuple | MessageList):
+            raise UserError(f"{who} returned {type(edited).__name__}, not a list of messages.")
+        request_context.messages = edited
+        check_pairing(request_context.messages, who)
+        return request_context
+
+
+@dataclass(eq=False)
+class ReinjectSystemPrompt(AbstractCapability[AgentDepsT]):
+    """Puts back the system prompt at the head of the transcript when an edit has cut it from a request.
+
+    The agent's instructions go with every request anyway. With `replace_existing=True` they are the only
+    system prompt: those in the history, which a client may have written, are left out.
+    """
+
+    replace_existing: bool = False
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering("innermost")
+
+    async def before_model_request(
+        self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        messages = MessageList(request_context.messages)
+        present = [part for parts in messages.derive(_system_parts) for part in parts]
+        if self.replace_existing:
+            if present:
+                request_context.messages = [m for m in map(_without_system_parts, messages) if m.parts]
+        elif missing := [part for part in _system_parts(ctx.messages[0]) if part not in present]:
+            request_context.messages = [ModelRequest(missing), *messages]
+        return request_context
+
+
+def _system_parts(message: ModelMessage) -> list[SystemPromptPart]:
+    return [part for part in message.parts if type(part) is SystemPromptPart]
+
+
+def _without_system_parts(message: ModelMessage) -> ModelMessage:
+    kept = tuple(part for part in message.parts if type(part) is not SystemPromptPart)
+    return message if len(kept) == len(message.parts) else replace(message, parts=kept)

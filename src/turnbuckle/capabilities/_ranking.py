@@ -1,0 +1,70 @@
+"""Ranking tools against a query, with BM25 over their names, descriptions and parameters."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from turnbuckle.turn.definitions import ToolDefinition
+
+_SATURATION, _LENGTH_WEIGHT = 1.2, 0.75  # BM25's usual k1 and b
+_NAME_WEIGHT = 3
+
+_CASE_CHANGE = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+# Chinese and Japanese put no spaces between words, so each of their characters is a term.
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
+_ENDING = re.compile(r"(?<=\w{3})(?:ies|ied|ing|ed|es|(?<!s)s|e|y)$")
+_FILLER = re.compile(r"an?|and|are|by|for|from|i|in|is|it|me|my|of|on|or|that|the|this|to|with")
+
+
+def _terms(text: str) -> list[str]:
+    """The words of a text or identifier, cut so that "invoices" meets "invoice"."""
+    words = _WORD.findall(_CASE_CHANGE.sub(" ", text).casefold())
+    return [_ENDING.sub("", _ENDING.sub("", word)) for word in words if not _FILLER.fullmatch(word)]
+
+
+def _schema_texts(schema: Any) -> Iterator[str]:
+    if isinstance(schema, Mapping):
+        for key, value in schema.items():
+            if key == "description" and isinstance(value, str):
+                yield value
+            elif key in ("properties", "enum") and isinstance(value, Mapping | list):
+                yield from map(str, value)
+            yield from _schema_texts(value)
+    elif isinstance(schema, list):
+        for item in schema:
+            yield from _schema_texts(item)
+
+
+class Index:
+    def __init__(self, definitions: Sequence[ToolDefinition]) -> None:
+        self._places = {each.name: place for place, each in enumerate(definitions)}
+        self._names = list(self._places)
+        documents = [
+            _terms(each.name) * _NAME_WEIGHT
+            + _terms(" ".join([each.description or "", *_schema_texts(each.parameters_json_schema)]))
+            for each in definitions
+        ]
+        average = sum(map(len, documents)) / len(documents) or 1
+        self._weights: dict[str, dict[int, float]] = defaultdict(dict)
+        for place, document in enumerate(documents):
+            damping = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * len(document) / average)
+            for term, count in Counter(document).items():
+                self._weights[term][place] = count / (count + damping)
+
+    def best(self, query: str, limit: int) -> list[str]:
+        """The names that share a word with the query, best first. A tool's exact name always wins."""
+        scores: dict[int, float] = defaultdict(float)
+        for term in dict.fromkeys(_terms(query)):
+            weights = self._weights.get(term, {})
+            rarity = math.log(1 + (len(self._names) - len(weights) + 0.5) / (len(weights) + 0.5))
+            for place, weight in weights.items():
+                scores[place] += rarity * weight
+        if (named := self._places.get(query.strip())) is not None:
+            scores[named] = math.inf
+        ranked = heapq.nsmallest(limit, scores, key=lambda place: (-scores[place], place))
+        return [self._names[place] for place in ranked]
