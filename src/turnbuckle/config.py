@@ -106,6 +106,9 @@ class RuntimeConfig:
         for name, kind, wanted in _FIELD_TYPES:
             if not isinstance(value := getattr(self, name), kind):
                 raise UserError(f"runtime.{name} must be {wanted}, not {type(value).__name__}.")
+        for key, runtime in (*self.models.items(), *self.providers.items()):
+            if not (isinstance(key, str) and isinstance(runtime, str) and runtime):
+                raise UserError(f"The rule for {key!r:.80} must give a runtime's name, not {runtime!r:.80}.")
 
 
 _FIELD_TYPES: tuple[tuple[str, Any, str], ...] = (

@@ -11,11 +11,13 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.host._answers import match_answers
 from turnbuckle.host._host import TurnHost, add_usage, result_of
 from turnbuckle.host._session import Session
-from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of
+from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of, reference_to
 from turnbuckle.runtime._options import BuildOptions, RunOptions, TurnOptions
+from turnbuckle.runtime._selection import RuntimeParam, select
 from turnbuckle.turn.context import PreparedTurnContext
 from turnbuckle.turn.pending import Answers
 from turnbuckle.turn.result import AgentRunResult
+from turnbuckle.turn.session import REPLY
 from turnbuckle.usage import RunUsage
 
 
@@ -71,7 +73,12 @@ async def resume_in(
     usage = options.get("usage") or RunUsage()
     if not session.parent:  # so that limits hold across resumes; a child's share is in its caller's total
         add_usage(session, usage)
-    context, host = _prepare(session, agent, None, {**options, "usage": usage}, is_async, state.turn.turn_id)
+    options = {**options, "usage": usage}
+    if REPLY in state.calls and options.get("runtime") is None:
+        options["runtime"] = _the_asker(agent, state.calls[REPLY].asked[-1].tool_name)
+    if state.status != "completed":
+        agent = replace(agent, begun_on=state.runtime)
+    context, host = _prepare(session, agent, None, options, is_async, state.turn.turn_id)
     kit = host.setup.kit
     if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
         match_answers(state, answers)
@@ -86,6 +93,11 @@ async def resume_in(
     if answered := match_answers(state, answers):
         await session.commit(*answered)
     return await host.run(context, session, host.setup.runner, resume=True)
+
+
+def _the_asker(agent: Snapshot, runtime: str) -> RuntimeParam:
+    """A pasted reply goes back to the runtime that asked for it, whose matrix governs its actions."""
+    return None if select(agent.runtime, reference_to(agent.model)).id == runtime else runtime
 
 
 def _check_caller(session: Session) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_plain
 from turnbuckle.exceptions import UserError
+from turnbuckle.host._replies import check_reply
 from turnbuckle.host._session import now
 from turnbuckle.turn.journal import Answered
 from turnbuckle.turn.pending import (
@@ -38,15 +39,22 @@ def match_answers(
         if question is None:
             raise UserError(f"Nothing in this session waits on {key!r}. {did_you_mean(key, waiting)}")
         if earlier := taken.get(question.id) or state.answers.get(question.id):
-            if type(earlier) is not type(answer):
+            is_new_reply = question.kind == "handoff" and _value(earlier) != _value(answer)
+            if type(earlier) is not type(answer) or is_new_reply:
                 raise UserError(f"{key!r} already has its answer, {type(earlier).__name__}, which stands.")
         elif question.id not in waiting:
             raise UserError(f"{key!r} no longer waits: it expired, or its turn ended.")
         elif isinstance(answer, ToolApproved) and question.kind in ("external", "handoff"):
             raise UserError(f"{key!r} waits for a result, not an approval. Answer with ToolOutcome(value).")
         else:
+            if question.kind == "handoff" and isinstance(answer, ToolOutcome):
+                check_reply(state, question, answer)
             taken[question.id] = answer
     return [Answered(id, answer, now()) for id, answer in taken.items()]
+
+
+def _value(answer: Answer) -> object:
+    return answer.value if isinstance(answer, ToolOutcome) else None
 
 
 def _first_about(tool_call_id: str, questions: Sequence[PendingCall]) -> PendingCall | None:

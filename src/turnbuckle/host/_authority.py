@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Set
+from datetime import UTC, datetime
+from typing import Any
 
 from turnbuckle._record import Record
 from turnbuckle.policy import Action, Decision, Policy, RunnerCapabilityMatrix
@@ -35,6 +38,17 @@ class Authority(Record, frozen=True):
             allowed_by=strictest.allowed_by,
             spend=tuple(uses.values()),
         )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The policy as JSON, with these matrices, and without the grants that can no longer apply."""
+        now = datetime.now(UTC)
+        grants = tuple(
+            grant
+            for grant in self.policy.grants
+            if grant.session_id in (None, *self.session_ids)
+            and not (grant.expires_at and grant.expires_at <= now)
+        )
+        return dataclasses.replace(self.policy, grants=grants, matrices=self.matrices).to_dict()
 
 
 def denial(reason: str) -> Decision:

@@ -6,9 +6,9 @@ import asyncio
 import dataclasses
 import heapq
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from msgspec.structs import replace
 
@@ -16,10 +16,12 @@ from turnbuckle._record import Record
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import RuntimeFailedError, StoreError, UserError
 from turnbuckle.host._authority import Authority
+from turnbuckle.host._builtins import StandIn, carry_approval, marked
 from turnbuckle.host._events import Events
 from turnbuckle.host._history import prompt_message
 from turnbuckle.host._kit import Kit, Needs
 from turnbuckle.host._offer import Offers
+from turnbuckle.host._replies import replied, standing_answer
 from turnbuckle.host._session import Session, now
 from turnbuckle.host._steps import Steps
 from turnbuckle.messages import (
@@ -28,6 +30,7 @@ from turnbuckle.messages import (
     ModelRequest,
     ModelResponse,
     TextPart,
+    ToolResultPart,
     TurnMetricsEvent,
     UserPromptPart,
 )
@@ -37,7 +40,7 @@ from turnbuckle.turn.context import PreparedTurnContext
 from turnbuckle.turn.definitions import ModelRequestParameters
 from turnbuckle.turn.journal import MessageAdded, Store, TurnResumed, TurnStarted
 from turnbuckle.turn.nodes import AgentNode, CallToolsNode, End, ModelRequestNode, NodeResult, UserPromptNode
-from turnbuckle.turn.protocols import Suspension
+from turnbuckle.turn.protocols import BuiltinTool, Suspension
 from turnbuckle.turn.result import AgentRunResult
 from turnbuckle.turn.run_context import RunContext
 from turnbuckle.usage import RunUsage, UsageLimits
@@ -265,8 +268,36 @@ class TurnHost:
     async def record_response(self, response: ModelResponse) -> ModelResponse:
         return await self.steps.record_response(response)
 
+    async def request_reply(self, prompt: str) -> ModelResponse:
+        steps = self.steps
+        has_tools = bool((await steps.offer()).slots)
+        response = standing_answer(self.messages) or await replied(
+            self._session, self._runner.id, prompt, has_tools=has_tools
+        )
+        if response is None:
+            steps.suspended = True
+            raise Suspension
+        return await steps.record_response(response)
+
+    def permissions(self) -> dict[str, Any]:
+        policy = self.setup.policy
+        if self.running:
+            return self._open.authority.to_dict()
+        return Authority(policy, self.setup.runner.matrices(policy), ()).to_dict()
+
     async def respond(self) -> End | None:
         return await self.steps.respond()
+
+    async def authorize(
+        self, response: ModelResponse, tool: BuiltinTool, run: Callable[[dict[str, Any]], Awaitable[Any]]
+    ) -> ToolResultPart:
+        [call] = (await self.record_response(marked(response))).tool_calls
+        await carry_approval(self._session, call)
+        stand_in = StandIn(tool, call, run, self.steps.view)
+        await self.steps.respond(stand_in.slot)
+        if stand_in.failure:
+            raise stand_in.failure
+        return cast("ToolResultPart", self.last_request.parts[0])
 
     def emit(self, event: AgentStreamEvent) -> None:
         self.steps.emit(event)

@@ -17,7 +17,7 @@ from turnbuckle.turn import journal
 from turnbuckle.turn.journal import Entry, GrantUse, Intent, Journal, Store
 from turnbuckle.turn.pending import PendingCall
 from turnbuckle.turn.receipt import Receipt, ReceiptStatus
-from turnbuckle.turn.session import CallState, SessionState
+from turnbuckle.turn.session import REPLY, CallState, SessionState
 
 MAX_SESSION_ID = 400
 
@@ -175,7 +175,7 @@ class Session:
             *doubts(self.state, self.children),
             *self.given_up([*self.state.calls.values()], "The process ended."),
         ]
-        outer = {call.tool_call_id for call in open_calls(self.state)}
+        outer = {REPLY, *(call.tool_call_id for call in open_calls(self.state))}
         for call_id, call in self.state.calls.items():
             if call_id not in outer and call.live_questions:  # asked from inside a tool that is now gone
                 entries.append(journal.Asked(call_id, ()))

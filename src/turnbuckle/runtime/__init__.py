@@ -11,8 +11,10 @@ if TYPE_CHECKING:
         TurnContextBuilderProtocol,
         default_context_builder,
     )
+    from turnbuckle.runtime._handoff import PromptHandoffRuntime
     from turnbuckle.runtime._hosted import hosted
     from turnbuckle.runtime._native import NativeRuntime
+    from turnbuckle.runtime._prompt import compile_prompt
     from turnbuckle.runtime._registry import register_runtime, runtime_names
     from turnbuckle.runtime._text_backends import CliBackendProtocol
     from turnbuckle.runtime.resolve import (
@@ -44,8 +46,10 @@ else:
             "turnbuckle.runtime._base": "Runtime",
             "turnbuckle.runtime._builder": "DefaultTurnContextBuilder TurnContextBuilderProtocol "
             "default_context_builder",
+            "turnbuckle.runtime._handoff": "PromptHandoffRuntime",
             "turnbuckle.runtime._hosted": "hosted",
             "turnbuckle.runtime._native": "NativeRuntime",
+            "turnbuckle.runtime._prompt": "compile_prompt",
             "turnbuckle.runtime._registry": "register_runtime runtime_names",
             "turnbuckle.runtime._text_backends": "CliBackendProtocol",
             "turnbuckle.runtime.resolve": "AgentRuntimeProtocol DefaultRuntimeResolver LLMRuntimeWrapper "
@@ -68,6 +72,7 @@ __all__ = [
     "ModelReference",
     "NativeRuntime",
     "PreparedTurnContext",
+    "PromptHandoffRuntime",
     "Runtime",
     "RuntimeMode",
     "RuntimeProtocol",
@@ -80,6 +85,7 @@ __all__ = [
     "TurnContextBuilderProtocol",
     "TurnRuntimeProtocol",
     "clear_runtime_cache",
+    "compile_prompt",
     "default_context_builder",
     "get_runtime_cache",
     "hosted",

@@ -24,7 +24,15 @@ from turnbuckle.models import Model
 from turnbuckle.output import PromptedOutput
 from turnbuckle.policy import Policy
 from turnbuckle.runtime._options import BuildOptions, check_options, edited
-from turnbuckle.runtime._selection import RuntimeChoice, Selected, also, normalise, select, with_declared
+from turnbuckle.runtime._selection import (
+    RuntimeChoice,
+    Selected,
+    also,
+    model_for_rules,
+    normalise,
+    select,
+    with_declared,
+)
 from turnbuckle.runtime._text_backends import TextModel
 from turnbuckle.runtime.resolve import LLMRuntimeWrapper, SessionContext, resolve_runtime
 from turnbuckle.turn.context import (
@@ -57,6 +65,8 @@ class Snapshot(Record, frozen=True):
     parent: Steps | None = None
     """The turn that handed off to it."""
     needs_deltas: bool = False
+    begun_on: str | None = None
+    """The runtime of the unfinished turn that is being resumed."""
 
     def _snapshot(self) -> Snapshot:
         return self
@@ -89,7 +99,7 @@ class DefaultTurnContextBuilder:
         messages = _transcript(source.history, options.get("message_history"), prompt, ids)
 
         choice = source.runtime if options.get("runtime") is None else normalise(options["runtime"])
-        model = options.get("model") or source.model
+        model = options.get("model") or source.model or model_for_rules(choice)
         reference = reference_to(model, kit.settings)
         runner = select(choice, reference)
         needs = with_declared(kit.needs, choice)
@@ -98,7 +108,7 @@ class DefaultTurnContextBuilder:
         if has_media(messages[-1]) or (not runner.features.multi_modal and any(messages.derive(has_media))):
             needs = also(needs, RuntimeCapability.MULTI_MODAL, "a file in the conversation")
         check(runner, needs, reference)
-        runner = runner.or_fallback(choice)
+        runner = runner.or_fallback(choice, model, source.begun_on)
         if model is None and runner.uses_host_model:
             with suppress(
                 UserError

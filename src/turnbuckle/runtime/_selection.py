@@ -28,10 +28,12 @@ from turnbuckle.exceptions import (
 )
 from turnbuckle.host._host import Runner
 from turnbuckle.host._kit import Needs
-from turnbuckle.llm.refs import split_ref
+from turnbuckle.llm.refs import default_model_ref, split_ref
+from turnbuckle.models import Model
 from turnbuckle.policy import Policy, RunnerCapabilityMatrix
 from turnbuckle.runtime._registry import canonical, find_runtime, runtime_names
 from turnbuckle.runtime._text_backends import CliBackendProtocol, TextRuntime
+from turnbuckle.runtime.resolve import is_resolvable
 from turnbuckle.turn.context import ModelReference, PreparedTurnContext
 from turnbuckle.turn.protocols import TurnRuntimeProtocol
 
@@ -109,17 +111,21 @@ class Selected(Record, frozen=True):
         own = policy.matrix(self.id, self.runtime.effects() if hasattr(self.runtime, "effects") else None)
         return (*self.instead_of.matrices(policy), own) if self.instead_of else (own,)
 
+    @property
+    def available(self) -> set[RuntimeCapability]:
+        """The declared features, less those that a runtime which takes only text cannot have."""
+        declared = self.features.to_capability_set()
+        return declared - _NEED_THE_HOST if self.text_only else declared
+
     def check(self, needs: Needs) -> None:
+        if self.instead_of:
+            self.instead_of.check(needs)
         if self.features is NATIVE_FEATURES and not self.text_only:
             return
-        available = self.features.to_capability_set()
-        if self.text_only:
-            available -= _NEED_THE_HOST
+        available = self.available
         if missing := needs.keys() - available:
-            offers = features_by_runtime()
-            offered_by = {
-                need: [name for name, has in offers.items() if has.supports(need)] for need in missing
-            }
+            offers = _features_by_runtime()
+            offered_by = {need: [name for name, has in offers.items() if need in has] for need in missing}
             raise CapabilityValidationError(
                 self.id, missing, available, needed_by=needs, offered_by=offered_by
             )
@@ -127,18 +133,24 @@ class Selected(Record, frozen=True):
     def run_turn(self, context: PreparedTurnContext) -> Any:
         return self.runtime.run_turn(context)
 
-    def or_fallback(self, choice: RuntimeChoice) -> Selected:
-        """This runtime if it can start, or else `native` where the agent allows that."""
-        config = choice if isinstance(choice, RuntimeConfig) else None
+    def problem(self, metadata: Mapping[str, Any]) -> str | None:
+        """Why it cannot start here, and the fix."""
         if self.runtime is None:
-            problem = f"No runtime has that name. {did_you_mean(self.id, runtime_names())}"
-        else:
-            unavailable = getattr(self.runtime, "unavailable", None)
-            problem = unavailable(config.metadata if config else {}) if unavailable else ""
+            return f"No runtime has that name. {did_you_mean(self.id, runtime_names())}"
+        unavailable = getattr(self.runtime, "unavailable", None)
+        return unavailable(metadata) if unavailable else None
+
+    def or_fallback(self, choice: RuntimeChoice, model: Model | str | None, begun_on: str | None) -> Selected:
+        """This runtime if it can start, or else `native` where the agent allows that and it can serve."""
+        config = choice if isinstance(choice, RuntimeConfig) else None
+        problem = self.problem(config.metadata if config else {})
         if not problem:
             return self
+        refusal = f"The runtime {self.id!r} is unavailable. {problem}"
         if config is None or not config.fallback_allowed:
-            raise RuntimeUnavailableError(f"The runtime {self.id!r} is unavailable. {problem}")
+            raise RuntimeUnavailableError(refusal)
+        if obstacle := _why_not_native(model, begun_on):
+            raise RuntimeUnavailableError(f"{refusal} The turn cannot fall back to 'native': {obstacle}")
         message = f"The runtime {self.id!r} is unavailable, so this turn runs on 'native'. {problem}"
         warnings.warn(message, TurnbuckleWarning, stacklevel=2)
         return replace(Selected.named("native"), instead_of=self)
@@ -150,11 +162,23 @@ _NEED_THE_HOST = {
 }
 
 
-def features_by_runtime() -> dict[str, RuntimeCapabilityMatrix]:
+def _why_not_native(model: Model | str | None, begun_on: str | None) -> str | None:
+    if begun_on not in (None, "native"):
+        return f"it began on {begun_on!r}. To move it, resume with runtime='native'."
+    try:
+        model = model or default_model_ref()
+    except UserError as error:
+        return f"that needs a model. {error}"
+    if isinstance(model, str) and not is_resolvable(model):
+        return f"that does not know the model {model!r}. Name it as 'PROVIDER:MODEL'."
+    return None
+
+
+def _features_by_runtime() -> dict[str, set[RuntimeCapability]]:
     features = {}
     for name in runtime_names():
-        with suppress(ImportError):  # a broken plugin must not hide the error that is being explained
-            features[name] = Selected.named(name).features
+        with suppress(Exception):  # a broken plugin must not hide the error that is being explained
+            features[name] = Selected.named(name).available
     return features
 
 
@@ -164,15 +188,32 @@ def select(choice: RuntimeChoice, model: ModelReference) -> Selected:
         return Selected.named("native")
     if not isinstance(choice, RuntimeConfig):
         return Selected.of(choice)
-    name = choice.preferred_runtime
-    if not name and model.model_id:
-        spellings = (model.model_id, split_ref(model.model_id)[1])
-        exact = (choice.models.get(spelling) for spelling in spellings)
-        globs = (
-            to for pattern, to in choice.models.items() if any(fnmatchcase(s, pattern) for s in spellings)
-        )
-        name = next(filter(None, (*exact, *globs)), None) or choice.providers.get(model.provider)
-    return Selected.named(name or "native")
+    return Selected.named(choice.preferred_runtime or _by_rule(choice, model) or "native")
+
+
+def _by_rule(config: RuntimeConfig, model: ModelReference) -> str | None:
+    """An exact name wins over a glob, and an earlier glob over a later one."""
+    if not (model.model_id and (config.models or config.providers)):
+        return None
+    name = split_ref(model.model_id)[1]
+    spellings = (model.model_id, f"{model.provider}:{name}", name)
+    exact = (config.models.get(spelling) for spelling in spellings)
+    globs = (to for pattern, to in config.models.items() if any(fnmatchcase(s, pattern) for s in spellings))
+    prefix = model.model_id.removesuffix(name)[:-1]  # as written, such as "openai-chat" or "gemini"
+    providers = (config.providers.get(provider) for provider in (prefix, model.provider))
+    return next(filter(None, (*exact, *globs, *providers)), None)
+
+
+def model_for_rules(choice: RuntimeChoice) -> str | None:
+    """The default model, for an agent that names none and leaves its runtime to rules."""
+    if (
+        isinstance(choice, RuntimeConfig)
+        and not choice.preferred_runtime
+        and (choice.models or choice.providers)
+    ):
+        with suppress(UserError):
+            return default_model_ref()
+    return None
 
 
 def with_declared(needs: Needs, choice: RuntimeChoice) -> Needs:

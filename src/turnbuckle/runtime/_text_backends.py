@@ -2,84 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping
+from contextlib import aclosing
 from typing import Any, Protocol, runtime_checkable
 
-from turnbuckle._text import to_json
 from turnbuckle.config import REDUCED_FEATURES, RuntimeCapabilityMatrix
-from turnbuckle.exceptions import RuntimeFailedError
+from turnbuckle.exceptions import RuntimeFailedError, TurnbuckleError
 from turnbuckle.messages import (
     Emit,
     MessageList,
-    ModelMessage,
     ModelResponse,
-    RetryPromptPart,
-    SystemPromptPart,
+    PartDeltaEvent,
+    PartEndEvent,
+    PartStartEvent,
     TextPart,
-    ToolCallPart,
-    ToolReturnPart,
-    UserPromptPart,
+    TextPartDelta,
 )
 from turnbuckle.models import Model, ModelRequestParameters, emit_whole
+from turnbuckle.policy import RunnerCapabilityMatrix
 from turnbuckle.runtime._base import Runtime
+from turnbuckle.runtime._quoting import quoted_prompt
 from turnbuckle.settings import ModelSettings
 from turnbuckle.turn.context import PreparedTurnContext
+
+_END = object()
 
 
 @runtime_checkable
 class CliBackendProtocol(Protocol):
-    """A text-only backend for `runtime=`. With a `capabilities()` method it reports its own features."""
+    """A text-only backend for `runtime=`. With a `capabilities()` method it reports its own features.
 
-    async def execute(self, prompt: str, **kwargs: Any) -> Any:
-        """Given `system_prompt=`. Returns text, or a dict or object with `content` and perhaps `error`."""
+    If those include `streaming_deltas`, a streamed turn iterates over `stream(prompt, system_prompt=)`,
+    which yields text, or dicts or objects with a `type` of "text" or "error" and a `content`.
+    """
 
+    def execute(self, prompt: str, **kwargs: Any) -> Any:
+        """Given `system_prompt=`. Returns text, or a dict or object with `content` and perhaps `error`.
 
-def quoted_prompt(messages: MessageList) -> str:
-    """A transcript as one prompt. Each entry is a line of JSON, so no text can pose as another speaker."""
-    *earlier, last = [entry for entries in messages.derive(_entries) for entry in entries]
-    is_prompt = last["role"] == "user"
-    if is_prompt and not earlier:
-        return str(last["text"])
-    lines = "\n".join(to_json(entry).decode() for entry in (earlier if is_prompt else [*earlier, last]))
-    then = (
-        f"The user now says:\n{last['text']}"
-        if is_prompt
-        else "Carry on from there. Do not repeat those calls."
-    )
-    return f"This is the conversation so far, as one JSON object a line:\n{lines}\n\n{then}"
-
-
-def _entries(message: ModelMessage) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = []
-    for part in message.parts:
-        match part:
-            case SystemPromptPart():
-                entries.append({"role": "system", "text": part.content})
-            case UserPromptPart():
-                entries.append({"role": "user", "text": part.text})
-            case TextPart():
-                entries.append({"role": "assistant", "text": part.content})
-            case ToolCallPart():
-                entries.append({"role": "assistant", "calls": part.tool_name, "with": part.args_as_dict()})
-            case RetryPromptPart(tool_name=None):
-                entries.append({"role": "user", "text": part.model_response_str()})
-            case ToolReturnPart() | RetryPromptPart():
-                entries.append({"role": "tool", "name": part.tool_name, "result": part.model_response_str()})
-    return entries
-
-
-def _text_of(reply: Any, name: str) -> str:
-    if isinstance(reply, str):
-        return reply
-    content, error = (
-        reply.get(key) if isinstance(reply, Mapping) else getattr(reply, key, None)
-        for key in ("content", "error")
-    )
-    if error or not isinstance(content, str):
-        raise RuntimeFailedError(
-            f"{name} failed: {error or f'it returned {type(reply).__name__}, not text'}."
-        )
-    return content
+        It may be async. A sync one runs in a thread.
+        """
 
 
 class TextRuntime(Runtime):
@@ -95,11 +58,82 @@ class TextRuntime(Runtime):
         declared = getattr(self._backend, "capabilities", None)
         return declared() if declared else REDUCED_FEATURES
 
+    def effects(self) -> RunnerCapabilityMatrix | None:
+        declared = getattr(self._backend, "effects", None)
+        return declared() if declared else None
+
+    def unavailable(self, metadata: Mapping[str, Any]) -> str | None:
+        declared = getattr(self._backend, "unavailable", None)
+        return declared(metadata) if declared else None
+
     async def run_turn(self, context: PreparedTurnContext) -> str:
-        execute = getattr(self._backend, "aexecute", None) or self._backend.execute
-        transcript = context.transcript
-        reply = await execute(quoted_prompt(transcript.messages), system_prompt=transcript.system_prompt)
-        return _text_of(reply, self.id)
+        backend, transcript = self._backend, context.transcript
+        prompt, instructions = quoted_prompt(transcript.messages), transcript.system_prompt
+        streams = self.capabilities().streaming_deltas and hasattr(backend, "stream")
+        try:
+            if streams and context.delivery.has_streaming():
+                return await self._stream(await _ask(backend.stream, prompt, instructions), context.host.emit)
+            execute = getattr(backend, "aexecute", None) or backend.execute
+            return _text_of(await _ask(execute, prompt, instructions), self.id)
+        except TurnbuckleError:
+            raise
+        except Exception as error:  # its message may quote a command line, and with that a key
+            raise RuntimeFailedError(f"{self.id} failed with {type(error).__name__}.") from error
+
+    async def _stream(self, source: Any, emit: Emit) -> str:
+        texts: list[str] = []
+        async with aclosing(source if inspect.isasyncgen(source) else _pieces(source)) as pieces:
+            async for piece in pieces:
+                kind = _field(piece, "type") or "text"
+                if kind == "error":
+                    raise RuntimeFailedError(f"{self.id} failed: {_field(piece, 'content')}.")
+                if kind == "text" and (text := _text_of(piece, self.id)):
+                    emit(
+                        PartDeltaEvent(0, TextPartDelta(text)) if texts else PartStartEvent(0, TextPart(text))
+                    )
+                    texts.append(text)
+        if whole := "".join(texts):
+            emit(PartEndEvent(0, TextPart(whole)))
+        return whole
+
+
+async def _ask(method: Callable[..., Any], prompt: str, instructions: str | None) -> Any:
+    """Call a sync or async method. One that takes no `system_prompt=` gets that above its prompt."""
+    keywords = {"system_prompt": instructions}
+    try:
+        inspect.signature(method).bind(prompt, **keywords)
+    except TypeError:
+        prompt, keywords = "\n\n".join(filter(None, [instructions, prompt])), {}
+    if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
+        result = method(prompt, **keywords)
+    else:
+        result = await asyncio.to_thread(method, prompt, **keywords)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _pieces(source: Any) -> AsyncGenerator[Any, None]:
+    if isinstance(source, AsyncIterable):
+        async for piece in source:
+            yield piece
+        return
+    iterator = iter(source)
+    while (piece := await asyncio.to_thread(next, iterator, _END)) is not _END:
+        yield piece
+
+
+def _field(reply: Any, name: str) -> Any:
+    return reply.get(name) if isinstance(reply, Mapping) else getattr(reply, name, None)
+
+
+def _text_of(reply: Any, name: str) -> str:
+    if isinstance(reply, str):
+        return reply
+    content, error = _field(reply, "content"), _field(reply, "error")
+    if error or not isinstance(content, str):
+        raise RuntimeFailedError(
+            f"{name} failed: {error or f'it returned {type(reply).__name__}, not text'}."
+        )
+    return content
 
 
 class TextModel(Model):

@@ -198,6 +198,12 @@ def resolve_runtime(
     return runtime
 
 
+def is_resolvable(model_ref: str) -> bool:
+    """Whether the name says which provider serves it, or a custom resolver takes it."""
+    is_custom = _resolver is not _default and _resolver.supports_model(model_ref)
+    return is_custom or split_ref(model_ref)[0] != "unknown"
+
+
 def set_global_resolver(resolver: RuntimeResolver | None) -> None:
     """Ask `resolver` first from the next turn on. None restores the default."""
     global _resolver

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import force_setattr
@@ -144,6 +145,15 @@ class PreparedTurnContext:
                 f"RuntimeMode.{self.runtime_mode.name} needs streaming delivery. "
                 "Pass delivery=DeliveryChannels(enable_streaming=True, ...)."
             )
+
+    @cached_property
+    def permissions(self) -> Mapping[str, Any]:
+        """The policy as frozen JSON, with the `grants` now in force and the `matrices` that bind this turn.
+
+        It is for telling a model. The gate does not read it.
+        """
+        frozen: Mapping[str, Any] = freeze(self.host.permissions())
+        return frozen
 
     def has_tools(self) -> bool:
         return bool(self.tools)

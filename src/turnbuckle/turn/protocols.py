@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from turnbuckle._record import Record
+
 if TYPE_CHECKING:
-    from turnbuckle.messages import AgentStreamEvent, MessageList, ModelRequest, ModelResponse
+    from collections.abc import Awaitable, Callable
+
+    from turnbuckle.messages import AgentStreamEvent, MessageList, ModelRequest, ModelResponse, ToolResultPart
     from turnbuckle.turn.context import PreparedTurnContext
     from turnbuckle.turn.definitions import ModelRequestParameters
     from turnbuckle.turn.nodes import AgentNode, End, NodeResult
 
+    Target = Callable[[dict[str, Any]], Any]
+    RunBuiltin = Callable[[dict[str, Any]], Awaitable[Any]]
+
 
 class Suspension(BaseException):
     """Unwinds a runtime when the turn has to wait. Catching it changes nothing: the turn still waits."""
+
+
+class BuiltinTool(Record, frozen=True):
+    """One of a runtime's own tools, as the gate needs to know it."""
+
+    name: str
+    effects: tuple[str, ...]
+    target: Target
+    """What a call with these arguments acts on. A path must be absolute."""
+    takes_edits: bool = False
+    """Whether it can run with other arguments than the model's. If not, a call that a hook edits is denied."""
+    holds_result: bool = False
+    """Whether its model learns nothing new from it before the hooks have had their say."""
 
 
 class Host(Protocol):
@@ -35,11 +56,29 @@ class Host(Protocol):
     async def record_response(self, response: ModelResponse) -> ModelResponse:
         """Add a response that the runtime got by itself. It comes back with unique call ids."""
 
+    async def request_reply(self, prompt: str) -> ModelResponse:
+        """Have a person carry `prompt` to a model, and add its reply to the transcript as a response.
+
+        Raises `Suspension` until the reply is there. The prompt must state the format of a reply,
+        as those of `compile_prompt` do.
+        """
+
+    def permissions(self) -> Mapping[str, Any]:
+        """What `PreparedTurnContext.permissions` holds."""
+
     async def respond(self) -> End | None:
         """Act on the latest response: take its output, or run its calls through the gate.
 
         Without an `End`, the transcript's last message is now what the model must hear next.
         Raises `Suspension` if a call has to wait.
+        """
+
+    async def authorize(self, response: ModelResponse, tool: BuiltinTool, run: RunBuiltin) -> ToolResultPart:
+        """Record a response whose one call is of the runtime's own `tool`, and put that through the gate.
+
+        If it is allowed, its intent is committed and `run` is awaited with the final arguments. That
+        returns the result, or raises `ToolFailed` or `OutcomeUnknown`. The result comes back as the hooks
+        left it. Raises `Suspension` if the call has to wait; an approval then holds for its repetition.
         """
 
     async def advance(self, node: AgentNode) -> NodeResult:

@@ -12,6 +12,9 @@ from turnbuckle.turn import journal
 from turnbuckle.turn.pending import Answer, DeferredToolRequests, PendingCall
 from turnbuckle.turn.receipt import Receipt
 
+REPLY = ""
+"""Where `calls` keeps the question of a prompt handoff. No tool call has this id."""
+
 
 class CallState(msgspec.Struct):
     """One call that has begun and whose result is not yet in a message."""
@@ -106,6 +109,8 @@ class SessionState:
                 self.messages = self.messages.appended(message)
                 if type(message) is ModelRequest:
                     self.calls.clear()
+                elif self.calls:
+                    self.calls.pop(REPLY, None)
             case journal.Intent():
                 self._call(entry.tool_call_id).intents.append(entry)
                 if entry.effects:
