@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from hashlib import sha256
-from typing import Any, cast, get_args
+from typing import Any, TypeAlias, cast, get_args
 
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.agent._agent import Agent
@@ -203,26 +203,29 @@ class Handoff:
 
 
 handoff = Handoff
+HandoffEntry: TypeAlias = Agent[Any, Any] | Handoff
+
+
+def as_handoff(entry: HandoffEntry) -> Handoff:
+    return entry if isinstance(entry, Handoff) else Handoff(entry)
 
 
 @dataclass
 class Handoffs(AbstractCapability[Any]):
     """An agent's `handoffs`. Those with the same members are equal, so the agent is compiled once."""
 
-    members: tuple[Agent[Any, Any] | Handoff, ...]
-
-    def _handoffs(self) -> list[Handoff]:
-        return [member if isinstance(member, Handoff) else Handoff(member) for member in self.members]
+    members: tuple[HandoffEntry, ...]
 
     def get_toolset(self) -> FunctionToolset[Any]:
-        names = [each.tool_name for each in self._handoffs()]
+        handoffs = [as_handoff(member) for member in self.members]
+        names = [each.tool_name for each in handoffs]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UserError(
                 f"Two handoffs would both be the tool {twice!r}. "
                 "Give each agent its own name=, or use Handoff(agent, tool_name_override=...)."
             )
-        self._exclusive = {each.tool_name for each in self._handoffs() if not each.allow_parallel}
-        return FunctionToolset(each._tool() for each in self._handoffs())
+        self._exclusive = {each.tool_name for each in handoffs if not each.allow_parallel}
+        return FunctionToolset(each._tool() for each in handoffs)
 
     async def before_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: dict[str, Any]

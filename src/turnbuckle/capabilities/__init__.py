@@ -5,17 +5,23 @@ from typing import TYPE_CHECKING
 from turnbuckle._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from turnbuckle.agent._sub_agents import SubAgents
     from turnbuckle.capabilities._approvals import HandleDeferredToolCalls
     from turnbuckle.capabilities._capability import Capability
     from turnbuckle.capabilities._composite import CombinedCapability, DynamicCapability, WrapperCapability
     from turnbuckle.capabilities._hooks import Hooks
+    from turnbuckle.capabilities._native import NativeOrLocalTool, NativeTool
     from turnbuckle.capabilities._ordering import CapabilityOrdering
     from turnbuckle.capabilities._prefix_tools import PrefixTools
     from turnbuckle.capabilities._prepare import PrepareOutputTools, PrepareTools, SetToolMetadata
     from turnbuckle.capabilities._process_event_stream import ProcessEventStream
     from turnbuckle.capabilities._process_history import ProcessHistory, ReinjectSystemPrompt
+    from turnbuckle.capabilities._thinking import Thinking
     from turnbuckle.capabilities._thread_executor import ThreadExecutor
     from turnbuckle.capabilities._tool_search import ToolSearch
+    from turnbuckle.capabilities._web._borrowed import ImageGeneration, XSearch
+    from turnbuckle.capabilities._web._fetch import WebFetch
+    from turnbuckle.capabilities._web._search import WebSearch
     from turnbuckle.capabilities.abstract import AbstractCapability
     from turnbuckle.exceptions import HookTimeoutError
     from turnbuckle.hooks._methods import (
@@ -36,17 +42,23 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "turnbuckle.agent._sub_agents": "SubAgents",
             "turnbuckle.capabilities._approvals": "HandleDeferredToolCalls",
             "turnbuckle.capabilities._capability": "Capability",
             "turnbuckle.capabilities._composite": "CombinedCapability DynamicCapability WrapperCapability",
             "turnbuckle.capabilities._hooks": "Hooks",
+            "turnbuckle.capabilities._native": "NativeOrLocalTool NativeTool",
             "turnbuckle.capabilities._ordering": "CapabilityOrdering",
             "turnbuckle.capabilities._prefix_tools": "PrefixTools",
             "turnbuckle.capabilities._prepare": "PrepareOutputTools PrepareTools SetToolMetadata",
             "turnbuckle.capabilities._process_event_stream": "ProcessEventStream",
             "turnbuckle.capabilities._process_history": "ProcessHistory ReinjectSystemPrompt",
+            "turnbuckle.capabilities._thinking": "Thinking",
             "turnbuckle.capabilities._thread_executor": "ThreadExecutor",
             "turnbuckle.capabilities._tool_search": "ToolSearch",
+            "turnbuckle.capabilities._web._borrowed": "ImageGeneration XSearch",
+            "turnbuckle.capabilities._web._fetch": "WebFetch",
+            "turnbuckle.capabilities._web._search": "WebSearch",
             "turnbuckle.capabilities.abstract": "AbstractCapability",
             "turnbuckle.exceptions": "HookTimeoutError",
             "turnbuckle.hooks._methods": "RawOutput RawToolArgs ValidatedToolArgs WrapModelRequestHandler "
@@ -68,6 +80,9 @@ __all__ = [
     "HandleDeferredToolCalls",
     "HookTimeoutError",
     "Hooks",
+    "ImageGeneration",
+    "NativeOrLocalTool",
+    "NativeTool",
     "NodeResult",
     "OutputContext",
     "PrefixTools",
@@ -79,9 +94,13 @@ __all__ = [
     "RawToolArgs",
     "ReinjectSystemPrompt",
     "SetToolMetadata",
+    "SubAgents",
+    "Thinking",
     "ThreadExecutor",
     "ToolSearch",
     "ValidatedToolArgs",
+    "WebFetch",
+    "WebSearch",
     "WrapModelRequestHandler",
     "WrapNodeRunHandler",
     "WrapOutputProcessHandler",
@@ -90,4 +109,5 @@ __all__ = [
     "WrapToolExecuteHandler",
     "WrapToolValidateHandler",
     "WrapperCapability",
+    "XSearch",
 ]

@@ -196,6 +196,14 @@ class ModelResponse(_Message, frozen=True, tag="response"):
         return "\n\n".join(texts) if texts else None
 
     @property
+    def files(self) -> list[BinaryContent]:
+        return [part.content for part in self.parts if type(part) is FilePart]
+
+    @property
+    def images(self) -> list[BinaryContent]:
+        return [file for file in self.files if file.is_image]
+
+    @property
     def tool_calls(self) -> list[ToolCallPart]:
         return [part for part in self.parts if type(part) is ToolCallPart]
 

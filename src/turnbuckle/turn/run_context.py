@@ -9,11 +9,11 @@ import msgspec
 from typing_extensions import TypeVar
 
 from turnbuckle._record import Record
-from turnbuckle.messages import MessageList, ToolResultPart, UserContent
+from turnbuckle.messages import MessageList, ModelResponse, ToolResultPart, UserContent
 from turnbuckle.usage import RunUsage
 
 if TYPE_CHECKING:
-    from turnbuckle.turn.definitions import ToolDefinition
+    from turnbuckle.turn.definitions import ModelRequestParameters, ToolDefinition
     from turnbuckle.turn.journal import Store
 
 AgentDepsT = TypeVar("AgentDepsT", default=Any)
@@ -33,6 +33,11 @@ class TurnServices(Protocol):
         """A copy of the JSON that was kept with the session under `key`."""
 
     async def set_value(self, key: str, value: Any) -> None: ...
+
+    async def ask_model(
+        self, model: Any, messages: MessageList, parameters: ModelRequestParameters
+    ) -> ModelResponse:
+        """One request to a `Model`, apart from the transcript and its hooks, within policy and limits."""
 
     async def call_tool(self, ctx: RunContext[Any], name: str, args: Mapping[str, Any]) -> ToolResultPart:
         """From inside a tool, call another through the hooks and the gate.

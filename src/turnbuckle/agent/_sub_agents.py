@@ -1,0 +1,65 @@
+"""`SubAgents`: delegating tasks, several at once. Each is a handoff that shares no conversation."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+from turnbuckle.agent._handoff import HandoffEntry, as_handoff
+from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.tools import Tool
+from turnbuckle.toolsets import FunctionToolset
+from turnbuckle.turn.run_context import RunContext, TurnServices
+
+
+class SubAgents(AbstractCapability[Any]):
+    """Gives the tool `delegate_task(agent, task)`. Calls in one response run at the same time.
+
+    A member sees only its task. Give a `Handoff` for callbacks, limits and blocked tools. A member with
+    no model and no runtime of its own uses its caller's model.
+    """
+
+    def __init__(
+        self,
+        agents: Sequence[HandoffEntry],
+        *,
+        max_concurrent: int = 5,
+        id: str | None = None,
+        description: str | None = None,
+        defer_loading: bool | None = None,
+    ) -> None:
+        super().__init__(id=id, description=description, defer_loading=defer_loading)
+        if type(max_concurrent) is not int or max_concurrent < 1:
+            raise UserError(f"max_concurrent is a whole number from 1 up, not {max_concurrent!r}.")
+        if not isinstance(agents, Sequence) or not agents:
+            raise UserError("SubAgents takes a list of one or more agents.")
+        members = [replace(as_handoff(agent), context_policy="none") for agent in agents]
+        if any(member.input_type for member in members):
+            raise UserError("A sub-agent is given its task as text, so it cannot have an input_type.")
+        self._members = {member.agent.name: member for member in members if member.agent.name}
+        if len(self._members) < len(members):
+            raise UserError("The model picks a sub-agent by name, so give each its own name=.")
+        self._max_concurrent = max_concurrent
+        self._places: WeakKeyDictionary[TurnServices, asyncio.Semaphore] = WeakKeyDictionary()
+
+    def get_toolset(self) -> FunctionToolset[Any]:
+        async def delegate_task(ctx: RunContext[Any], agent: str, task: str) -> Any:
+            if not task.strip():
+                raise ModelRetry("Say in `task` what the agent should do.")
+            member = self._members[agent]
+            inherits = member.agent.model is None and member.agent.runtime is None
+            async with self._places.setdefault(ctx.turn, asyncio.Semaphore(self._max_concurrent)):
+                return await member._run(ctx, task, ctx.model if inherits else None)
+
+        delegate_task.__annotations__["agent"] = Literal[tuple(self._members)]
+        roster = (f"- {name}: {member._purpose}".removesuffix(": ") for name, member in self._members.items())
+        summary = (
+            "Give a task to one of these agents and get its answer. Put all that it needs to know in `task`. "
+            "Several calls at once run in parallel."
+        )
+        tool = Tool(delegate_task, description="\n".join([summary, *roster]), idempotent=True)
+        return FunctionToolset([tool.replace(brings_grant=True)])

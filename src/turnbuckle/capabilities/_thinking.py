@@ -1,0 +1,27 @@
+"""`Thinking`: how hard the model reasons. Each wire format has its own words for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from turnbuckle._text import did_you_mean
+from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.exceptions import UserError
+from turnbuckle.settings import ModelSettings, ThinkingEffort
+
+_LEVELS = get_args(get_args(ThinkingEffort)[1])
+
+
+@dataclass(eq=False)
+class Thinking(AbstractCapability[Any]):
+    """Sets `thinking` on each request: a level, True for the provider's usual effort, or False for none."""
+
+    effort: ThinkingEffort = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.effort, bool) and self.effort not in _LEVELS:
+            raise UserError(f"Unknown thinking effort {self.effort!r}. {did_you_mean(self.effort, _LEVELS)}")
+
+    def get_model_settings(self) -> ModelSettings:
+        return {"thinking": self.effort}

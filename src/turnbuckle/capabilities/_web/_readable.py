@@ -1,0 +1,70 @@
+"""From a page's bytes to text that a model can read."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import warnings
+from contextlib import suppress
+
+from turnbuckle.exceptions import ToolFailed
+
+_MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_DECLARED = re.compile(
+    rb"""<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*["']?\s*([\w.:-]+)""", re.IGNORECASE
+)
+# Browsers read each of these labels as a larger character set, and pages count on it.
+_AS_BROWSERS_DO = {
+    "ascii": "cp1252",
+    "iso8859-1": "cp1252",
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "shift_jis": "cp932",
+    "euc_kr": "cp949",
+}
+_NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "undefined", "unicode-escape", "utf-7")
+_TEXT = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|toml|javascript|x-ndjson)")
+_HTML = ("text/html", "application/xhtml+xml")
+_UNSTATED = "application/octet-stream"
+
+# trafilatura imports urllib3's SOCKS module for downloads of its own, which are never used here.
+warnings.filterwarnings("ignore", "SOCKS support in urllib3", module=r"urllib3\.contrib\.socks")
+
+
+def readable(body: bytes, media_type: str, charset: str | None, url: str) -> str:
+    """HTML as Markdown, without menus and scripts, and other text as it is."""
+    if not (_TEXT.fullmatch(media_type) or (media_type == _UNSTATED and b"\0" not in body[:1024])):
+        raise ToolFailed(f"This is {media_type:.80}, not text.")
+    text = decoded(body, charset)
+    unlabelled_html = media_type == _UNSTATED and re.match(r"(?i)\s*<(!doctype html|html)", text)
+    return _markdown(text, url) if media_type in _HTML or unlabelled_html else text
+
+
+def decoded(body: bytes, charset: str | None) -> str:
+    """By the byte-order mark, else the header, else the page's own word, else UTF-8 if that fits."""
+    marked = next((name for mark, name in _MARKS if body.startswith(mark)), None)
+    own = (found := _DECLARED.search(body[:4096])) and found[1].decode()
+    if own and own.lower().startswith("utf-16"):  # it was just read as ASCII, so it is not
+        own = "utf-8"
+    for label in filter(None, (marked, charset, own)):
+        with suppress(LookupError, ValueError):
+            if (name := codecs.lookup(label).name) not in _NOT_CHARSETS:
+                return body.decode(_AS_BROWSERS_DO.get(name, name), "replace")
+    try:  # a page that was cut off may end inside a character
+        return codecs.getincrementaldecoder("utf-8")().decode(body)
+    except UnicodeDecodeError:
+        return body.decode("cp1252", "replace")
+
+
+def _markdown(html: str, url: str) -> str:
+    import trafilatura
+
+    html = re.sub(r"^\s*<\?xml[^>]*>", "", html)  # its encoding no longer holds
+    tree = trafilatura.load_html(html if re.search(r"(?i)<html", html[:4096]) else f"<html><body>{html}")
+    if tree is None:
+        return ""
+    title = " ".join((tree.findtext(".//title") or "").split())
+    tree.make_links_absolute(url, handle_failures="discard")
+    text = trafilatura.extract(tree, url, output_format="markdown", include_links=True, favor_recall=True)
+    text = text or trafilatura.html2txt(tree)
+    return f"# {title}\n\n{text}" if title and title not in text[: len(title) + 8] else text
