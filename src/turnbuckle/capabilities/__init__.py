@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from turnbuckle.agent._sub_agents import SubAgents
     from turnbuckle.capabilities._approvals import HandleDeferredToolCalls
     from turnbuckle.capabilities._capability import Capability
+    from turnbuckle.capabilities._compaction import Compaction
     from turnbuckle.capabilities._composite import CombinedCapability, DynamicCapability, WrapperCapability
     from turnbuckle.capabilities._hooks import Hooks
+    from turnbuckle.capabilities._memory import Memory
     from turnbuckle.capabilities._native import NativeOrLocalTool, NativeTool
     from turnbuckle.capabilities._ordering import CapabilityOrdering
     from turnbuckle.capabilities._prefix_tools import PrefixTools
@@ -45,8 +47,10 @@ else:
             "turnbuckle.agent._sub_agents": "SubAgents",
             "turnbuckle.capabilities._approvals": "HandleDeferredToolCalls",
             "turnbuckle.capabilities._capability": "Capability",
+            "turnbuckle.capabilities._compaction": "Compaction",
             "turnbuckle.capabilities._composite": "CombinedCapability DynamicCapability WrapperCapability",
             "turnbuckle.capabilities._hooks": "Hooks",
+            "turnbuckle.capabilities._memory": "Memory",
             "turnbuckle.capabilities._native": "NativeOrLocalTool NativeTool",
             "turnbuckle.capabilities._ordering": "CapabilityOrdering",
             "turnbuckle.capabilities._prefix_tools": "PrefixTools",
@@ -76,11 +80,13 @@ __all__ = [
     "Capability",
     "CapabilityOrdering",
     "CombinedCapability",
+    "Compaction",
     "DynamicCapability",
     "HandleDeferredToolCalls",
     "HookTimeoutError",
     "Hooks",
     "ImageGeneration",
+    "Memory",
     "NativeOrLocalTool",
     "NativeTool",
     "NodeResult",

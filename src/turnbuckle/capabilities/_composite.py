@@ -45,12 +45,7 @@ def as_capability(value: AgentCapability) -> AbstractCapability[Any]:
 
 def _inside(outer: Contribution, inner: Iterable[Contribution]) -> list[Contribution]:
     return [
-        replace(
-            part,
-            within=outer.waits_for + part.within,
-            sources=part.sources + outer.sources,
-            orderings=part.orderings + outer.orderings,
-        )
+        replace(part, within=outer.waits_for + part.within, sources=part.sources + outer.sources)
         for part in inner
     ]
 
@@ -171,10 +166,7 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
         )
         outermost = len(first.waits_for)
         members = [replace(part, within=part.within[outermost:], hooks=kept(part)) for part in members]
-        whole = replace(
-            merged, sources=first.sources + own.sources, orderings=own.orderings + first.orderings
-        )
-        return [whole, *_inside(merged, members)]
+        return [replace(merged, sources=own.sources + first.sources), *_inside(merged, members)]
 
 
 def _delegate(point: Point) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ as the tool's result, and the new tools go at the end of the list.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from turnbuckle.tools import Tool
 from turnbuckle.turn.run_context import RunContext
 
 LOADER = "load_capability"
+_LOADED = re.compile(r"Loaded (.+?)\. Its tools are now available\.")
 
 Load: TypeAlias = tuple[str, str]
 """`LOADER` and a capability's id, or `SEARCHER` and the name of a tool that it found."""
@@ -73,9 +75,16 @@ def loads_in(messages: MessageList, start: int) -> Iterator[Load]:
                 continue
             if result.tool_name == SEARCHER:
                 yield from ((SEARCHER, name) for name in found_in(result.model_response_str()))
-            elif result.tool_name == LOADER:
-                earlier = (messages[position] for position in range(index - 1, -1, -1))
-                asking = next((message for message in earlier if type(message) is ModelResponse), None)
-                for call in asking.tool_calls if asking else ():
-                    if call.tool_call_id == result.tool_call_id:
-                        yield LOADER, str(call.args_as_dict().get("id"))
+            elif result.tool_name == LOADER and (id := _loaded_by(result, messages, index)):
+                yield LOADER, id
+
+
+def _loaded_by(result: ToolReturnPart, messages: MessageList, index: int) -> str | None:
+    # The result says what happened and the call does not, since a hook may have skipped or changed it.
+    if said := _LOADED.search(result.model_response_str()):
+        return said[1]
+    asking = messages[index - 1]
+    if messages[index].run_id is None and type(asking) is ModelResponse:  # a history written by hand
+        calls = (call for call in asking.tool_calls if call.tool_call_id == result.tool_call_id)
+        return next((str(call.args_as_dict().get("id")) for call in calls), None)
+    return None

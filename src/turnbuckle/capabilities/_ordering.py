@@ -33,11 +33,11 @@ class CapabilityOrdering(Record, frozen=True):
 
 def in_order(parts: list[Contribution]) -> list[Contribution]:
     """The parts, outermost first, in the listed order wherever their orderings allow it."""
-    if not any(part.orderings for part in parts):
-        return parts
     everything = [source for part in parts for source in part.sources]
+    if not _orderings(everything):
+        return parts
     for part in parts:
-        for needed in (reference for ordering in part.orderings for reference in ordering.requires):
+        for needed in (reference for ordering in _orderings(part.sources) for reference in ordering.requires):
             if not _names_any([needed], everything):
                 name = (needed if isinstance(needed, type) else type(needed)).__name__
                 raise UserError(f"The capability {part.name} requires {name}. Add that to capabilities=.")
@@ -56,16 +56,22 @@ def in_order(parts: list[Contribution]) -> list[Contribution]:
     return ordered
 
 
+def _orderings(sources: Iterable[AbstractCapability[Any]]) -> list[CapabilityOrdering]:
+    return [ordering for source in sources if (ordering := source.get_ordering())]
+
+
 def _encloses(outer: Contribution, inner: Contribution) -> bool:
+    # A capability that holds both has no say in their order.
+    outers, inners = _only_in(outer, inner), _only_in(inner, outer)
     return (
         _rank(outer) < _rank(inner)
-        or any(_names_any(ordering.wraps, _only_in(inner, outer)) for ordering in outer.orderings)
-        or any(_names_any(ordering.wrapped_by, _only_in(outer, inner)) for ordering in inner.orderings)
+        or any(_names_any(ordering.wraps, inners) for ordering in _orderings(outers))
+        or any(_names_any(ordering.wrapped_by, outers) for ordering in _orderings(inners))
     )
 
 
 def _rank(part: Contribution) -> int:
-    return _RANKS[next((ordering.position for ordering in part.orderings if ordering.position), None)]
+    return _RANKS[next((each.position for each in _orderings(part.sources) if each.position), None)]
 
 
 def _only_in(part: Contribution, other: Contribution) -> list[AbstractCapability[Any]]:

@@ -61,8 +61,7 @@ class Contribution(Record, frozen=True, kw_only=True):
     hooks: tuple[Hook, ...] = ()
     features: tuple[RuntimeCapability, ...] = ()
     sources: tuple[AbstractCapability[Any], ...] = ()
-    """The capability, then those that hold it."""
-    orderings: tuple[CapabilityOrdering, ...] = ()
+    """The capability and those that hold it, whose orderings place it."""
     growing: tuple[Sized, ...] = ()
     """Collections that decorators may still add to. When one grows, the agent compiles again."""
 
@@ -170,7 +169,7 @@ class AbstractCapability(HookMethods[AgentDepsT]):
         for method, instead in _NOT_CALLED.items():
             if hasattr(type(self), method):
                 raise UserError(f"{name}.{method} would never be called. Override {instead}.")
-        toolset, description, ordering = self.get_toolset(), self.get_description(), self.get_ordering()
+        toolset, description = self.get_toolset(), self.get_description()
         if not (toolset is None or isinstance(toolset, AbstractToolset) or callable(toolset)):
             raise UserError(f"{name}.get_toolset must return a toolset, such as FunctionToolset(tools).")
         if not isinstance(description, str | None):
@@ -188,7 +187,6 @@ class AbstractCapability(HookMethods[AgentDepsT]):
                 hooks=tuple(self._hooks()),
                 features=tuple(map(RuntimeCapability, self.get_required_features())),
                 sources=(self,),
-                orderings=(ordering,) if ordering else (),
             )
         ]
 

@@ -16,13 +16,14 @@ from turnbuckle.hooks._compiler import Chains, in_capability
 from turnbuckle.messages import AgentStreamEvent, Emit, ModelResponse, TextPart
 from turnbuckle.models import emit_whole
 from turnbuckle.turn.context import DeliveryChannels
-from turnbuckle.turn.run_context import RunContext
+from turnbuckle.turn.run_context import Observer, RunContext
 
 
 class Events:
     def __init__(self, delivery: DeliveryChannels) -> None:
         self._delivery = delivery
         self._listeners = [*filter(None, [delivery.stream_emitter]), *delivery.callbacks]
+        self.observers: list[Observer] = []
         self._pump: _Pump | None = None
         self._held: list[AgentStreamEvent] | None = None
         self._streamed: ModelResponse | None = None

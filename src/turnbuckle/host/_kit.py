@@ -57,6 +57,8 @@ class Slot(Record, frozen=True, dict=True):
     tool: Tool
     definition: ToolDefinition
     owner: Contribution | None = None
+    reported: bool = False
+    """Whether a runtime runs the tool, so that the host is only told the outcome."""
 
     @classmethod
     def of(cls, tool: Tool, owner: Contribution | None) -> Slot:
