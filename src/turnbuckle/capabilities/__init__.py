@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from turnbuckle.agent._sub_agents import SubAgents
     from turnbuckle.capabilities._approvals import HandleDeferredToolCalls
     from turnbuckle.capabilities._capability import Capability
+    from turnbuckle.capabilities._code_execution import CodeExecution
     from turnbuckle.capabilities._compaction import Compaction
     from turnbuckle.capabilities._composite import CombinedCapability, DynamicCapability, WrapperCapability
     from turnbuckle.capabilities._hooks import Hooks
+    from turnbuckle.capabilities._mcp.capability import MCP
     from turnbuckle.capabilities._memory import Memory
     from turnbuckle.capabilities._native import NativeOrLocalTool, NativeTool
     from turnbuckle.capabilities._ordering import CapabilityOrdering
@@ -18,12 +20,15 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._prepare import PrepareOutputTools, PrepareTools, SetToolMetadata
     from turnbuckle.capabilities._process_event_stream import ProcessEventStream
     from turnbuckle.capabilities._process_history import ProcessHistory, ReinjectSystemPrompt
+    from turnbuckle.capabilities._skills import Skills
     from turnbuckle.capabilities._thinking import Thinking
     from turnbuckle.capabilities._thread_executor import ThreadExecutor
     from turnbuckle.capabilities._tool_search import ToolSearch
     from turnbuckle.capabilities._web._borrowed import ImageGeneration, XSearch
     from turnbuckle.capabilities._web._fetch import WebFetch
     from turnbuckle.capabilities._web._search import WebSearch
+    from turnbuckle.capabilities._workspace.file_system import FileSystem
+    from turnbuckle.capabilities._workspace.shell import Shell
     from turnbuckle.capabilities.abstract import AbstractCapability
     from turnbuckle.exceptions import HookTimeoutError
     from turnbuckle.hooks._methods import (
@@ -47,9 +52,11 @@ else:
             "turnbuckle.agent._sub_agents": "SubAgents",
             "turnbuckle.capabilities._approvals": "HandleDeferredToolCalls",
             "turnbuckle.capabilities._capability": "Capability",
+            "turnbuckle.capabilities._code_execution": "CodeExecution",
             "turnbuckle.capabilities._compaction": "Compaction",
             "turnbuckle.capabilities._composite": "CombinedCapability DynamicCapability WrapperCapability",
             "turnbuckle.capabilities._hooks": "Hooks",
+            "turnbuckle.capabilities._mcp.capability": "MCP",
             "turnbuckle.capabilities._memory": "Memory",
             "turnbuckle.capabilities._native": "NativeOrLocalTool NativeTool",
             "turnbuckle.capabilities._ordering": "CapabilityOrdering",
@@ -57,12 +64,15 @@ else:
             "turnbuckle.capabilities._prepare": "PrepareOutputTools PrepareTools SetToolMetadata",
             "turnbuckle.capabilities._process_event_stream": "ProcessEventStream",
             "turnbuckle.capabilities._process_history": "ProcessHistory ReinjectSystemPrompt",
+            "turnbuckle.capabilities._skills": "Skills",
             "turnbuckle.capabilities._thinking": "Thinking",
             "turnbuckle.capabilities._thread_executor": "ThreadExecutor",
             "turnbuckle.capabilities._tool_search": "ToolSearch",
             "turnbuckle.capabilities._web._borrowed": "ImageGeneration XSearch",
             "turnbuckle.capabilities._web._fetch": "WebFetch",
             "turnbuckle.capabilities._web._search": "WebSearch",
+            "turnbuckle.capabilities._workspace.file_system": "FileSystem",
+            "turnbuckle.capabilities._workspace.shell": "Shell",
             "turnbuckle.capabilities.abstract": "AbstractCapability",
             "turnbuckle.exceptions": "HookTimeoutError",
             "turnbuckle.hooks._methods": "RawOutput RawToolArgs ValidatedToolArgs WrapModelRequestHandler "
@@ -75,13 +85,16 @@ else:
     )
 
 __all__ = [
+    "MCP",
     "AbstractCapability",
     "AgentNode",
     "Capability",
     "CapabilityOrdering",
+    "CodeExecution",
     "CombinedCapability",
     "Compaction",
     "DynamicCapability",
+    "FileSystem",
     "HandleDeferredToolCalls",
     "HookTimeoutError",
     "Hooks",
@@ -100,6 +113,8 @@ __all__ = [
     "RawToolArgs",
     "ReinjectSystemPrompt",
     "SetToolMetadata",
+    "Shell",
+    "Skills",
     "SubAgents",
     "Thinking",
     "ThreadExecutor",

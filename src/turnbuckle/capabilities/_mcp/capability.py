@@ -1,0 +1,187 @@
+"""`MCP`: the tools of Model Context Protocol servers, called through the gate or by the provider."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+from turnbuckle._sync import run_sync
+from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits, check_lists, clip
+from turnbuckle.capabilities._mcp.link import Link
+from turnbuckle.capabilities._mcp.servers import Server, check_url, default_name, read_servers
+from turnbuckle.capabilities._mcp.toolset import ServerTools
+from turnbuckle.capabilities._mcp.translate import MAX_NAME, legal, prefixes
+from turnbuckle.capabilities.abstract import AbstractCapability, Instructions, NativeToolSource
+from turnbuckle.config import RuntimeCapability
+from turnbuckle.exceptions import MissingExtraError, UserError
+from turnbuckle.native_tools import MCPServerTool
+from turnbuckle.toolsets import AbstractToolset
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+
+class MCP(AbstractCapability[AgentDepsT]):
+    """The server at `url`, the one that `command` starts, or those in the `mcpServers` file `config`.
+
+    A call has the effect `mcp.call` on the target `server/tool`, where `server` is `id` or its key in the
+    file. Attaching this brings the grant, except for a tool that its server calls destructive.
+
+    A server is connected while a turn uses it. To keep it between turns, use `with` or `async with`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        command: str | None = None,
+        args: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        cwd: Path | str | None = None,
+        config: Path | str | None = None,
+        native: bool = False,
+        local: bool | None = None,
+        authorization_token: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        allowed_tools: Sequence[str] | None = None,
+        blocked_tools: Sequence[str] = (),
+        tool_prefix: str | bool | None = None,
+        include_instructions: bool = True,
+        elicit: Callable[[str, dict[str, Any]], Mapping[str, Any] | None] | None = None,
+        timeout: float = 300,
+        startup_timeout: float = 60,
+        max_output: int = MAX_OUTPUT,
+        id: str | None = None,
+        description: str | None = None,
+        defer_loading: bool | None = None,
+    ) -> None:
+        super().__init__(id=id, description=description, defer_loading=defer_loading)
+        check_limits("MCP", timeout=timeout, startup_timeout=startup_timeout, max_output=max_output)
+        check_lists("MCP", args=args, allowed_tools=allowed_tools, blocked_tools=blocked_tools)
+        if sum(map(bool, (url, command, config))) != 1:
+            raise UserError("MCP takes exactly one of url=, command= and config=.")
+        _only_with("url=", url, native=native, headers=headers, authorization_token=authorization_token)
+        _only_with("command=", command, args=args, env=env, cwd=cwd)
+        _only_with("native=True", native, **{"local=False": local is False})
+        _only_with("id=", self.id or config, **{"tool_prefix=True": tool_prefix is True})
+        if native and blocked_tools:
+            raise UserError("A provider cannot be given blocked_tools. With native=True, use allowed_tools.")
+        if not native and find_spec("mcp") is None:
+            raise MissingExtraError("MCP", "mcp")
+
+        if config:
+            servers = read_servers(Path(config).expanduser())
+        else:
+            bearer = {"Authorization": f"Bearer {authorization_token}"} if authorization_token else {}
+            words = tuple(map(str, args))
+            url = url and check_url(url.strip(), "MCP")
+            server = Server(
+                name=self.id or default_name(url, command, words),
+                url=url,
+                headers={**_texts(headers), **bearer},
+                command=command and str(command),
+                args=words,
+                env=_texts(env),
+                cwd=str(Path(cwd).expanduser()) if cwd else None,
+            )
+            servers = [server]
+        self._links = [Link(server, startup_timeout, elicit) for server in servers]
+        self._native = native
+        self._local = local is not False
+        self._include_instructions = include_instructions
+        self._tools = ServerTools(
+            prefixes=dict(zip(self._links, _prefixes(servers, tool_prefix), strict=True)),
+            allowed=None if allowed_tools is None else tuple(allowed_tools),
+            blocked=tuple(blocked_tools),
+            timeout=timeout,
+            max_output=max_output,
+            is_local=lambda ctx: self._provider_side(ctx) is None,
+        )
+
+    def __repr__(self) -> str:
+        return f"MCP({', '.join(repr(link.server.name) for link in self._links)})"
+
+    async def __aenter__(self) -> Self:
+        await self._tools.__aenter__()
+        try:
+            if not self._native:
+                await self._tools.list_tools()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._tools.__aexit__()
+
+    def __enter__(self) -> Self:
+        return run_sync(self.__aenter__())
+
+    def __exit__(self, *exc_info: object) -> None:
+        run_sync(self.__aexit__())
+
+    def get_toolset(self) -> AbstractToolset[AgentDepsT]:
+        return self._tools
+
+    def get_required_features(self) -> Iterable[RuntimeCapability]:
+        return (RuntimeCapability.MCP_TOOLS,)
+
+    def get_native_tools(self) -> Sequence[NativeToolSource]:
+        return (self._provider_side,) if self._native else ()
+
+    def get_instructions(self) -> Instructions:
+        return self._instructions if self._include_instructions else None
+
+    async def _instructions(self, ctx: RunContext[Any]) -> str | None:
+        if self._provider_side(ctx):
+            return None
+        async with self._tools:  # a deferred one is asked for these before its tools
+            texts = [await link.instructions() for link in self._links]
+        return "\n\n".join(clip(text, self._tools.max_output) for text in texts if text)
+
+    def _provider_side(self, ctx: RunContext[Any]) -> MCPServerTool | None:
+        """The tool that has the provider call the server, if that was asked for and it can."""
+        if not self._native:
+            return None
+        server = self._links[0].server.resolved()
+        headers = dict(server.headers)
+        is_bearer = headers.get("Authorization", "").startswith("Bearer ")
+        token = headers.pop("Authorization").removeprefix("Bearer ") if is_bearer else None
+        tool = MCPServerTool(
+            id=legal(server.name)[-MAX_NAME:],
+            url=server.url or "",
+            authorization_token=token,
+            headers=headers or None,
+            allowed_tools=self._tools.allowed,
+            description=self.description,
+        )
+        if ctx.model is not None and ctx.model.supports_native_tool(tool):
+            return tool
+        if not self._local:
+            raise UserError(
+                f"This model's provider cannot call the MCP server {server.name!r}. "
+                "Drop local=False, so that it is called from here."
+            )
+        if find_spec("mcp") is None:
+            raise MissingExtraError("MCP, on a model whose provider cannot call the server,", "mcp")
+        return None
+
+
+def _only_with(needed: str, present: object, **options: object) -> None:
+    for name, value in options.items():
+        if value and not present:
+            raise UserError(f"MCP takes {name} only with {needed}.")
+
+
+def _texts(values: Mapping[str, object] | None) -> dict[str, str]:
+    return {name: str(value) for name, value in (values or {}).items()}
+
+
+def _prefixes(servers: Sequence[Server], given: str | bool | None) -> Sequence[str | None]:
+    """The servers of a file are told apart by their names, however many it has today."""
+    named = given is True or (given is not False and any(server.from_file for server in servers))
+    own = prefixes([server.name for server in servers]) if named else [""] * len(servers)
+    if given is False and len(servers) > 1:
+        raise UserError("The tools of several servers need prefixes. Drop tool_prefix=False.")
+    outer = legal(given) if given and isinstance(given, str) else ""
+    return ["_".join(filter(None, (outer, prefix))) or None for prefix in own]

@@ -1,0 +1,204 @@
+"""`Skills`: folders in the Agent Skills format, each offered as a deferred capability."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from turnbuckle._record import Record
+from turnbuckle._text import did_you_mean, to_json
+from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits
+from turnbuckle.capabilities._capability import Capability
+from turnbuckle.capabilities._composite import CombinedCapability
+from turnbuckle.capabilities._text_file import TextFile
+from turnbuckle.capabilities._workspace.root import Root, existing_folder, page, shown
+from turnbuckle.exceptions import ToolFailed, TurnbuckleWarning, UserError
+from turnbuckle.tools import Tool
+from turnbuckle.toolsets import AbstractToolset, FunctionToolset
+from turnbuckle.turn.run_context import AgentDepsT
+
+MAX_SKILL_BYTES = 2**20
+MAX_FRONT_MATTER = 20_000
+MAX_NAME = 64
+MAX_DESCRIPTION = 1024
+_MAX_DEPTH = 4
+_MAX_LISTED = 200
+_SKIPPED = ("node_modules", "__pycache__", "__MACOSX")
+
+
+class Skill(Record, frozen=True):
+    name: str
+    description: str
+    body: str
+    file: Path
+
+
+class Skills(CombinedCapability[AgentDepsT]):
+    """The skills in `paths`, each a skill's folder or a folder of them. They are read once, now.
+
+    The model sees each name and description, and gets a skill's instructions when it loads it.
+    """
+
+    def __init__(
+        self,
+        paths: Path | str | Sequence[Path | str],
+        *,
+        max_output: int = MAX_OUTPUT,
+        id: str | None = None,
+        description: str | None = None,
+        defer_loading: bool = False,
+    ) -> None:
+        check_limits("Skills", max_output=max_output)
+        self._max_output = max_output
+        self._skills: dict[str, Skill] = {}
+        for file in _skill_files([paths] if isinstance(paths, Path | str) else paths):
+            skill = _read_skill(file)
+            if (other := self._skills.setdefault(skill.name, skill)) is not skill:
+                raise UserError(f"Two skills are named {skill.name!r}: {other.file} and {file}. Rename one.")
+        members: list[Capability[AgentDepsT]] = [
+            Capability(
+                id=name, description=skill.description, instructions=self._on_load(skill), defer_loading=True
+            )
+            for name, skill in self._skills.items()
+        ]
+        super().__init__(members, id=id, description=description, defer_loading=defer_loading)
+        reader = Tool(
+            self._read,
+            name="read_skill_file",
+            effects="file.read",
+            target=lambda args: self._root(args["skill"]).absolute(args["path"]),
+            idempotent=True,
+        )
+        self._tools: FunctionToolset[AgentDepsT] = FunctionToolset([reader])
+
+    @classmethod
+    def get_serialization_name(cls) -> str | None:
+        return cls.__name__
+
+    def get_toolset(self) -> AbstractToolset[AgentDepsT]:
+        return self._tools
+
+    def __repr__(self) -> str:
+        return f"Skills({', '.join(self._skills)})"
+
+    def _on_load(self, skill: Skill) -> str:
+        folder, text = skill.file.parent, skill.body
+        if len(text) > self._max_output:
+            text = f"{text[: self._max_output]}\n[Cut short. Read the rest in {skill.file.name}.]"
+        files = (file.relative_to(folder) for file in _files(folder, _MAX_DEPTH) if file != skill.file)
+        names = [f"- {shown(file.parts)}" for file in islice(files, _MAX_LISTED + 1)]
+        if len(names) > _MAX_LISTED:
+            names[-1] = "- and more"
+        about = f"This skill's folder is {folder}. Read its files with `read_skill_file`:"
+        return "\n".join([text, "", about, *names]) if names else text
+
+    def _root(self, skill: str) -> Root:
+        if skill not in self._skills:
+            raise ToolFailed(f"There is no skill {skill!r:.80}. {did_you_mean(skill, self._skills)}")
+        return Root(self._skills[skill].file.parent, exclude=[".*"])
+
+    def _read(self, skill: str, path: str, offset: int = 1) -> str:
+        """Read a text file that comes with a skill.
+
+        Args:
+            skill: The skill's id.
+            path: Relative to the skill's folder.
+            offset: The first line to read, counted from 1.
+        """
+        root = self._root(skill)
+        return page(root.read_text(root.followed(path)).text, offset, None, self._max_output)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.name[0] != "." and path.name not in _SKIPPED)
+    except OSError as error:
+        raise UserError(f"Cannot look for skills in {folder}: {error.strerror}.") from None
+
+
+def _files(folder: Path, depth: int) -> Iterator[Path]:
+    for path in _entries(folder):
+        if path.is_file():
+            yield path
+        elif depth and path.is_dir() and not path.is_symlink():
+            yield from _files(path, depth - 1)
+
+
+def _skill_files(paths: Sequence[Path | str]) -> list[Path]:
+    def under(folder: Path, depth: int) -> list[Path]:
+        entries = _entries(folder)
+        if own := [path for path in entries if path.name.lower() == "skill.md"]:
+            return own[:1]
+        inner = (Path(os.path.realpath(path)) for path in entries if depth and path.is_dir())
+        return [file for path in inner for file in under(path, depth - 1)]
+
+    found = []
+    for path in paths:
+        named = Path(path).parent if Path(path).name.lower() == "skill.md" else path
+        folder = existing_folder(named, "Each path of Skills")
+        if not (files := under(folder, _MAX_DEPTH)):
+            raise UserError(f"There is no SKILL.md in {folder} or the folders in it.")
+        found += files
+    return list(dict.fromkeys(found))
+
+
+def _read_skill(file: Path) -> Skill:
+    if not (file.is_file() and file.resolve().is_relative_to(file.parent)):
+        raise UserError(f"{file} must be a file in the skill's own folder. Link the whole folder instead.")
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_SKILL_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    if len(data) > MAX_SKILL_BYTES or (decoded := TextFile.decode(data)) is None:
+        raise UserError(f"{file} must be text of at most {MAX_SKILL_BYTES >> 20} MB.")
+    text = decoded.text.lstrip("\ufeff \t\n")
+    fenced = re.match(r"(?ms)---[^\S\n]*\n(.*?)^---[^\S\n]*$", text[:MAX_FRONT_MATTER])
+    if not fenced:
+        raise UserError(
+            f"{file} must open with `name:` and `description:` between two lines of `---`, "
+            f"in at most {MAX_FRONT_MATTER:,} characters."
+        )
+    fields = _front_matter(fenced[1], file)
+    name, description = fields.get("name") or file.parent.name, fields.get("description")
+    if not (isinstance(description, str) and description.strip()):
+        raise UserError(f"{file} needs a `description:` of plain text, by which the model chooses it.")
+    if not (isinstance(name, str) and name.isprintable() and len(name) <= MAX_NAME):
+        raise UserError(f"{file} needs a `name:` of at most {MAX_NAME} characters on one line.")
+    # Other agents load skills that bend these rules, so people have them.
+    if name != file.parent.name or name != name.lower() or not all(map(str.isalnum, name.split("-"))):
+        _warn(f"{file}: the name {name!r} should be its folder's, in lower-case letters, digits and hyphens.")
+    if len(description) > MAX_DESCRIPTION:
+        _warn(f"{file}: the description is cut to {MAX_DESCRIPTION} characters.")
+    return Skill(name, description[:MAX_DESCRIPTION].strip(), text[fenced.end() :].strip(), file)
+
+
+def _front_matter(source: str, file: Path) -> dict[str, Any]:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    def quoted(line: re.Match[str]) -> str:
+        return f"{line[1]}: {to_json(' '.join(line[2].split())).decode()}"
+
+    # "description: Use when: ..." is not YAML, but it is common and can mean only one thing.
+    repaired = re.sub(r"(?m)^([\w-]+):[ \t]++(?![|>\"'])(.+(?:\n[ \t]+\S.*)*)", quoted, source)
+    errors = []
+    for text in (source, repaired):
+        try:
+            fields = YAML(typ="base", pure=True).load(text)  # scalars stay text, so `name: 2048` is a name
+        except (YAMLError, RecursionError) as error:
+            errors.append(error)
+        else:
+            return {str(key).lower(): fields[key] for key in fields} if isinstance(fields, dict) else {}
+    mark, problem = getattr(errors[0], "problem_mark", None), getattr(errors[0], "problem", None)
+    where = f"{file}:{mark.line + 2}" if mark else file
+    raise UserError(f"{where}: the front matter is not valid YAML: {problem or 'it cannot be read'}.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TurnbuckleWarning, stacklevel=4)
