@@ -96,6 +96,8 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         self.model_settings = merge_settings(model_settings) if model_settings else None
         self.retries = retries
         self.policy = policy
+        self.description: str | None = None
+        """What an agent that may hand off to this one is told about it."""
         self.source: str | None = None
         """The spec or `file.py:name` that it came from, which lets commands resume its sessions."""
         self._instructions = as_instructions(instructions)

@@ -99,7 +99,8 @@ class Handoff:
     @property
     def _purpose(self) -> str:
         """What the caller's model is told that the target is for."""
-        return self.tool_description_override or self.agent.instructions.strip().partition("\n")[0][:200]
+        stated = self.tool_description_override or self.agent.description
+        return stated or self.agent.instructions.strip().partition("\n")[0][:200]
 
     def _tool(self) -> Tool:
         async def transfer(ctx: RunContext[Any], task: str = "") -> Any:
