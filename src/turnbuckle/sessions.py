@@ -11,7 +11,7 @@ from turnbuckle.turn.pending import Answers, DeferredToolRequests
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.session import SessionState
 
-__all__ = ["SessionState", "answer", "pending", "read", "receipts"]
+__all__ = ["SessionState", "answer", "cancel", "pending", "read", "receipts"]
 
 
 async def read(store: Store, session_id: str) -> SessionState:
@@ -44,6 +44,28 @@ async def answer(store: Store, session_id: str, answers: Answers) -> DeferredToo
         if answered := match_answers(session.state, answers):
             await session.commit(*answered)
         return session.state.pending
+    finally:
+        await session.close()
+
+
+async def cancel(store: Store, session_id: str, *, receipt_key: bytes | None = None) -> bool:
+    """End a turn that waits or has crashed, and say whether there was one. No tool runs.
+
+    A call that was left running gets an `unknown` receipt, so pass the agent's `Policy.receipt_key`.
+    Raises `SessionBusyError` if the turn is running.
+    """
+    session = await Session.open(store, session_id, receipt_key=receipt_key)
+    try:
+        state = session.state
+        if state.turn is None:
+            raise _unknown(session_id)
+        if state.ended:
+            return False
+        await session.find_children()
+        # As after a crash, nobody was told what the turn did, so an identical call must ask.
+        attempted = (digest for each in (state, *session.children.values()) for digest in each.attempted)
+        await session.end("cancelled", in_doubt=tuple(attempted))
+        return True
     finally:
         await session.close()
 
