@@ -262,10 +262,12 @@ class Gate:
         if history is None or intent.attempt in history.outcomes:  # a wrap walked away from this attempt
             if status != "unknown":
                 await self._session.record_late(intent, passed=status == "passed")
-        elif record_now:
-            await self._session.commit(*self._session.concluded(intent, status, reason))
+            return
+        entries = self._session.concluded(intent, status, reason, reported=call.slot.reported)
+        if record_now:
+            await self._session.commit(*entries)
         else:
-            call.unrecorded += self._session.concluded(intent, status, reason)
+            call.unrecorded += entries
 
     async def defer(self, call: Call, args: Mapping[str, Any], signal: Signal, *first: Entry) -> NoReturn:
         """Make the call wait because its tool, or a hook, asked for that."""

@@ -17,10 +17,11 @@ from turnbuckle.exceptions import (
     UserError,
 )
 from turnbuckle.host._authority import Authority
+from turnbuckle.host._builtins import is_marked, left_behind
 from turnbuckle.host._calls import ToolStep
 from turnbuckle.host._events import Events
 from turnbuckle.host._history import with_unique_ids
-from turnbuckle.host._kit import Kit
+from turnbuckle.host._kit import Kit, Slot
 from turnbuckle.host._model_step import ModelStep, Rejected
 from turnbuckle.host._offer import Offer, Offers
 from turnbuckle.host._session import Session
@@ -175,12 +176,15 @@ class Steps:
         self.limits.check_tokens(self.ctx.usage)
         return response
 
-    async def respond(self) -> End | None:
+    async def respond(self, builtin: Slot | None = None) -> End | None:
         response = self.ctx.messages[-1]
         if self.end or not isinstance(response, ModelResponse):
             return self.end
         offer = await self.offer()
         if calls := response.tool_calls:
+            if is_marked(response):
+                builtin = builtin or await left_behind(self.session, self.tool_step, calls[0])
+                offer = replace(offer, slots={builtin.tool.name: builtin})
             await self._respond_to_calls(response, calls, offer)
         elif response.finish_reason == "paused":
             self.events.release(response)
