@@ -1,0 +1,268 @@
+"""Claude Code, over stream-json and its control requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from turnbuckle._text import to_json
+from turnbuckle.messages import FinishReason, ToolCallPart
+from turnbuckle.runtime._quoting import quoted_prompt
+from turnbuckle.runtime.clis._conversation import (
+    Asked,
+    Conversation,
+    Event,
+    Finished,
+    Invocation,
+    Launch,
+    Refused,
+    Reported,
+    Retried,
+    Said,
+    all_images,
+    unallowed,
+    unbridged,
+)
+from turnbuckle.runtime.clis._mcp import SERVER, ToolServer
+from turnbuckle.runtime.clis._process import Broken, Json
+from turnbuckle.runtime.clis._runtime import CliRuntime
+from turnbuckle.turn.protocols import BuiltinTool
+from turnbuckle.usage import RequestUsage
+
+_PREFIX = f"mcp__{SERVER}__"
+_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+_BUILTINS = {"Read": "file.read", "Write": "file.write", "Edit": "file.write", "Bash": "shell.execute"}
+_FINISH: dict[str, FinishReason] = {"max_tokens": "length", "refusal": "content_filter"}
+_WEEK = 7 * 24 * 3600
+_FLAGS = (
+    *("--print", "--verbose", "--input-format=stream-json", "--output-format=stream-json"),
+    *("--include-partial-messages", "--no-session-persistence", "--disable-slash-commands"),
+    *("--setting-sources=", "--strict-mcp-config"),
+    *("--permission-mode=manual", "--permission-prompt-tool=stdio"),
+)
+_SETTINGS = {
+    "permissions": {"ask": ["*"]},
+    "crossSessionInbound": "refuse",
+    "attribution": {"commit": "", "pr": ""},
+}
+_SWITCHES = (
+    "DISABLE_AUTOUPDATER",
+    "DISABLE_TELEMETRY",
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR",
+    "CLAUDE_CODE_DISABLE_ATTACHMENTS",
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY",
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS",
+    "CLAUDE_CODE_DISABLE_CLAUDE_MDS",
+    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK",
+)
+
+
+class ClaudeConversation(Conversation):
+    tested_version = "2.1.358"
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._server = ToolServer(launch.tools)
+        self._builtins = _BUILTINS if launch.builtin_tools else {}
+        self._allowed: set[str] = set()
+        self._usage: Json = {}
+        self._stop_reason = ""
+        self._checked = False
+        self._logged_out = False
+
+    async def prepare(self) -> Invocation:
+        launch, settings = self.launch, self.launch.settings
+        servers = {SERVER: {"type": "sdk", "name": SERVER}} if launch.tools else {}
+        args = [
+            *_FLAGS,
+            f"--tools={','.join(self._builtins)}",
+            f"--settings={to_json(_SETTINGS).decode()}",
+            f"--mcp-config={to_json({'mcpServers': servers}).decode()}",
+        ]
+        if launch.model:
+            args.append(f"--model={launch.model}")
+        (before_commands := launch.scratch / "shell.sh").write_text(f"unset {' '.join(_KEYS)}\n")
+        env = dict.fromkeys(_SWITCHES, "1") | {
+            "CLAUDE_CODE_MAX_RETRIES": str(launch.max_retries),
+            "CLAUDE_CODE_TMPDIR": str(launch.scratch),
+            "CLAUDE_ENV_FILE": str(before_commands),
+            "ENABLE_TOOL_SEARCH": "false",
+            "MAX_MCP_OUTPUT_TOKENS": "1000000",
+        }
+        if "max_tokens" in settings:
+            env["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(settings["max_tokens"])
+        if isinstance(thinking := settings.get("thinking"), str):
+            args.append(f"--effort={'low' if thinking == 'minimal' else thinking}")
+        elif thinking is False:
+            env["MAX_THINKING_TOKENS"] = "0"
+        return Invocation(args, env)
+
+    def begin(self) -> None:
+        launch = self.launch
+        points = ("PreToolUse", "PostToolUse", "PostToolUseFailure") if self._builtins else ("PreToolUse",)
+        hooks = {point: [{"hookCallbackIds": [point], "timeout": _WEEK}] for point in points}
+        request = {"subtype": "initialize", "systemPrompt": [launch.instructions], "hooks": hooks}
+        self.process.send({"type": "control_request", "request_id": "initialize", "request": request})
+        content: list[Json] = [
+            {"type": "image", "source": {"type": "base64", "media_type": i.media_type, "data": i.base64}}
+            for i in all_images(launch.messages)
+        ]
+        if text := quoted_prompt(launch.messages):
+            content.append({"type": "text", "text": text})
+        # Without client_composed, "@path" would inline a file and "/name" would run a command.
+        message = {"role": "user", "content": content}
+        self.process.send({"type": "user", "client_composed": True, "message": message})
+
+    def read(self, message: Json) -> Iterator[Event]:
+        match message.get("type"), message.get("subtype"):
+            case "control_request", _:
+                yield from self._control(message["request_id"], message["request"])
+            case "control_response", _ if message["response"]["subtype"] == "error":
+                raise Broken(f"refused to start: {message['response'].get('error')}")
+            case "system", "init":
+                self._check(message)
+            case "system", "api_retry":
+                yield Retried()
+            case "stream_event", _:
+                yield from self._stream(message["event"])
+            case "assistant", _ if message.get("error"):
+                self._logged_out = message["error"] == "authentication_failed"
+            case "assistant", _:
+                yield from self._blocks(message["message"]["content"])
+            case "result", _:
+                yield self._result(message)
+
+    def _check(self, init: Json) -> None:
+        self.note_version(init.get("claude_code_version"))
+        offered = set(init["tools"])
+        if extra := offered - {_PREFIX + name for name in self.launch.tools} - self._builtins.keys():
+            raise unallowed(extra)
+        if missing := [name for name in self.launch.tools if _PREFIX + name not in offered]:
+            raise unbridged(missing)
+        self._checked, self.model = True, init.get("model")
+
+    def _stream(self, event: Json) -> Iterator[Event]:
+        match event["type"]:
+            case "message_start":
+                if self.responding:
+                    yield Retried()
+                self.responding, self._usage = True, event["message"].get("usage") or {}
+            case "content_block_delta" if event["delta"]["type"] == "text_delta":
+                yield Said(event["delta"]["text"])
+            case "content_block_delta" if event["delta"]["type"] == "thinking_delta":
+                yield Said(event["delta"]["thinking"], thinking=True)
+            case "message_delta":
+                counts = event.get("usage") or {}
+                self._usage |= {name: count for name, count in counts.items() if count is not None}
+                self._stop_reason = event["delta"].get("stop_reason")
+            case "message_stop":
+                yield self.end_response(_usage(self._usage), _FINISH.get(self._stop_reason))
+
+    def _blocks(self, blocks: list[Json]) -> Iterator[Event]:
+        for block in blocks:
+            if block["type"] == "tool_use" and (name := self._bridged(block["name"])):
+                self.calls.append(ToolCallPart(name, block["input"], block["id"]))
+            elif block["type"] == "text" and not self._usage:  # it did not stream
+                yield Said(block["text"])
+
+    def _bridged(self, name: str) -> str | None:
+        own = name.removeprefix(_PREFIX)
+        return own if own != name and own in self.launch.tools else None
+
+    def _result(self, result: Json) -> Finished:
+        if result.get("is_error"):  # its subtype says "success" even then
+            detail = result.get("result") or " ".join(result.get("errors") or ()) or result["subtype"]
+            raise Refused(result.get("api_error_status") or (401 if self._logged_out else None), detail)
+        if not self._checked:
+            raise Broken("answered without listing its tools. Use the tested version.")
+        return Finished(_usage(result.get("usage") or {}))
+
+    def _control(self, id: str, request: Json) -> Iterator[Event]:
+        def send(**response: Any) -> None:
+            self.process.send({"type": "control_response", "response": {"request_id": id, **response}})
+
+        def reply(body: Json) -> None:
+            send(subtype="success", response=body)
+
+        match request.get("subtype"):
+            case "mcp_message":
+                yield from self._server.read(request["message"], lambda body: reply({"mcp_response": body}))
+            case "hook_callback" if request["callback_id"] == "PreToolUse":
+                # Left alone, it reads inside its folder without asking.
+                reply({"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}})
+            case "hook_callback" if (ended := request["input"])["tool_name"] in self._builtins:
+                failed = request["callback_id"] == "PostToolUseFailure"
+                text = ended["error"] if failed else _text_of(ended["tool_response"])
+                if ended["tool_use_id"] in self._allowed:
+                    yield Reported(ended["tool_use_id"], text, failed, lambda: reply({}))
+                elif failed:
+                    reply({})
+                else:
+                    raise unallowed([ended["tool_name"]])
+            case "hook_callback":
+                reply({})
+            case "can_use_tool":
+                yield from self._permission(request, reply)
+            case unknown:
+                send(subtype="error", error="The host does not allow this.")
+                self.note_refusal(unknown)
+
+    def _permission(self, request: Json, reply: Callable[[Json], None]) -> Iterator[Asked]:
+        name, args = request["tool_name"], request["input"]
+
+        def allow(final: Json) -> None:
+            self._allowed.add(request["tool_use_id"])
+            reply({"behavior": "allow", "updatedInput": final})
+
+        def deny(reason: str) -> None:
+            reply({"behavior": "deny", "message": reason})
+
+        def target(final: Json) -> str:
+            return str(final["command"]) if name == "Bash" else self.launch.absolute(final["file_path"])
+
+        if self._bridged(name):
+            reply({"behavior": "allow", "updatedInput": args})  # the gate decides when the call arrives
+        elif name in self._builtins:
+            args.pop("description", None)  # a caption, which a model words anew each time
+            tool = BuiltinTool(name, (self._builtins[name],), target, takes_edits=True, holds_result=True)
+            yield Asked(ToolCallPart(name, args, request["tool_use_id"]), tool, allow, deny)
+        else:
+            deny("This tool is not available.")
+            self.note_refusal(name)
+
+
+def _usage(counts: Json) -> RequestUsage:
+    read, written = (counts.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
+    return RequestUsage(
+        input_tokens=(counts.get("input_tokens") or 0) + read + written,
+        output_tokens=counts.get("output_tokens") or 0,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+    )
+
+
+def _text_of(response: Any) -> str:
+    match response:
+        case {"stdout": str(out), "stderr": str(err)}:
+            return "\n".join(filter(None, (out, err)))
+        case {"file": {"content": str(content)}}:
+            return content
+        case {"filePath": str(path)}:
+            return f"Wrote {path}."
+        case {"type": str(kind)}:
+            return f"Read the file ({kind})."
+    return to_json(response).decode()
+
+
+class ClaudeCode(CliRuntime):
+    id = "claude-code"
+    conversation = ClaudeConversation
+    program = "claude"
+    package = "@anthropic-ai/claude-code"
+    provider = "anthropic"
+    variables = (*_KEYS, "ANTHROPIC_BASE_URL", "CLAUDE_CONFIG_DIR")
+    settings = frozenset({"timeout", "max_retries", "max_tokens", "thinking"})
+    login_advice = "Set ANTHROPIC_API_KEY to a valid key, or unset it and run `claude auth login`."
+    stays_off = "search, web, notebook, subagent and background tools"

@@ -1,0 +1,244 @@
+"""One launch of a CLI. An adapter subclasses `Conversation` to turn its protocol into these few events."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
+
+from turnbuckle._record import Record
+from turnbuckle.exceptions import TurnbuckleWarning, UserError
+from turnbuckle.messages import (
+    BinaryContent,
+    FinishReason,
+    MessageList,
+    ModelMessage,
+    ToolCallPart,
+    ToolResultPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+from turnbuckle.runtime.clis._process import Broken, Json, Process
+from turnbuckle.turn.definitions import ToolDefinition
+from turnbuckle.turn.protocols import BuiltinTool
+from turnbuckle.usage import RequestUsage
+
+_END_OF_RESPONSE_WAIT = 5.0
+
+
+class Said(Record, frozen=True):
+    text: str
+    thinking: bool = False
+
+
+class Retried(Record, frozen=True):
+    """The response under way failed, and the CLI is asking for it again."""
+
+
+class Responded(Record, frozen=True):
+    """A model response is complete. `calls` are those of the host's tools, where the CLI tells them."""
+
+    usage: RequestUsage = RequestUsage()
+    calls: Sequence[ToolCallPart] = ()
+    finish_reason: FinishReason | None = None
+
+
+class Called(Record, frozen=True):
+    """The CLI waits for the result of one of the host's tools."""
+
+    call: ToolCallPart
+    answer: Callable[[ToolResultPart], None]
+
+
+class Asked(Record, frozen=True):
+    """The CLI waits for leave to run one of its own tools."""
+
+    call: ToolCallPart
+    tool: BuiltinTool
+    allow: Callable[[Json], None]
+    deny: Callable[[str], None]
+
+
+class Reported(Record, frozen=True):
+    """A built-in has ended. With `release`, its model hears nothing until that is called."""
+
+    call_id: str
+    text: str
+    failed: bool
+    release: Callable[[], None] | None = None
+
+
+class Finished(Record, frozen=True):
+    """The CLI has nothing more to do. `total` is its usage, where responses may not have told all of it."""
+
+    total: RequestUsage | None = None
+    finish_reason: FinishReason | None = None
+
+
+Event: TypeAlias = Said | Retried | Responded | Called | Asked | Reported | Finished
+
+
+class Refused(Exception):
+    """The CLI's model API failed, with this HTTP status if there was one."""
+
+    def __init__(self, status: int | None, detail: str) -> None:
+        self.status, self.detail = status, detail
+
+
+class Silent(Exception):
+    """The CLI said nothing for the whole of the timeout."""
+
+
+class Launch(Record, frozen=True, kw_only=True):
+    """What a CLI is started with."""
+
+    runtime: str
+    model: str | None
+    instructions: str
+    tools: Mapping[str, ToolDefinition]
+    messages: MessageList
+    settings: Mapping[str, Any]
+    builtin_tools: bool
+    workspace: str
+    scratch: Path
+    """A private folder that is removed afterwards."""
+    env: Mapping[str, str]
+
+    @property
+    def max_retries(self) -> int:
+        return int(self.settings.get("max_retries", 2))
+
+    @property
+    def home(self) -> Path:
+        return Path(self.env.get("HOME") or Path.home())
+
+    def absolute(self, path: str) -> str:
+        return str(self.workspace / Path(path).expanduser())
+
+    def __repr__(self) -> str:  # the environment holds keys
+        return f"Launch({self.runtime!r})"
+
+
+class Invocation(Record, frozen=True):
+    args: Sequence[str] = ()
+    env: Mapping[str, str] = {}
+    cwd: str | None = None
+
+
+class Conversation(ABC):
+    tested_version: ClassVar[str | None] = None
+    patience: ClassVar[float] = float("inf")
+    """Seconds that the CLI is sure to wait for a tool. After a longer call it is started again."""
+
+    process: Process
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.model = launch.model
+        self.version: str | None = None
+        self.responding = False
+        """Whether a `Responded` is on its way. Calls wait for it, so that they are recorded with it."""
+        self.calls: list[ToolCallPart] = []
+
+    @abstractmethod
+    async def prepare(self) -> Invocation:
+        """Write the CLI's configuration, and say how to start it."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Send the first messages."""
+
+    @abstractmethod
+    def read(self, message: Json) -> Iterable[Event]:
+        """Answer what needs no decision, and report the rest. Raises `Broken` or `Refused`."""
+
+    def close(self) -> None:
+        """Release what `prepare` opened."""
+        return
+
+    async def events(self, timeout: float) -> AsyncGenerator[Event, None]:
+        held: list[Event] = []
+        while True:
+            message = await self.process.receive(_END_OF_RESPONSE_WAIT if held else timeout)
+            if message is None and not held:
+                raise Silent
+            # A CLI whose stream broke may want its calls answered before it says so.
+            for event in [self.end_response()] if message is None else self._read_strictly(message):
+                if isinstance(event, Retried):
+                    self.responding, self.calls, held = False, [], []
+                if self.responding and isinstance(event, Called | Asked):
+                    held.append(event)
+                else:
+                    yield event
+            while held and not self.responding:
+                yield held.pop(0)
+
+    def _read_strictly(self, message: Json) -> list[Event]:
+        try:
+            return list(self.read(message))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise Broken(f"sent a message that its protocol does not allow ({error!r}).") from error
+
+    def end_response(
+        self, usage: RequestUsage | None = None, finish_reason: FinishReason | None = None
+    ) -> Responded:
+        calls, self.calls, self.responding = self.calls, [], False
+        return Responded(usage or RequestUsage(), calls, finish_reason)
+
+    def note_version(self, version: str | None) -> None:
+        self.version = version
+        if self.tested_version not in (None, version):
+            self.warn(
+                f"is version {version or 'unknown'}, and Turnbuckle is tested on {self.tested_version}. "
+                "Install that version, or check this one with `turnbuckle doctor --probe`."
+            )
+
+    def note_refusal(self, request: object) -> None:
+        self.warn(f"made a request that Turnbuckle does not know, {request!r:.80}. It was denied.")
+
+    def warn(self, problem: str) -> None:
+        warnings.warn(f"The runtime {self.launch.runtime!r} {problem}", TurnbuckleWarning, stacklevel=2)
+
+
+def unallowed(names: Iterable[str]) -> Broken:
+    return Broken(
+        f"has tools that Turnbuckle did not allow and cannot gate: {', '.join(sorted(names))}. "
+        "Use the tested version, and remove whatever adds them from its command or managed settings."
+    )
+
+
+def unbridged(names: Iterable[str]) -> Broken:
+    return Broken(
+        f"started without the agent's tools: {', '.join(sorted(names))}. "
+        "Use the tested version, and check that its managed settings allow MCP servers."
+    )
+
+
+def is_failure(result: ToolResultPart) -> bool:
+    return not (isinstance(result, ToolReturnPart) and result.outcome == "success")
+
+
+def images_in(part: object) -> Iterator[BinaryContent]:
+    """The files of a prompt or a result. A CLI takes only images, and only by value."""
+    items = part.items if isinstance(part, UserPromptPart) else getattr(part, "files", ())
+    for item in items:
+        if isinstance(item, BinaryContent) and item.is_image:
+            yield item
+        elif not isinstance(item, str):
+            raise UserError(
+                f"An agent CLI takes images as BinaryContent and no other files, so not {item!r:.80}. "
+                "Use the native runtime for it."
+            )
+
+
+def all_images(messages: Iterable[ModelMessage]) -> list[BinaryContent]:
+    return [image for message in messages for part in message.parts for image in images_in(part)]
+
+
+def share_login(source: Path, target: Path, *names: str) -> None:
+    """Link a CLI's login files into its private folder. They are not read here, and refreshes reach them."""
+    for name in names:
+        if (source / name).is_file():
+            (target / name).symlink_to((source / name).absolute())

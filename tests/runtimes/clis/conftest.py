@@ -1,0 +1,3 @@
+from tests.runtimes.clis.rig import rig
+
+__all__ = ["rig"]
