@@ -20,6 +20,8 @@ class ThreadExecutor(AbstractCapability[AgentDepsT]):
 
     executor: Executor
 
+    observes_only = True
+
     @classmethod
     def get_serialization_name(cls) -> None:
         return None
