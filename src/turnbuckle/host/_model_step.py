@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
+from functools import partial
 from typing import Any, cast
 
 from turnbuckle.exceptions import ModelAPIError, ModelRetry
@@ -12,11 +14,7 @@ from turnbuckle.host._kit import View
 from turnbuckle.host._offer import Offer
 from turnbuckle.host._provider_gate import NETWORK, ProviderGate
 from turnbuckle.host._session import Session
-from turnbuckle.messages import (
-    MessageList,
-    ModelResponse,
-    StreamResetEvent,
-)
+from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
 from turnbuckle.messages._pairing import check_pairing
 from turnbuckle.models import Model, ModelRequestContext
 from turnbuckle.settings import ModelSettings
@@ -62,7 +60,7 @@ class ModelStep:
             if emit and received is not None:
                 emit(StreamResetEvent("A hook asked the model again."))
             try:
-                received = response = await model.request(messages, request.model_settings, parameters, emit)
+                received = response = await self._observed(request, emit)
             except (ModelAPIError, asyncio.CancelledError):
                 await gate.record_lost(permits, ctx.runtime)
                 raise
@@ -92,6 +90,16 @@ class ModelStep:
         """A request that a tool makes. The gate has decided on that tool, so here only a denial counts."""
         self._limits.check_before_request(ctx.usage)
         self._gate.check_model(model, parameters, *[NETWORK] * bool(parameters.native_tools))
-        response = await model.request(messages, {}, parameters)
+        request = ModelRequestContext(
+            model=model, messages=messages, model_settings={}, model_request_parameters=parameters
+        )
+        response = await self._observed(request, None)
         ctx.usage.add(response.usage, response.provider_name, response.model_name)
         return response
+
+    def _observed(self, request: ModelRequestContext, emit: Emit | None) -> Awaitable[ModelResponse]:
+        messages, parameters = cast("MessageList", request.messages), request.model_request_parameters
+        send = partial(request.model.request, messages, request.model_settings, parameters, emit)
+        for observer in self._events.observers:
+            send = partial(observer.requesting, request, send)
+        return send()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 import msgspec
@@ -13,10 +13,26 @@ from turnbuckle.messages import MessageList, ModelResponse, ToolResultPart, User
 from turnbuckle.usage import RunUsage
 
 if TYPE_CHECKING:
+    from turnbuckle.messages import GateDecisionEvent
+    from turnbuckle.models import ModelRequestContext
     from turnbuckle.turn.definitions import ModelRequestParameters, ToolDefinition
     from turnbuckle.turn.journal import Store
 
 AgentDepsT = TypeVar("AgentDepsT", default=Any)
+
+
+class Observer(Protocol):
+    """Watches a turn on any runtime. Unlike a hook it changes nothing, not even whether a request streams."""
+
+    async def requesting(
+        self, request: ModelRequestContext, send: Callable[[], Awaitable[ModelResponse]]
+    ) -> ModelResponse:
+        """The host asks a model, with the request as the hooks left it. Return `await send()`."""
+
+    def recorded(self, ctx: RunContext[Any], response: ModelResponse) -> None:
+        """The runtime got a response by itself."""
+
+    def decided(self, event: GateDecisionEvent) -> None: ...
 
 
 class TurnServices(Protocol):
@@ -33,6 +49,9 @@ class TurnServices(Protocol):
         """A copy of the JSON that was kept with the session under `key`."""
 
     async def set_value(self, key: str, value: Any) -> None: ...
+
+    def observe(self, observer: Observer) -> None:
+        """Tell `observer` about the rest of this run."""
 
     async def ask_model(
         self, model: Any, messages: MessageList, parameters: ModelRequestParameters
