@@ -23,6 +23,7 @@ _COMMANDS = {
     "resume": ("_run:resume", "Carry on a turn that waits, crashed or failed."),
     "sessions": ("_sessions:app", "List, show, export, delete or copy sessions."),
     "receipts": ("_receipts:app", "List, export or verify receipts."),
+    "serve": ("_serve:serve", "Serve agents over HTTP, with a console for approvals."),
     "schema": ("_plan:schema", "Print the JSON Schema of spec files, for editors."),
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-from contextlib import suppress
 from typing import Any
 
 from turnbuckle import messages
@@ -27,6 +26,7 @@ def result_line(result: messages.ToolResultPart) -> str:
 class Display:
     def __init__(self) -> None:
         self._stdout = sys.stdout  # while a turn runs, sys.stdout is stderr
+        self._closed = False
         self._shown = ""
         """The text since the last thing that was not text."""
 
@@ -55,6 +55,8 @@ class Display:
         )
         streamed = self._shown.strip()
         self.end_line()
+        if self._closed:
+            raise OutputClosed
         if not streamed or streamed != text.strip():
             write(text if text.endswith("\n") else f"{text}\n", self._stdout)
 
@@ -65,8 +67,10 @@ class Display:
 
     def _add(self, piece: str) -> None:
         self._shown += piece
-        with suppress(OutputClosed):  # a reader that leaves must not cut a turn off between its effects
+        try:
             write(piece, self._stdout)
+        except OutputClosed:  # a reader that leaves must not cut a turn off between its effects
+            self._closed = True
 
     def _note(self, line: str, style: str) -> None:
         self.end_line()

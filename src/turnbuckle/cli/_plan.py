@@ -11,7 +11,7 @@ from turnbuckle.cli._options import AgentArgument, JsonOption, ModelOption, Runt
 from turnbuckle.cli._terminal import exact, literal, write, write_json
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._host import TurnHost, TurnSetup
-from turnbuckle.host._kit import Slot, is_fixed
+from turnbuckle.host._kit import Slot
 from turnbuckle.policy import Action, Grant, Policy
 from turnbuckle.runtime import default_context_builder
 
@@ -96,7 +96,7 @@ def _capabilities(setup: TurnSetup) -> Iterator[dict[str, Any]]:
         yield {
             "name": part.name,
             "deferred": bool(part.waits_for),
-            "lists_tools_later": not all(map(is_fixed, part.toolsets)),
+            "lists_tools_later": bool(part.changing_toolsets),
             "provider_tools": [type(tool).__name__ for tool in part.native_tools if not callable(tool)],
         }
 

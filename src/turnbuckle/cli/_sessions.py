@@ -75,7 +75,7 @@ async def show(
     """Show a session's conversation, and what it waits on."""
     where = Where.existing(store, agent)
     state = await read(where, session)
-    source = state.turn and state.turn.source
+    source = state.turn.source if state.turn else None
     facts = {"session_id": session, "status": state.status, "runtime": state.runtime, "source": source}
     if json:
         write_json({**facts, "messages": list(state.messages), "pending": list(state.pending)})

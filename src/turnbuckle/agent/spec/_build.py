@@ -12,7 +12,7 @@ from turnbuckle.agent.spec import _references
 from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue
 from turnbuckle.agent.spec._hints import parameters
 from turnbuckle.agent.spec._place import Origin, Place
-from turnbuckle.agent.spec._shapes import SpecEntry, handoff_options
+from turnbuckle.agent.spec._shapes import SpecEntry
 from turnbuckle.agent.spec._spec import AgentSpec
 from turnbuckle.agent.spec._values import Reader
 from turnbuckle.config import RuntimeConfig
@@ -46,7 +46,7 @@ def agent_from_spec(
     if isinstance(spec, str | os.PathLike):
         raise UserError("from_spec takes an AgentSpec or a mapping. For a file, use Agent.from_file(path).")
     spec = spec if isinstance(spec, AgentSpec) else AgentSpec.from_dict(spec)
-    return _Builder(custom_capability_types).build(spec, cls, overrides)
+    return _Builder(custom_capability_types).build(spec, cls, **overrides)
 
 
 def load_agent(
@@ -61,7 +61,7 @@ def load_agent(
     if path := _spec_path(reference, place.folder):
         spec = AgentSpec.from_file(path)
         spec.runtime = _preferring(runtime, spec.runtime) if runtime else spec.runtime
-        return Agent.from_spec(spec, **({"model": model} if model else {}))
+        return _Builder().build(spec, **({"model": model} if model else {}))
     with place.blamed():
         agent = _python_agent(reference, place.folder)
     if model or runtime:
@@ -100,66 +100,49 @@ def _python_agent(reference: str, folder: Path) -> AnyAgent:
 
 
 class _Builder:
-    """Builds one spec and those that it hands off to. Each file gives one agent, so files may form cycles."""
+    """Builds one spec and those that it names. Each file gives one agent, so handoffs may form cycles."""
 
-    def __init__(self, custom_capability_types: Sequence[CapabilityType]) -> None:
-        self._reader = Reader(Catalogue(custom_capability_types))
-        self._by_file: dict[Path, AnyAgent] = {}
-        self._descriptions: dict[AnyAgent, str] = {}
+    def __init__(self, custom_capability_types: Sequence[CapabilityType] = ()) -> None:
+        self._reader = Reader(Catalogue(custom_capability_types), self._named_agent)
+        self._by_file: dict[Path, AnyAgent | None] = {}
+        """None until the file's agent exists."""
 
-    def build(self, spec: AgentSpec, cls: type[AnyAgent], overrides: Mapping[str, Any]) -> AnyAgent:
-        place = spec._place
+    def build(self, spec: AgentSpec, cls: type[AnyAgent] = Agent, /, **overrides: Any) -> AnyAgent:
+        place, takes = spec._place, parameters(SpecEntry)
+        file = None if place.keys else place.origin.file
+        if file:
+            self._by_file[file.resolve()] = None
         replaced = {*overrides, *(key for name in overrides for key in _OVERRIDES.get(name, ()))}
         given = {key: value for key, value in spec.to_dict().items() if key not in replaced}
-        handoffs = given.pop("handoffs", ())
-        values = self._reader.keywords(given, parameters(SpecEntry), place)
+        handoffs = given.pop("handoffs", None)
+        values = self._reader.keywords(given, takes, place)
         description = values.pop("description", None)
         keywords = _keywords(values, place)
         with place.blamed():
             agent = cls(**{**keywords, **overrides})
-        if description:
-            self._descriptions[agent] = description
-        if place.origin.file and not place.keys:
-            agent.source = str(place.origin.file)
-            self._by_file[place.origin.file.resolve()] = agent
+        agent.description = description
+        if file:
+            agent.source, self._by_file[file.resolve()] = str(file), agent
         if handoffs:
-            entries = handoffs if isinstance(handoffs, list | tuple) else [handoffs]
-            agent.handoffs = [
-                self._handoff(entry, place / "handoffs" / at) for at, entry in enumerate(entries)
-            ]
+            agent.handoffs = self._reader.read(handoffs, takes.hints["handoffs"], place / "handoffs")
             with (place / "handoffs").blamed():
                 agent._reconfigure(agent.model, agent.runtime)
         return agent
 
-    def _handoff(self, entry: Any, place: Place) -> Any:
-        from turnbuckle.agent._handoff import Handoff
-
-        if isinstance(entry, Handoff):
-            return entry
-        options: dict[str, Any] = {}
-        if isinstance(entry, Mapping) and "agent" in entry:
-            given = {key: value for key, value in entry.items() if key != "agent"}
-            options = self._reader.keywords(given, handoff_options(), place)
-            entry, place = entry["agent"], place / "agent"
-        target = self._target(entry, place)
-        if target in self._descriptions:
-            options.setdefault("tool_description_override", self._descriptions[target])
-        with place.blamed():
-            return Handoff(target, **options)
-
-    def _target(self, entry: Any, place: Place) -> AnyAgent:
-        if isinstance(entry, Agent):
-            return entry
+    def _named_agent(self, entry: str | AgentSpec | Mapping[str, Any], place: Place) -> AnyAgent:
         if not isinstance(entry, str):
-            return self.build(
-                entry if isinstance(entry, AgentSpec) else AgentSpec._at(entry, place), Agent, {}
-            )
+            return self.build(entry if isinstance(entry, AgentSpec) else AgentSpec._at(entry, place))
         with place.blamed():
             reference = place.expand(entry)
             if not (path := _spec_path(reference, place.folder)):
                 return _python_agent(reference, place.folder)
             _references.require(path)
-        agent = self._by_file.get(path.resolve()) or self.build(AgentSpec.from_file(path), Agent, {})
+        if path.resolve() not in self._by_file:
+            self.build(AgentSpec.from_file(path))
+        if (agent := self._by_file[path.resolve()]) is None:
+            raise place.error(
+                f"{entry} leads back here through a capability. Only handoffs may form a cycle."
+            )
         agent.name = agent.name or path.stem
         return agent
 
@@ -225,6 +208,9 @@ def _output(schema: dict[str, Any], place: Place) -> StructuredDict:
 def _policy(terms: dict[str, Any], place: Place) -> Policy:
     for index, grant in enumerate(terms.get("grants") or ()):
         with (place / "grants" / index).blamed():
+            for key in grant.keys() - {"effect"}:  # one at a time, so that an error has the term's own line
+                with (place / "grants" / index / key).blamed():
+                    Grant.from_dict({"effect": "any", key: grant[key]})
             if Grant.from_dict(grant).effect.lower().partition(".")[0] == "file":
                 _anchor(grant, place.folder)
     return Policy.from_dict(terms)

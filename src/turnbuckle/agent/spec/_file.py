@@ -67,7 +67,7 @@ def _yaml_events(text: str, path: Path) -> Iterator[_Event]:
     except MarkedYAMLError as error:
         line = error.problem_mark.line
         problem = " ".join(filter(None, [error.context, error.problem]))
-        if _ODD_INDENT.match(text.split("\n")[line]):
+        if _ODD_INDENT.match("".join(text.splitlines()[line : line + 1])):
             fix = "Indent with plain spaces, not tabs."
         else:
             fix = "Check the indentation, and put quotes around text that has ': ' or starts with a symbol."
@@ -108,7 +108,7 @@ class _Tree:
     def __init__(self, origin: Origin, stream: Iterator[_Event]) -> None:
         self.origin = origin
         self._stream = stream
-        self._count = 0
+        self._count = self._copied = 0
         self._anchors: dict[str, tuple[Any, Keys]] = {}
 
     def document(self) -> Any:
@@ -177,6 +177,9 @@ class _Tree:
             return {key: self._copy(item, (*source, key), (*keys, key), line) for key, item in value.items()}
         if isinstance(value, list):
             return [self._copy(item, (*source, at), (*keys, at), line) for at, item in enumerate(value)]
+        self._copied += len(value) if isinstance(value, str) else 0
+        if self._copied > MAX_BYTES:
+            raise self._error(line, f"Aliases may stand for at most {MAX_BYTES >> 20} MB of text in all.")
         if source in self.origin.spellings:
             self.origin.spellings[keys] = self.origin.spellings[source]
         return value

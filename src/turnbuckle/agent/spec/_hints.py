@@ -28,11 +28,12 @@ from typing import (
 import msgspec
 from typing_extensions import is_typeddict
 
+from turnbuckle.agent._agent import Agent
 from turnbuckle.capabilities.abstract import AbstractCapability
 
 Kind: TypeAlias = Literal[
     "any", "none", "bool", "int", "float", "text", "path", "choice", "moment", "duration",
-    "list", "mapping", "record", "capability", "reference",
+    "list", "mapping", "record", "capability", "agent", "reference",
 ]  # fmt: skip
 
 _BY_CLASS: tuple[tuple[Any, Kind], ...] = (
@@ -46,6 +47,7 @@ _BY_CLASS: tuple[tuple[Any, Kind], ...] = (
     (date, "moment"),
     (timedelta, "duration"),
     (AbstractCapability, "capability"),
+    (Agent, "agent"),
     (abc.Mapping, "mapping"),
     (msgspec.Struct, "record"),
 )

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from turnbuckle.agent.spec import _hints
 from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue, signature_of
-from turnbuckle.agent.spec._shapes import SpecEntry, handoff_options
+from turnbuckle.agent.spec._shapes import SpecEntry
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -24,19 +24,14 @@ _SIMPLE: dict[_hints.Kind, list[Schema]] = {
     "path": [_TEXT],
     "moment": [_TEXT],
     "reference": [_REFERENCE],
+    "agent": [_TEXT, {"$ref": "#"}],
     "capability": [{"$ref": "#/definitions/capability"}],
 }
 
 
 def json_schema(catalogue: Catalogue) -> Schema:
     agent = _object(_hints.parameters(SpecEntry))
-    target = [_TEXT, {"$ref": "#"}]
-    handoff = _object(handoff_options())
-    handoff["properties"]["agent"], handoff["required"] = {"anyOf": target}, ["agent"]
-    agent["properties"] |= {
-        "$schema": _TEXT,
-        "handoffs": {"type": "array", "items": {"anyOf": [*target, handoff]}},
-    }
+    agent["properties"]["$schema"] = _TEXT
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Turnbuckle agent",
@@ -48,7 +43,8 @@ def json_schema(catalogue: Catalogue) -> Schema:
 
 def _capability(catalogue: Catalogue) -> Schema:
     known = dict(catalogue.known())
-    entries = {name: {} for name in catalogue.installed} | {n: _arguments(cls) for n, cls in known.items()}
+    entries: Schema = {name: {} for name in catalogue.installed}
+    entries |= {name: _arguments(cls) for name, cls in known.items()}
     bare = [name for name in entries if name not in known or not signature_of(known[name])[0].required]
     one = {"type": "object", "minProperties": 1, "maxProperties": 1, "additionalProperties": False}
     return {"anyOf": [{"enum": bare}, {**one, "properties": entries}, _REFERENCE]}

@@ -14,6 +14,7 @@ from turnbuckle.exceptions import CapabilityValidationError, MissingExtraError, 
 
 Keys: TypeAlias = tuple[str | int, ...]
 
+_PIECE = 6
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 
 
@@ -88,14 +89,15 @@ class Place:
         return f"{self.origin.file}:{line}" if line else str(self.origin.file)
 
     def _masked(self, message: str) -> str:
-        """Other code may have quoted a variable's value, escaped it, changed its case or cut it short."""
+        """Other code may have escaped, cut or rewritten a variable's value, so any piece of one is hidden."""
         for value, name in sorted(self.origin.variables.items(), key=lambda item: -len(item[0])):
-            for form in {value, repr(value)[1:-1]}:
-                if len(form) < 8:
-                    message = re.sub(rf"(?i)(?<!\w){re.escape(form)}(?!\w)", f"${{{name}}}", message)
-                    continue
-                for match in reversed(list(re.finditer(f"(?i){re.escape(form[:8])}", message))):
-                    head, rest = message[: match.start()], message[match.start() :]
-                    shown = len(os.path.commonprefix([form.lower(), rest.lower()]))  # noqa: RUF071
-                    message = f"{head}${{{name}}}{rest[shown:]}"
+            forms = {value, repr(value)[1:-1]}
+            pieces = {form[at : at + _PIECE] for form in forms for at in range(len(form) - _PIECE + 1)}
+            whole = (rf"(?<!\w){re.escape(form)}(?!\w)" for form in forms)
+            pattern = re.compile(f"(?=({'|'.join([*whole, *map(re.escape, pieces)])}))", re.IGNORECASE)
+            hidden = {at for match in pattern.finditer(message) for at in range(*match.span(1))}
+            message = "".join(
+                character if at not in hidden else "" if at - 1 in hidden else f"${{{name}}}"
+                for at, character in enumerate(message)
+            )
         return message

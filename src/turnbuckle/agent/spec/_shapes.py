@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime
 from typing import Any, Required, TypedDict
 
-from turnbuckle.agent.spec._hints import Parameters, parameters
+from turnbuckle.agent._agent import Agent
+from turnbuckle.agent._handoff import Handoff
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.models import Model
@@ -78,7 +79,7 @@ class SpecEntry(TypedDict, total=False):
     instructions: str | Sequence[str]
     tools: Sequence[Callable[..., Any] | ToolEntry]
     capabilities: Sequence[AbstractCapability[Any]]
-    handoffs: Sequence[Any]
+    handoffs: Sequence[Agent[Any, Any] | Handoff]
     runtime: str | bool | RuntimeEntry | Sequence[RuntimeCapability]
     models: Mapping[str, ModelRule]
     providers: Mapping[str, ProviderRule]
@@ -87,11 +88,3 @@ class SpecEntry(TypedDict, total=False):
     output_schema: dict[str, Any]
     policy: PolicyEntry
     store: str | Store
-
-
-def handoff_options() -> Parameters:
-    """What a handoff takes besides its agent."""
-    from turnbuckle.agent._handoff import Handoff
-
-    takes = parameters(Handoff)
-    return Parameters({name: hint for name, hint in takes.hints.items() if name != "agent"}, frozenset())

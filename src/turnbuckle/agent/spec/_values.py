@@ -24,7 +24,7 @@ from turnbuckle.agent.spec._references import locate, resolve, split
 from turnbuckle.capabilities._composite import as_capability
 from turnbuckle.capabilities.abstract import AbstractCapability
 
-_LIST = list | tuple | set | frozenset
+_LIST = (list, tuple, set, frozenset)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -41,14 +41,15 @@ _WANTED: dict[Kind, str] = {
     "mapping": "a mapping",
     "record": "a mapping",
     "capability": "a capability",
+    "agent": "a spec, its path or 'file.py:name'",
     "reference": "'file.py:name'",
 }
 _PREFERRED: tuple[tuple[Any, tuple[Kind, ...]], ...] = (
     (bool, ("bool", "choice")),
     (int, ("int", "float", "choice")),
     (float, ("float", "int")),
-    (str, ("choice", "path", "text", "bool", "int", "float", "capability")),
-    (Mapping, ("record", "mapping", "capability")),
+    (str, ("choice", "path", "text", "bool", "int", "float", "capability", "agent")),
+    (Mapping, ("agent", "record", "mapping", "capability")),
     (_LIST, ("list",)),
 )
 
@@ -56,6 +57,7 @@ _PREFERRED: tuple[tuple[Any, tuple[Kind, ...]], ...] = (
 @dataclass(frozen=True)
 class Reader:
     catalogue: Catalogue
+    load_agent: Callable[[Any, Place], Any]
 
     def read(self, value: Any, hint: Any, place: Place) -> Any:
         if len(place.keys) > MAX_DEPTH:
@@ -180,6 +182,14 @@ class Reader:
                 raise place.error(f"{value!r:.80} is a {type(found).__name__}, not a {name}.")
         return found
 
+    def _agent(self, value: Any, hint: Any, place: Place) -> Any:
+        if isinstance(value, get_origin(hint) or hint):
+            return value
+        is_handoff = isinstance(value, Mapping) and "agent" in value
+        if is_handoff or not (isinstance(value, str | Mapping) or hasattr(value, "_place")):
+            raise _NotThis
+        return self.load_agent(value, place)
+
     def _capability(self, value: Any, hint: Any, place: Place) -> AbstractCapability[Any]:
         if isinstance(value, AbstractCapability):
             return value
@@ -216,7 +226,11 @@ class _NotThis(Exception):
 def refuse_unknown(given: Mapping[Any, Any], known: Sequence[str], place: Place) -> None:
     for key in given:
         if key not in known:
-            raise (place / str(key)).error(f"Unknown key. {did_you_mean(key, known)}")
+            is_split = str(key).endswith(".py")  # YAML reads `tools.py: refund` as a key and its value
+            hint = (
+                f"Write {key}:name, with no space after the colon." if is_split else did_you_mean(key, known)
+            )
+            raise (place / str(key)).error(f"Unknown key. {hint}")
 
 
 def _folded(word: str) -> str:
@@ -228,7 +242,7 @@ def _expected(value: Any, options: Sequence[tuple[Kind, Any]]) -> str:
     wanted = [_WANTED[kind] for kind, _ in options if kind in _WANTED]
     if words:
         wanted.append(f"one of {', '.join(words)}")
-    if isinstance(value, Mapping | _LIST):
+    if isinstance(value, (Mapping, *_LIST)):
         found = "a mapping" if isinstance(value, Mapping) else "a list"
     else:
         found = "a blank" if value is None else f"{value!r:.80}"

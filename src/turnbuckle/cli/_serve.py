@@ -1,0 +1,111 @@
+"""The `serve` command."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+from collections.abc import Callable
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from turnbuckle.agent.spec._references import resolve
+from turnbuckle.cli._options import StoreOption, Where, load, read_text
+from turnbuckle.cli._terminal import say
+from turnbuckle.exceptions import UserError
+from turnbuckle.policy import redact_text
+from turnbuckle.server import AgentServer, Limits, Token
+from turnbuckle.server._access import SCOPES, read_tokens
+from turnbuckle.server._listening import Listener, allow_open_files, bind
+
+TOKENS_VARIABLE = "TURNBUCKLE_TOKENS"
+
+_WILDCARDS = ("0.0.0.0", "::", "[::]")
+
+
+def serve(
+    *agents: Annotated[str, Parameter(help="Specs, `file.py:name` or `package.module:name`.")],
+    host: str = "127.0.0.1",
+    port: int = 8750,
+    store: StoreOption = None,
+    tokens: str | None = None,
+    allow_host: list[str] | None = None,
+    deps: str | None = None,
+    max_turns: int = Limits.turns,
+    max_streams: int = Limits.streams,
+    max_body: int = Limits.body_bytes,
+    grace: float = Limits.grace_seconds,
+) -> None:
+    """Serve agents over HTTP, with a console in which to approve their calls.
+
+    Args:
+        host: The address to listen on, 127.0.0.1 by default.
+        port: 8750 by default. 0 takes any free one.
+        tokens: A file with NAME:SCOPES:SECRET on each line. By default `TURNBUCKLE_TOKENS`, else one is made.
+        allow_host: A name, beyond loopback, that the server is reached by. May be repeated.
+        deps: `file.py:name` of a function that makes a turn's deps from its `TurnRequest`.
+        max_turns: Turns that may run at once.
+        max_streams: Event streams that may be open at once.
+        max_body: The longest request body, in bytes.
+        grace: Seconds that running turns get to finish at shutdown.
+    """
+    if not agents:
+        raise UserError("Name an agent to serve, as in: turnbuckle serve agent.yaml")
+    given = _given_tokens(tokens)
+    made = None if given else Token("owner", secrets.token_urlsafe(24), SCOPES)
+    loaded = [load(reference) for reference in agents]
+    for reference, agent in zip(agents, loaded, strict=True):
+        agent.name = agent.name or Path(reference.rpartition(".py:")[0] or reference).stem
+    own = {agent.store: agent for agent in loaded if agent._store is not None}
+    if store is None and len(own) > 1:
+        raise UserError("Served agents share one store, and these name several. Choose one with --store.")
+    app = AgentServer(
+        loaded,
+        tokens=[made] if made else given,
+        store=Where.choose(store, next(iter(own.values()), None)).store,
+        deps=_function(deps) if deps else None,
+        hosts=[*(allow_host or ()), *([] if host in _WILDCARDS else [host])],
+        limits=Limits(body_bytes=max_body, turns=max_turns, streams=max_streams, grace_seconds=grace),
+    )
+    allow_open_files()
+    _log_to_terminal()
+    with bind(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        shown = "localhost" if host in _WILDCARDS else f"[{address}]" if ":" in address else address
+        if made:
+            say(f"Token, shown only this once: {made.secret}")
+        if not ip_address(address).is_loopback:
+            say("warning: this is plain HTTP, so put a proxy with TLS in front of it.", "yellow")
+        say(f"Serving {', '.join(str(agent.name) for agent in loaded)} at http://{shown}:{port}/")
+        Listener(app).run([listener])
+
+
+def _given_tokens(file: str | None) -> list[Token]:
+    # Taken out of the environment, so that the programs that a tool starts cannot approve its calls.
+    text = os.environ.pop(TOKENS_VARIABLE, None)
+    if file is None and text is None:
+        return []
+    if tokens := read_tokens(read_text(file) if file else text or ""):
+        return tokens
+    raise UserError(f"{file or TOKENS_VARIABLE} holds no token. Write each as NAME:SCOPES:SECRET.")
+
+
+def _function(reference: str) -> Callable[..., Any]:
+    function: object = resolve(reference, Path.cwd())
+    if not callable(function):
+        raise UserError(f"--deps names a function, and {reference} is a {type(function).__name__}.")
+    return function
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(redact_text(self.format(record)))
+
+
+def _log_to_terminal() -> None:
+    for name, level in (("turnbuckle.server", logging.INFO), ("uvicorn", logging.WARNING)):
+        logging.getLogger(name).addHandler(_Terminal())
+        logging.getLogger(name).setLevel(level)
