@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
 from msgspec.structs import replace
@@ -113,13 +113,16 @@ class Offers:
             return view.slots
         return by_name(sorted([*view.slots.values(), *more], key=view.place), kit.output.tools)
 
-    async def _list(
-        self, toolset: AbstractToolset[Any], owner: Contribution, ctx: RunContext[Any]
-    ) -> list[Slot]:
+    async def enter(self, toolset: AbstractAsyncContextManager[Any]) -> None:
         if id(toolset) not in self._entered:
             self.toolsets = self.toolsets or AsyncExitStack()
             await self.toolsets.enter_async_context(toolset)
             self._entered.add(id(toolset))
+
+    async def _list(
+        self, toolset: AbstractToolset[Any], owner: Contribution, ctx: RunContext[Any]
+    ) -> list[Slot]:
+        await self.enter(toolset)
         tools, key = await toolset.get_tools(in_capability(ctx)), (id(toolset), id(owner))
         if key not in self._listed or self._listed[key][0] is not tools:
             self._listed[key] = tools, [Slot.of(tool, owner) for tool in tools]

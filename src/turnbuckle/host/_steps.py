@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from msgspec.structs import replace
@@ -44,7 +45,7 @@ from turnbuckle.turn.definitions import ModelRequestParameters, ToolDefinition
 from turnbuckle.turn.journal import MessageAdded, Store, ValueSet
 from turnbuckle.turn.nodes import End, FinalResult
 from turnbuckle.turn.protocols import Suspension
-from turnbuckle.turn.run_context import RunContext
+from turnbuckle.turn.run_context import Observer, RunContext
 from turnbuckle.usage import UsageLimits
 
 _CUT_OFF = "The call was cut off by the output token limit and was not run. Make it again, shorter."
@@ -149,6 +150,8 @@ class Steps:
         await self.offer()
         self.limits.check_before_request(self.ctx.usage)
         self.ctx.usage.add(response.usage, response.provider_name, response.model_name)
+        for observer in self.events.observers:
+            observer.recorded(self.ctx, response)
         if self._pieces:
             self.events.streamed(response)
         elif self.events.listening:
@@ -300,6 +303,12 @@ class Steps:
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters
     ) -> ModelResponse:
         return await self._model_step.ask(model, messages, parameters, self.ctx)
+
+    def observe(self, observer: Observer) -> None:
+        self.events.observers.append(observer)
+
+    async def enter(self, toolset: AbstractAsyncContextManager[Any]) -> None:
+        await self._offers.enter(toolset)
 
     async def call_tool(self, ctx: RunContext[Any], name: str, args: Mapping[str, Any]) -> ToolResultPart:
         outer = self.session.state.calls.get(ctx.tool_call_id or "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 import msgspec
@@ -57,6 +58,9 @@ class TurnServices(Protocol):
         self, model: Any, messages: MessageList, parameters: ModelRequestParameters
     ) -> ModelResponse:
         """One request to a `Model`, apart from the transcript and its hooks, within policy and limits."""
+
+    async def enter(self, toolset: AbstractAsyncContextManager[Any]) -> None:
+        """Enter a toolset for the rest of this run, sooner than the next step would. It is entered once."""
 
     async def call_tool(self, ctx: RunContext[Any], name: str, args: Mapping[str, Any]) -> ToolResultPart:
         """From inside a tool, call another through the hooks and the gate.
