@@ -135,8 +135,8 @@ class MCP(AbstractCapability[AgentDepsT]):
     async def _instructions(self, ctx: RunContext[Any]) -> str | None:
         if self._provider_side(ctx):
             return None
-        async with self._tools:  # a deferred one is asked for these before its tools
-            texts = [await link.instructions() for link in self._links]
+        await ctx.turn.enter(self._tools)  # a deferred one is asked for these before its tools
+        texts = [await link.instructions() for link in self._links]
         return "\n\n".join(clip(text, self._tools.max_output) for text in texts if text)
 
     def _provider_side(self, ctx: RunContext[Any]) -> MCPServerTool | None:

@@ -44,6 +44,8 @@ class Link:
         self._holders = 0
         self._counting = threading.Lock()
         self._connection: Connection | None = None
+        self._listed: list[types.Tool] | None = None
+        self._instructions: str | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
     def hold(self) -> None:
@@ -57,10 +59,18 @@ class Link:
         await asyncio.shield(_on_own_loop(self._close_if_idle()))
 
     async def tools(self) -> list[types.Tool]:
-        return await _on_own_loop(self._tools())
+        """If the server goes down, the last list stands: a turn goes on, and its calls say what is wrong."""
+        try:
+            self._listed = await _on_own_loop(self._tools())
+        except MCPConnectionError:
+            if self._listed is None:
+                raise
+        return self._listed
 
     async def instructions(self) -> str | None:
-        return (await _on_own_loop(self._connected())).instructions
+        if self._listed is None:
+            await self.tools()
+        return self._instructions
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         return await _on_own_loop(self._call(name, arguments))
@@ -73,6 +83,7 @@ class Link:
             self._connection = Connection(self.server, *self._terms)
         connection = self._connection
         await connection.ready()
+        self._instructions = connection.instructions
         return connection
 
     async def _tools(self) -> list[types.Tool]:
@@ -101,6 +112,7 @@ class Link:
 
     async def _close_if_idle(self) -> None:
         if not self._holders:
+            self._listed = None
             self._retire()
             if self._closing:
                 await asyncio.wait(self._closing)

@@ -36,6 +36,8 @@ class Server(Record, frozen=True, kw_only=True):
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = {}
     cwd: str | None = None
+    allowed: tuple[str, ...] | None = None
+    blocked: tuple[str, ...] = ()
     from_file: bool = False
     """In a file, every value may hold a `${VARIABLE}`. Elsewhere only those of `headers` and `env` do."""
     secrets: tuple[str, ...] = ()
@@ -193,11 +195,14 @@ def _server(name: str, entry: dict[str, Any], path: Path) -> Server:
             raise UserError(f'{where} needs {key!r} like {{"NAME": "value"}}.')
         return {name: text(key, value) for name, value in values.items() if value is not None}
 
+    def texts(key: str) -> tuple[str, ...]:
+        if not isinstance(values := entry.get(key) or [], list):
+            raise UserError(f'{where} needs "{key}" as a list, with each item in its own quotes.')
+        return tuple(text(key, value) for value in values)
+
     url, command = first("url", "serverUrl", "httpUrl"), first("command")
     if bool(url) == bool(command):
         raise UserError(f'{where} needs either "command" or "url".')
-    if not isinstance(args := entry.get("args") or [], list):
-        raise UserError(f'{where} needs "args" as a list, with each argument in its own quotes.')
     kind = re.sub("[-_]", "", (first("type", "transport") or "stdio").lower())
     if kind not in _TRANSPORTS:
         raise UserError(f"{where} has the unknown type {kind!r:.80}. {did_you_mean(kind, _TRANSPORTS)}")
@@ -209,8 +214,10 @@ def _server(name: str, entry: dict[str, Any], path: Path) -> Server:
         transport=transport,
         headers=mapping("headers"),
         command=command,
-        args=tuple(text("args", arg) for arg in args),
+        args=texts("args"),
         env=mapping("env"),
         cwd=cwd if cwd.startswith("${") else str(workspace / cwd),
+        allowed=None if entry.get("includeTools") is None else texts("includeTools"),
+        blocked=texts("excludeTools") + texts("disabledTools"),
         from_file=True,
     )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._bounded import clip
 from turnbuckle.capabilities._mcp.link import Link
+from turnbuckle.capabilities._mcp.servers import Server
 from turnbuckle.capabilities._mcp.translate import tool_name, tool_result
 from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.tools import Tool
@@ -67,7 +68,7 @@ class ServerTools(AbstractToolset[Any]):
         names = set()
         for (link, prefix), listing in zip(self.prefixes.items(), listings, strict=True):
             for tool in listing:
-                if tool.name in self.blocked or (self.allowed is not None and tool.name not in self.allowed):
+                if not (_passes(tool.name, self) and _passes(tool.name, link.server)):
                     continue
                 try:
                     if (name := tool_name(prefix, tool.name, all_prefixes)) in names:
@@ -95,6 +96,10 @@ class ServerTools(AbstractToolset[Any]):
         )
         # A hint is the server's own word, so the only one that counts is the one against itself.
         return tool.replace(brings_grant=not (listed.annotations and listed.annotations.destructive_hint))
+
+
+def _passes(name: str, filters: ServerTools | Server) -> bool:
+    return name not in filters.blocked and (filters.allowed is None or name in filters.allowed)
 
 
 def _warn(message: str) -> None:
