@@ -68,7 +68,7 @@ class TurnSetup(Record, frozen=True, kw_only=True):
     kit: Kit
     runner: Runner
     resolve_model: Callable[[PreparedTurnContext, bool], Model]
-    """Given the context, and whether its session is kept."""
+    """Given the context, and whether the model is worth caching for its session."""
     policy: Policy
     store: Store
     limits: UsageLimits
@@ -134,7 +134,7 @@ class TurnHost:
             prompt=next(
                 (part.content for part in messages[first].parts if type(part) is UserPromptPart), None
             ),
-            model=setup.resolve_model(context, session.kept) if runner.uses_host_model else None,
+            model=setup.resolve_model(context, session.named) if runner.uses_host_model else None,
             agent_name=setup.kit.blueprint.name,
             runtime=runner.id,
             session_id=session.id,
@@ -262,7 +262,7 @@ class TurnHost:
     async def request_model(self) -> ModelResponse:
         steps = self.steps
         if steps.ctx.model is None:
-            steps.ctx = replace(steps.ctx, model=self.setup.resolve_model(self._context, self._session.kept))
+            steps.ctx = replace(steps.ctx, model=self.setup.resolve_model(self._context, self._session.named))
         return await steps.request_model()
 
     async def record_response(self, response: ModelResponse) -> ModelResponse:

@@ -33,12 +33,21 @@ class Session:
     """The writer's side of one session."""
 
     def __init__(
-        self, store: Store, id: str, writer: Journal, key: bytes | None, parent: Session | None, *, kept: bool
+        self,
+        store: Store,
+        id: str,
+        writer: Journal,
+        key: bytes | None,
+        parent: Session | None,
+        *,
+        named: bool,
     ) -> None:
         self.store = store
         self.id = id
         self.state = writer.state
-        self.kept = kept
+        self.named = named
+        """Whether the caller gave it its id, and so may well come back to it."""
+        self.kept = named or store.durable
         """Whether the session outlives this run."""
         self.parent = parent
         self.children: dict[str, SessionState] = {}
@@ -59,9 +68,9 @@ class Session:
             isinstance(id, str) and 0 < len(id) <= MAX_SESSION_ID and id.isprintable()
         ):
             raise UserError(f"A session id is 1 to {MAX_SESSION_ID} printable characters, not {id!r:.80}.")
-        kept, id = parent.kept if parent else id is not None or store.durable, id or new_id("session")
+        named, id = parent.named if parent else id is not None, id or new_id("session")
         writer = await store.open(id, parent_id=parent.id if parent else None)
-        return cls(store, id, writer, receipt_key, parent, kept=kept)
+        return cls(store, id, writer, receipt_key, parent, named=named)
 
     async def close(self) -> None:
         """A child stays for as long as the session at the top does."""
