@@ -11,6 +11,7 @@ import msgspec
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities.abstract import AbstractCapability, NativeToolSource
+from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import UserError
 from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
 from turnbuckle.tools import Tool
@@ -48,6 +49,9 @@ class NativeTool(AbstractCapability[AgentDepsT]):
 
     def get_native_tools(self) -> Sequence[NativeToolSource]:
         return (self.tool,)
+
+    def get_required_features(self) -> Sequence[RuntimeCapability]:
+        return _features(self.tool)
 
 
 class NativeOrLocalTool(AbstractCapability[AgentDepsT]):
@@ -92,6 +96,9 @@ class NativeOrLocalTool(AbstractCapability[AgentDepsT]):
             return ()
         return (self.native if self.local is None else self._chosen,)
 
+    def get_required_features(self) -> Sequence[RuntimeCapability]:
+        return _features(self.native) if self.local is None else ()
+
     def get_toolset(self) -> AbstractToolset[AgentDepsT] | None:
         if isinstance(self.local, AbstractToolset):
             return _Standby(self.local, self._standby)
@@ -129,6 +136,11 @@ class _Standby(AbstractToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> Sequence[Tool]:
         return [self._convert(tool) for tool in await self._inner.get_tools(ctx)]
+
+
+def _features(source: NativeToolSource | None) -> tuple[RuntimeCapability, ...]:
+    """The host infers this for a fixed tool, but cannot know what a function will give."""
+    return (RuntimeCapability.NATIVE_HOOKS,) if callable(source) else ()
 
 
 async def _settled(value: Any) -> Any:

@@ -51,7 +51,7 @@ class ModelStep:
                 check_pairing(messages, "A history processor or model-request hook")
             answered = offer if parameters is offer.parameters else offer.narrowed(parameters)
             self._limits.check_before_request(ctx.usage)
-            gate.check_model(model, parameters, *["model.streaming"] * bool(emit))
+            gate.check_model(model, parameters, streaming=emit is not None)
             attached = offer.parameters.native_tools  # one that a hook adds brings no grant
             permits = [
                 await gate.admit(model, tool, ctx.runtime, attached=tool in attached)
@@ -89,7 +89,9 @@ class ModelStep:
     ) -> ModelResponse:
         """A request that a tool makes. The gate has decided on that tool, so here only a denial counts."""
         self._limits.check_before_request(ctx.usage)
-        self._gate.check_model(model, parameters, *[NETWORK] * bool(parameters.native_tools))
+        self._gate.check_model(model, parameters)
+        if parameters.native_tools:
+            self._gate.refuse_if_denied(model, NETWORK)
         request = ModelRequestContext(
             model=model, messages=messages, model_settings={}, model_request_parameters=parameters
         )

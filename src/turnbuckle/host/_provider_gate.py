@@ -19,7 +19,8 @@ from turnbuckle.turn.journal import GrantSpent, ValueSet
 from turnbuckle.turn.receipt import Receipt, ReceiptStatus
 
 NETWORK = "network.access"
-_ALSO_DENIED_AS = {MCPServerTool.kind: "mcp.call", CodeExecutionTool.kind: "code.run"}
+# Whoever denies running code or calling MCP servers does not mean "except at the provider".
+_ALSO_DENIED_AS = {MCPServerTool.kind: ("mcp.call",), CodeExecutionTool.kind: ("code.run",)}
 _STATUSES: dict[str | None, ReceiptStatus] = {"success": "passed", "failed": "failed", None: "unknown"}
 
 
@@ -39,17 +40,23 @@ class ProviderGate:
         # The built-in matrices allow every model call, so most turns have nothing to check.
         self._may_deny = bool(authority.policy.deny or authority.policy.matrices or authority.parent)
 
-    def check_model(self, model: Model, parameters: ModelRequestParameters, *effects: str) -> None:
+    def check_model(
+        self, model: Model, parameters: ModelRequestParameters, *, streaming: bool = False
+    ) -> None:
         """Naming a model grants its calls, so only a denial counts."""
         if not self._may_deny:
             return
-        needed = ["model.chat", *effects]
-        needed += ["model.tool_calls"] * bool(parameters.tools)
-        needed += ["model.structured_output"] * (parameters.output_mode == "native")
-        action = Action(tool_name=model.model_name, effects=tuple(needed), brings_grant=True)
-        decision = _at_provider(self._authority, model, with_runtime=False).decide(action)
-        if decision.verdict == "deny":
-            raise UserError(f"The model {model.model_name!r} may not be called. {decision.reason}")
+        uses = {
+            "model.chat": True,
+            "model.streaming": streaming,
+            "model.tool_calls": parameters.tools,
+            "model.structured_output": parameters.output_mode == "native",
+        }
+        self.refuse_if_denied(model, *(effect for effect, used in uses.items() if used))
+
+    def refuse_if_denied(self, model: Model, *effects: str) -> None:
+        if denial := self._denial(model, *effects):
+            raise UserError(f"The model {model.model_name!r} may not be called. {denial.reason}")
 
     async def admit(self, model: Model, tool: AbstractNativeTool, runtime: str, *, attached: bool) -> Permit:
         """Raises `UserError` for a tool that is denied or would have to ask."""
@@ -68,7 +75,9 @@ class ProviderGate:
             brings_grant=attached,
             session_ids=self._authority.session_ids,
         )
-        decision = self._denial_by_kind(model, tool) or await self._decide(model, action)
+        decision = self._denial(model, *_ALSO_DENIED_AS.get(tool.kind, ())) or await self._decide(
+            model, action
+        )
         permit = Permit(name, targets, decision.allowed_by)
         if decision.verdict == "allow":
             return permit
@@ -78,11 +87,8 @@ class ProviderGate:
             message += f" A provider cannot stop to ask, so grant {NETWORK!r}, or use a local tool."
         raise UserError(message)
 
-    def _denial_by_kind(self, model: Model, tool: AbstractNativeTool) -> Decision | None:
-        """Whoever denies running code or calling MCP servers does not mean "except at the provider"."""
-        if not (self._may_deny and (effect := _ALSO_DENIED_AS.get(tool.kind))):
-            return None
-        action = Action(tool_name=tool.kind, effects=(effect,), brings_grant=True)
+    def _denial(self, model: Model, *effects: str) -> Decision | None:
+        action = Action(tool_name=model.model_name, effects=effects, brings_grant=True)
         decision = _at_provider(self._authority, model, with_runtime=False).decide(action)
         return decision if decision.verdict == "deny" else None
 

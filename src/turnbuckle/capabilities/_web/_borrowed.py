@@ -64,7 +64,7 @@ class ImageGeneration(WebCapability):
         )
 
     def get_required_features(self) -> Sequence[RuntimeCapability]:
-        return (RuntimeCapability.MULTI_MODAL,)
+        return (*super().get_required_features(), RuntimeCapability.MULTI_MODAL)
 
     async def _generate(self, ctx: RunContext[Any], prompt: str) -> list[BinaryContent]:
         """Make an image.

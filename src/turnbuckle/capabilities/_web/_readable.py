@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+import sys
 import warnings
 from contextlib import suppress
 
@@ -26,9 +27,6 @@ _NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "undefined", "unicode
 _TEXT = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|toml|javascript|x-ndjson)")
 _HTML = ("text/html", "application/xhtml+xml")
 _UNSTATED = "application/octet-stream"
-
-# trafilatura imports urllib3's SOCKS module for downloads of its own, which are never used here.
-warnings.filterwarnings("ignore", "SOCKS support in urllib3", module=r"urllib3\.contrib\.socks")
 
 
 def readable(body: bytes, media_type: str, charset: str | None, url: str) -> str:
@@ -57,6 +55,8 @@ def decoded(body: bytes, charset: str | None) -> str:
 
 
 def _markdown(html: str, url: str) -> str:
+    if "trafilatura" not in sys.modules:  # it loads urllib3's SOCKS module for downloads that are never made
+        warnings.filterwarnings("ignore", "SOCKS support in urllib3")
     import trafilatura
 
     html = re.sub(r"^\s*<\?xml[^>]*>", "", html)  # its encoding no longer holds

@@ -108,7 +108,7 @@ class WebSearch(WebCapability):
         except TimeoutError:
             raise ToolFailed(f"The search took longer than {self._terms.timeout:g} s.") from None
         kept = [hit for hit in hits if len(hit.url) <= _MAX_URL and self._domains.admits(hit.url)]
-        return [_shown(hit) for hit in kept[: self._terms.count]] or "There are no results."
+        return [_shown(hit) for hit in kept[: self._terms.max_results]] or "There are no results."
 
 
 def _shown(hit: Hit) -> dict[str, str]:

@@ -18,7 +18,7 @@ MAX_SNIPPET = 1000
 
 class Query(NamedTuple):
     text: str
-    count: int
+    max_results: int
     allowed_domains: Sequence[str]
     blocked_domains: Sequence[str]
     address: str
@@ -58,7 +58,7 @@ async def _duckduckgo(query: Query) -> list[Hit]:
 async def _tavily(query: Query) -> list[Hit]:
     body = {
         "query": query.text,
-        "max_results": query.count,
+        "max_results": query.max_results,
         "include_domains": query.allowed_domains,
         "exclude_domains": query.blocked_domains,
     }
@@ -68,7 +68,7 @@ async def _tavily(query: Query) -> list[Hit]:
 async def _exa(query: Query) -> list[Hit]:
     body = {
         "query": query.text,
-        "numResults": query.count,
+        "numResults": query.max_results,
         "includeDomains": query.allowed_domains,
         "excludeDomains": query.blocked_domains,
         "contents": {"highlights": {"maxCharacters": MAX_SNIPPET}},
