@@ -8,6 +8,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from hashlib import sha256
 from typing import Any, TypeAlias, cast, get_args
@@ -16,7 +17,7 @@ from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.agent._agent import Agent
 from turnbuckle.agent._handoff_context import ContextPolicy, HandoffInputData, paired, shared, split_prompt
 from turnbuckle.agent._handoff_turn import ChildTurn
-from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.capabilities.abstract import AbstractCapability, is_fixed
 from turnbuckle.exceptions import (
     HandoffCycleError,
     HandoffDepthError,
@@ -28,7 +29,6 @@ from turnbuckle.exceptions import (
     ToolFailed,
     UserError,
 )
-from turnbuckle.host._kit import is_fixed
 from turnbuckle.host._session import open_calls
 from turnbuckle.host._steps import Steps
 from turnbuckle.messages import ModelMessage, ToolCallPart
@@ -126,7 +126,7 @@ class Handoff:
     async def _run(self, ctx: RunContext[Any], task: Any, model: Model | None = None) -> Any:
         """The target's output. A limit is reported to the model; any other error ends the caller's turn."""
         caller = cast("Steps", ctx.turn)
-        chain = tuple(s.state.turn and s.state.turn.agent for s in reversed(caller.session.lineage))
+        chain = tuple(turn.agent for each in reversed(caller.session.lineage) if (turn := each.state.turn))
         if refusal := self._refusal(chain):
             await _call(self.on_error, ctx, refusal)
             raise ToolFailed(f"{refusal} Answer with what you have.")
@@ -253,9 +253,10 @@ async def _call(function: Callable[..., Any] | None, *args: Any) -> Any:
     """Call a callback with as many of `args` as it takes."""
     if function is None:
         return None
-    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-    if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        args = args[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
+    with suppress(ValueError):  # some built-in functions have no signature
+        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+            args = args[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
     result = function(*args)
     return await result if inspect.isawaitable(result) else result
 

@@ -22,7 +22,7 @@ from turnbuckle.host._steps import Steps
 from turnbuckle.messages import ModelMessage
 from turnbuckle.policy import Policy
 from turnbuckle.runtime._builder import Prompt, Snapshot
-from turnbuckle.runtime._options import TurnOptions, check_options
+from turnbuckle.runtime._options import RunOptions, TurnOptions, check_options
 from turnbuckle.turn.journal import Answered
 from turnbuckle.turn.pending import ToolDenied
 
@@ -87,7 +87,8 @@ class ChildTurn:
         token = handed_off.set(None)
         try:
             if self.state.turn is None:
-                result = await start_in(session, agent, prompt, {**options, "message_history": self._history})
+                first: RunOptions = {**options, "message_history": self._history, "session_id": None}
+                result = await start_in(session, agent, prompt, first)
             else:
                 await self._take_answers()
                 result = await resume_in(session, agent, None, options)
@@ -99,14 +100,15 @@ class ChildTurn:
         return result.output
 
     async def _take_answers(self) -> None:
-        """Copy the answers that the caller has. Where the two sessions disagree, a denial stands."""
+        """Copy the answers that its callers have. Where the sessions disagree, a denial stands."""
         await self._session.recover()
-        theirs, own = self._caller.session.state.answers, self.state.answers
+        own = self.state.answers
         questions = (question for call in self.state.calls.values() for question in call.live_questions)
         if answered := [
             Answered(question.id, answer, now())
             for question in questions
-            if (answer := theirs.get(question.id))
+            for caller in self._caller.session.lineage
+            if (answer := caller.state.answers.get(question.id))
             and (question.id not in own or isinstance(answer, ToolDenied))
         ]:
             await self._session.commit(*answered)
