@@ -19,6 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class AbstractToolset(ABC, Generic[AgentDepsT]):
     """A source of tools. It is entered once for each turn, and turns may overlap."""
 
+    _granted_effects: tuple[str, ...] = ()
+    """Those that its tools bring a grant for, so that a plan can say so before the tools are listed."""
+
     @abstractmethod
     async def get_tools(self, ctx: RunContext[AgentDepsT]) -> Sequence[Tool]:
         """The tools for this step. Return the same sequence object for as long as they are unchanged."""

@@ -35,6 +35,7 @@ class ServerTools(AbstractToolset[Any]):
     is_local: Callable[[RunContext[Any]], bool]
     _made: tuple[Sequence[list[types.Tool]], Sequence[Tool]] = field(default=((), ()), init=False)
     """The listings, and the tools that were made from them."""
+    _granted_effects = ("mcp.call",)
 
     async def __aenter__(self) -> Self:
         for link in self.prefixes:
