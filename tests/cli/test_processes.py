@@ -66,7 +66,8 @@ def test_the_prompt_shows_what_and_why_and_takes_each_answer(terminal, api, cli,
     screen = terminal(*RUN)
     screen.type("y\n")  # typed before there was a question, so it answers none
     shown = screen.until("[l]ater:")
-    assert 'order_id = "A-17\\u001b[2K[b]"\r\n    amount = 1' in shown
+    assert '    order_id = "A-17\\u001b[2K[b]"\r\n' in shown
+    assert "    amount = 1\r\n" in shown
     assert "No grant allows payments.refund" in shown
     assert "\x1b[2K" not in shown
     screen.type("\n")
@@ -108,14 +109,16 @@ def test_ctrl_c_at_the_prompt_leaves_the_call_waiting(terminal, api, cli):
     assert len(cli("pending", "--json").json) == 1
 
 
-def test_ctrl_c_ends_a_run_whose_tool_never_returns(terminal, cli):
+def test_a_second_ctrl_c_ends_a_run_whose_tool_never_returns(terminal, cli):
     Path("stuck.py").write_text("import threading\ndef wait():\n print('stuck')\n threading.Event().wait()")
     Path("stuck.yaml").write_text("model: test\ntools: [stuck.py:wait]")
     screen = terminal("run", "stuck.yaml", "hi")
     screen.until("stuck")
     screen.process.send_signal(signal.SIGINT)
     screen.until("Interrupted.")
-    assert screen.process.wait(30) == 130
+    screen.until("Ctrl-C leaves without it.")
+    screen.process.send_signal(signal.SIGINT)
+    assert screen.process.wait() == -signal.SIGINT
     assert [receipt["status"] for receipt in cli("receipts", "--json").json] == ["unknown"]
 
 

@@ -180,6 +180,14 @@ def test_plan_shows_the_grants_that_capabilities_bring(cli, add_to_spec, policy,
     assert tools["refund"]["a_call"] == refund
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_plan_shows_a_server_s_grant_without_starting_it(cli, add_to_spec, strict):
+    add_to_spec(f"capabilities: [MCP: {{command: no-such-program}}]\npolicy: {{strict: {strict}}}")
+    shown = cli("plan", "agent.yaml").out
+    assert "MCP: lists its tools when a turn starts" in shown
+    assert ("brings a grant for mcp.call" in shown) != strict
+
+
 def test_schema(cli):
     assert "capabilities" in cli("schema").json["properties"]
 

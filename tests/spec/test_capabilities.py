@@ -29,6 +29,7 @@ class RateLimit(AbstractCapability[Any]):
     rpm: int = 60
     mode: Literal["wait", "fail"] = "wait"
     log: Path | str | None = None
+    label: str | bool = False
     exempt: tuple[str, ...] = ()
     window: Window | None = field(default=None)
 
@@ -71,7 +72,14 @@ def test_values_become_the_declared_types(load, tmp_path):
         "capabilities: [RateLimit: {mode: FAIL, log: a/b.log, exempt: 7, window: {seconds: '2'}, id: limit}]",
         custom_capability_types=[RateLimit],
     )
-    assert agent.capabilities == [RateLimit(60, "fail", tmp_path / "a/b.log", ("7",), Window(2), id="limit")]
+    assert agent.capabilities == [
+        RateLimit(60, "fail", tmp_path / "a/b.log", False, ("7",), Window(2), id="limit")
+    ]
+
+
+@pytest.mark.parametrize(("written", "read"), [("yes", True), ("Off", False), ("yesterday", "yesterday")])
+def test_where_text_or_a_boolean_will_do(written, read):
+    assert one({"RateLimit": {"label": written}}).label == read
 
 
 def test_a_class_may_choose_its_name_and_its_arguments():

@@ -54,6 +54,8 @@ from turnbuckle.exceptions import SpecError
         ("handoffs:\n  - model: test\n    instrutions: x", 4, "Did you mean 'instructions'?"),
         ("store: mysql://db/x", 2, "does not name a store"),
         ("model: ${NOT_SET}", 2, "NOT_SET is not set"),
+        ("name:\u00a0x\nmodel: test", 3, "no-break spaces"),
+        ("```", 2, "Remove the ```"),
         ("tools:\n\t- a", 3, "plain spaces"),
         ("instructions: Rule: be kind", 2, "not valid YAML"),
         ("instructions: a\x07", 2, "not valid YAML"),

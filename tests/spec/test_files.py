@@ -36,6 +36,11 @@ def test_where_text_is_wanted_it_stays_as_typed(load, word):
     assert agent.name == agent.instructions == word
 
 
+def test_quotes_that_an_editor_curled_are_still_quotes(load):
+    agent = load("name: “a” or “b”\npolicy: {deny: [“shell.*”, ‘file.write’]}")
+    assert (agent.name, agent.policy.deny) == ("“a” or “b”", ("shell.*", "file.write"))
+
+
 def test_free_form_values_follow_yaml_1_2(load):
     agent = load("model_settings: {extra_body: {a: no, b: true, c: 1.5, d: '2', e: null, f: 007}}")
     assert agent.model_settings["extra_body"] == {

@@ -173,6 +173,12 @@ def test_handoffs_by_path_reference_and_inline(load, write):
     assert "shipped" in agent.run_sync("hi").output
 
 
+def test_a_capability_names_agents_as_handoffs_do(load, write, refusal):
+    agent = load("model: test\ncapabilities: [SubAgents: [{name: a, tools: [tools.py:look_up]}]]")
+    assert [tool.name for tool in planned(agent).tools] == ["delegate_task"]
+    assert "Only handoffs may form a cycle" in refusal("capabilities: [SubAgents: [agent.yaml]]")
+
+
 def test_files_may_hand_off_to_each_other(load, write):
     write("model: test\nhandoffs: [agent.yaml]", "billing.yaml")
     agent = load("model: test\nhandoffs: [billing.yaml]")

@@ -16,6 +16,8 @@ _COMMANDS = {
     "run": ("_run:run", "Run one turn of an agent."),
     "chat": ("_run:chat", "Talk with an agent."),
     "plan": ("_plan:plan", "Show what a turn would use and may do, without calling a model."),
+    "runtimes": ("_runtimes:runtimes", "Show each runtime's features and effects, side by side."),
+    "doctor": ("_doctor:doctor", "Show what is installed and configured, and probe the agent CLIs."),
     "pending": ("_answers:pending", "List the calls that wait for an answer."),
     "approve": ("_answers:approve", "Let a waiting call run."),
     "deny": ("_answers:deny", "Refuse a waiting call."),
@@ -62,7 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         case ["help", *command]:
             arguments = [*command, "--help"]
 
-    from turnbuckle.cli._dispatch import dispatch
+    from turnbuckle.cli._dispatch import dispatch, leave
 
     homes = {name: f"{__name__}.{home}" for name, (home, _) in _COMMANDS.items()}
-    return dispatch(homes, arguments, debug=debug)
+    status = dispatch(homes, arguments, debug=debug)
+    if argv is None:
+        leave()
+    return status

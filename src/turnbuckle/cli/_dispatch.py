@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 import io
 import os
+import signal
 import sys
 import sysconfig
+import threading
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
@@ -43,6 +45,14 @@ def dispatch(homes: Mapping[str, str], arguments: Sequence[str], *, debug: bool)
         if debug:
             say("".join(traceback.format_exception(error)))
         return explain(error)
+
+
+def leave() -> None:
+    """Python exits only once a tool's thread has ended, which spares an effect from being cut in half."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    notice = threading.Timer(2, say, ["Waiting for a tool or server to stop. Ctrl-C leaves without it."])
+    notice.daemon = True
+    notice.start()
 
 
 def explain(error: Exception) -> int:

@@ -21,7 +21,7 @@ from turnbuckle.cli._display import Display
 from turnbuckle.cli._options import ModelOption, RuntimeOption, StoreOption, Where
 from turnbuckle.cli._questions import interview, way_on
 from turnbuckle.cli._terminal import say, write, write_json
-from turnbuckle.exceptions import SessionBusyError, TurnSuspended, UserError
+from turnbuckle.exceptions import StoreError, TurnSuspended, UserError
 from turnbuckle.runtime._builder import Prompt
 from turnbuckle.turn.context import DeliveryChannels
 from turnbuckle.turn.journal import ValueSet
@@ -96,7 +96,7 @@ class Driver:
                 return run_sync(turn)
         except BaseException as error:
             self._display.end_line()
-            if self._where.store.durable and not isinstance(error, UserError | SessionBusyError):
+            if self._where.store.durable and not isinstance(error, UserError | StoreError):
                 error.add_note(f"To carry on from here: {self._where.command('resume', self._session)}")
             raise
 

@@ -93,10 +93,14 @@ def _fate(action: Action, setup: TurnSetup) -> str:
 
 def _capabilities(setup: TurnSetup) -> Iterator[dict[str, Any]]:
     for part in setup.kit.parts:
+        granted = [
+            effect for each in part.changing_toolsets for effect in getattr(each, "_granted_effects", ())
+        ]
         yield {
             "name": part.name,
             "deferred": bool(part.waits_for),
             "lists_tools_later": bool(part.changing_toolsets),
+            "brings_grant_for": [] if setup.policy.strict else granted,
             "provider_tools": [type(tool).__name__ for tool in part.native_tools if not callable(tool)],
         }
 
@@ -131,6 +135,7 @@ def _capability_line(capability: dict[str, Any]) -> str:
     notes = [f"the provider runs {name}" for name in capability["provider_tools"]]
     notes += ["loaded when the model asks"] * capability["deferred"]
     notes += ["lists its tools when a turn starts"] * capability["lists_tools_later"]
+    notes += [f"brings a grant for {effect}" for effect in capability["brings_grant_for"]]
     return ": ".join(filter(None, [capability["name"], "; ".join(notes)]))
 
 

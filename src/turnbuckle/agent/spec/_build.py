@@ -163,10 +163,7 @@ def _keywords(values: dict[str, Any], place: Place) -> dict[str, Any]:
 
 
 def _runtime(given: Any, models: Mapping[str, Any], providers: Mapping[str, Any]) -> RuntimeChoice:
-    if isinstance(given, str):  # from a variable, or quoted: no runtime has one of these names
-        given = {"true": True, "yes": True, "on": True, "": None}.get(word := given.strip().lower(), given)
-        given = None if word in ("false", "no", "off") else given
-    choice = normalise(given)
+    choice = normalise(None if given == "" else given)
     if not (models or providers):
         return choice
     config = choice if isinstance(choice, RuntimeConfig) else RuntimeConfig()

@@ -32,7 +32,13 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|(0|[1-9][0-9]{0,99})(\.[0-9]*)?)([eE][-+]?[0-9]{1,2})?")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}\n]|[^\s,:\[\]{}"]+')
-_ODD_INDENT = re.compile(r"^ *[\t\u00a0]")
+_CURLY_QUOTED = re.compile("\u201c([^\u201c\u201d]*)\u201d|\u2018([^\u2018\u2019]*)\u2019")
+_SLIPS = {
+    re.compile(r"^ *\t", re.MULTILINE): "Indent with plain spaces, not tabs.",
+    re.compile(r"(^ *|[:-])\u00a0", re.MULTILINE): "Replace its no-break spaces with plain spaces.",
+    re.compile(r"^```", re.MULTILINE): "Remove the ``` lines that were copied with it.",
+}
+"""Causes that a parser's message hides, each with its fix."""
 
 
 def read(path: Path) -> tuple[Any, Origin]:
@@ -60,6 +66,12 @@ def unreadable(path: Path, error: OSError) -> str:
     return f"Cannot read {path}: {error.strerror}.{hint}"
 
 
+def _slip(text: str, line: int) -> str | None:
+    """A parser may notice a slip one line late."""
+    nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+    return next((fix for pattern, fix in _SLIPS.items() if pattern.search(nearby)), None)
+
+
 def _yaml_events(text: str, path: Path) -> Iterator[_Event]:
     try:
         for event in YAML(typ="safe", pure=True).parse(text):
@@ -67,10 +79,8 @@ def _yaml_events(text: str, path: Path) -> Iterator[_Event]:
     except MarkedYAMLError as error:
         line = error.problem_mark.line
         problem = " ".join(filter(None, [error.context, error.problem]))
-        if _ODD_INDENT.match("".join(text.splitlines()[line : line + 1])):
-            fix = "Indent with plain spaces, not tabs."
-        else:
-            fix = "Check the indentation, and put quotes around text that has ': ' or starts with a symbol."
+        usual = "Check the indentation, and put quotes around text that has ': ' or starts with a symbol."
+        fix = _slip(text, line) or usual
         raise SpecError(f"{path}:{line + 1}: This is not valid YAML ({problem}). {fix}") from None
     except (YAMLError, AssertionError, ValueError) as error:  # the last two: odd directives and escapes
         line = text.count("\n", 0, getattr(error, "position", 0))
@@ -82,10 +92,9 @@ def _json_events(text: str, path: Path) -> Iterator[_Event]:
     try:
         json.loads(text or "null", parse_int=str)
     except json.JSONDecodeError as error:
-        raise SpecError(
-            f"{path}:{error.lineno}: This is not valid JSON ({error.msg}). "
-            "JSON needs double quotes and has no comments or trailing commas; YAML allows those."
-        ) from None
+        usual = "JSON needs straight double quotes, and has no comments or trailing commas."
+        fix = _slip(text.replace("\t", " "), error.lineno - 1) or usual
+        raise SpecError(f"{path}:{error.lineno}: This is not valid JSON ({error.msg}). {fix}") from None
     except RecursionError:
         raise SpecError(f"{path}: A spec may be nested at most {MAX_DEPTH} deep.") from None
     brackets: dict[str, Any] = {
@@ -146,6 +155,8 @@ class _Tree:
         text = event.value
         if event.style or event.tag:  # escapes such as \ud83d\ude00 arrive as two halves
             return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if quoted := _CURLY_QUOTED.fullmatch(text):  # or a pasted `deny` rule would match nothing
+            return quoted[1] or quoted[2] or ""
         number = int if _INTEGER.fullmatch(text) else float if _FLOAT.fullmatch(text) else None
         value = number(text) if number else _WORDS.get(text.lower(), text)
         self.origin.spellings[keys] = value, text

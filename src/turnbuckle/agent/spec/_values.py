@@ -63,9 +63,11 @@ class Reader:
         if len(place.keys) > MAX_DEPTH:
             raise Place(place.origin).error(f"A spec may be nested at most {MAX_DEPTH} deep.")
         preferred = next((kinds for cls, kinds in _PREFERRED if isinstance(value, cls)), ())
-        rank = {kind: position for position, kind in enumerate(preferred)}
+        if isinstance(value, str) and place.expand(value).strip().lower() in _BOOLEANS.keys() - {"0", "1"}:
+            preferred = ("bool", *preferred)  # where both text and a boolean would do, `no` is the boolean
+        rank = {kind: preferred.index(kind) for kind in preferred}
         options = [(_hints.kind(option), option) for option in _hints.options(hint)]
-        for kind, option in sorted(options, key=lambda pair: rank.get(pair[0], len(rank))):
+        for kind, option in sorted(options, key=lambda pair: rank.get(pair[0], len(preferred))):
             if kind in ("any", "none") or value is not None:
                 with suppress(_NotThis):
                     return getattr(self, f"_{kind}")(value, option, place)
