@@ -1,0 +1,148 @@
+"""The ASGI app: the API and the console, behind the guard."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from turnbuckle.agent import Agent
+from turnbuckle.exceptions import TurnbuckleError, UserError
+from turnbuckle.server._access import Guard, Token
+from turnbuckle.server._replies import Refused
+from turnbuckle.server._routes import REPLIES, SCHEMA_REF, router
+from turnbuckle.server._service import Limits, Service, TurnRequest, refusal
+from turnbuckle.server._turns import InProcess
+from turnbuckle.store import Store, open_store
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
+
+class AgentServer:
+    """An ASGI app that serves named agents. It works under any prefix.
+
+    The agents share one store: `store`, which is assigned to each, or the one that they already have.
+    `deps` is a sync or async function that makes a turn's deps, each time that one starts or goes on.
+    `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address,
+    turns run on workers.
+    """
+
+    def __init__(
+        self,
+        agents: Iterable[Agent[Any, Any]],
+        *,
+        tokens: Iterable[Token],
+        store: Store | str | os.PathLike[str] | None = None,
+        deps: Callable[[TurnRequest], Any] | None = None,
+        hosts: Iterable[str] = (),
+        limits: Limits | None = None,
+    ) -> None:
+        named, limits = _by_name(agents), limits or Limits()
+        app = _Api(
+            title="Turnbuckle",
+            version=version("turnbuckle"),
+            docs_url=None,  # FastAPI's own pages load from a CDN
+            redoc_url=None,
+            lifespan=self._lifespan,
+            exception_handlers=dict.fromkeys(_EXPECTED, _explain),
+        )
+        app.include_router(router)
+        _add_console(app)
+        self._guard = Guard(app, tokens, hosts, limits.body_bytes)
+        turns = InProcess()
+        self._service = app.state.service = Service(
+            named, _shared(named.values(), store), turns, limits, deps
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._guard(scope, receive, send)
+
+    async def shutdown(self) -> None:
+        """Take no new turn, give running ones the grace period, cancel the rest, and end the streams.
+
+        Cancelling this cuts the grace period short. A mounted app gets no lifespan, so its host calls this.
+        """
+        await self._service.shutdown()
+
+    @asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        yield
+        await self.shutdown()
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Replies are msgspec structs, which FastAPI cannot describe."""
+        document = super().openapi()
+        _, schemas = msgspec.json.schema_components(REPLIES, ref_template=SCHEMA_REF)
+        document["components"]["schemas"].update(schemas)
+        return document
+
+
+def _by_name(agents: Iterable[Agent[Any, Any]]) -> dict[str, Agent[Any, Any]]:
+    named: dict[str, Agent[Any, Any]] = {}
+    for agent in [agents] if isinstance(agents, Agent) else agents:
+        if not agent.name:
+            raise UserError(
+                "A served agent needs a name, by which its sessions find it again. Give it name=."
+            )
+        if named.setdefault(agent.name, agent) is not agent:
+            raise UserError(f"Two agents are named {agent.name!r}. Give each its own name.")
+    if not named:
+        raise UserError("Name at least one agent to serve.")
+    return named
+
+
+def _shared(agents: Iterable[Agent[Any, Any]], given: Store | str | os.PathLike[str] | None) -> Store:
+    first, *others = agents = list(agents)
+    if given is None and any(other.store is not first.store for other in others):
+        raise UserError("Served agents share one store, and these do not. Name one with store= or --store.")
+    store = first.store if given is None else open_store(given)
+    for agent in agents:
+        agent.store = store
+    return store
+
+
+def _add_console(app: FastAPI) -> None:
+    def serving(content: bytes, media_type: str) -> Callable[[Request], Any]:
+        async def endpoint(_: Request) -> Response:
+            return Response(content, media_type=media_type)
+
+        return endpoint
+
+    for file in (files(__package__) / "console").iterdir():
+        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/console/{file.name}"
+            app.add_route(path, serving(file.read_bytes(), media_type), include_in_schema=False)
+
+
+_EXPECTED = (Refused, TurnbuckleError, RequestValidationError, HTTPException)
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    """Every refusal has one shape."""
+    match error:
+        case Refused():
+            return error.response()
+        case RequestValidationError():
+            faults = (
+                f"{'.'.join(map(str, each['loc'])):.200}: {each['msg']:.300}" for each in error.errors()[:5]
+            )
+            return Refused(422, "invalid_request", "; ".join(faults)).response()
+        case HTTPException():
+            code = {400: "invalid_request", 404: "no_route", 405: "no_route"}.get(
+                error.status_code, "refused"
+            )
+            response = Refused(error.status_code, code, str(error.detail)).response()
+            response.headers.update(error.headers or {})
+            return response
+    return refusal(error).response()

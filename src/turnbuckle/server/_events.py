@@ -1,0 +1,209 @@
+"""A session as server-sent events.
+
+A stream carries the journal, which is never lost, and live events such as text deltas, which are kept only
+in a bounded buffer. An event's id holds a place in both. A turn never waits for a stream: one that falls
+behind the buffer is told so, and goes on.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from collections import OrderedDict, deque
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from turnbuckle._text import to_json
+from turnbuckle.exceptions import StoreError
+from turnbuckle.messages import AgentStreamEvent, PartDeltaEvent
+from turnbuckle.server._reading import Reader
+from turnbuckle.server._replies import Session
+from turnbuckle.turn.journal import Entry, Store, ValueSet
+
+EVENT_ID = r"^([0-9]{1,12})\.([0-9a-f]{8})\.([0-9]{1,12})$"
+"""Entries sent, the buffer's name, and live events sent."""
+
+_HEARTBEAT_SECONDS = 15
+_POLL_SECONDS = 0.25
+_POLL_ROWS = 200
+_IDLE_CHANNELS = 256
+
+
+class Channel:
+    """What this process knows of a session beyond its journal."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.name = os.urandom(4).hex()
+        self.running = False
+        self.error: str | None = None
+        self.version = 0
+        """Goes up whenever the journal may have grown."""
+        self.count = self.run_start = 0
+        """Live events so far, and before the latest run."""
+        self.users = 0
+        self.listeners: set[asyncio.Event] = set()
+        self._buffer: deque[bytes] = deque()
+        self._room = max_bytes
+
+    def begin(self) -> None:
+        self.running, self.error, self.run_start = True, None, self.count
+        self.wake()
+
+    def end(self, error: str | None) -> None:
+        self.running, self.error = False, error
+        self.wake()
+
+    def publish(self, event: AgentStreamEvent) -> None:
+        self._buffer.append(data := to_json(event))
+        self.count += 1
+        self._room -= len(data)
+        while self._room < 0:
+            self._room += len(self._buffer.popleft())
+        self.wake(journal=type(event) is not PartDeltaEvent)
+
+    def after(self, seen: int) -> list[bytes]:
+        """The events past the first `seen`, or as many of the last of them as are still kept."""
+        return list(islice(reversed(self._buffer), self.count - seen))[::-1]
+
+    def wake(self, *, journal: bool = True) -> None:
+        self.version += journal
+        for listener in self.listeners:
+            listener.set()
+
+
+class Channels:
+    """The channels in use, and the latest few that were, for the clients that come late or come back."""
+
+    def __init__(self, store: Store, buffer_bytes: int) -> None:
+        self._store, self._buffer_bytes = store, buffer_bytes
+        self._used: dict[str, Channel] = {}
+        self._idle: OrderedDict[str, Channel] = OrderedDict()
+        self._poller: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def find(self, session_id: str) -> Channel | None:
+        return self._used.get(session_id) or self._idle.get(session_id)
+
+    @contextmanager
+    def use(self, session_id: str) -> Iterator[Channel]:
+        channel = (
+            self._used.get(session_id) or self._idle.pop(session_id, None) or Channel(self._buffer_bytes)
+        )
+        self._used[session_id] = channel
+        channel.users += 1
+        try:
+            yield channel
+        finally:
+            channel.users -= 1
+            if not channel.users:
+                self._idle[session_id] = self._used.pop(session_id)
+                if len(self._idle) > _IDLE_CHANNELS:
+                    self._idle.popitem(last=False)
+
+    def close(self) -> None:
+        """End every stream, once it has sent what there is."""
+        self._closed = True
+        for channel in self._used.values():
+            channel.wake()
+
+    async def stream(self, session_id: str, last_id: str | None, *, follow: bool) -> AsyncGenerator[bytes]:
+        """Without `follow`, ends as soon as no turn is under way."""
+        with self.use(session_id) as channel, self._listening(channel) as woken:
+            reader, cursor = Reader(self._store, session_id), _Cursor(channel, last_id)
+            version, shown = -1, None
+            while True:
+                woken.clear()
+                # Noted before the journal is read, so that a turn is never said to be over too early.
+                running, error, closed = channel.running, channel.error, self._closed
+                frames: list[bytes] = []
+                view = shown
+                if version != channel.version:
+                    version = channel.version
+                    frames += cursor.entries(await reader.read(), reader.position)
+                    view = reader.view(running=running, error=error)
+                frames += cursor.live()
+                if view != shown:
+                    frames.append(cursor.frame("session", shown := view))
+                if frames:
+                    yield b"".join(frames)
+                if closed or (not follow and shown and _at_rest(shown)):
+                    return
+                try:
+                    async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                        await woken.wait()
+                except TimeoutError:
+                    version = -1  # the poller goes by other machines' clocks, so it can miss a change
+                    yield b":\n\n"
+
+    @contextmanager
+    def _listening(self, channel: Channel) -> Iterator[asyncio.Event]:
+        channel.listeners.add(woken := asyncio.Event())
+        if self._poller is None or self._poller.done():
+            self._poller = asyncio.create_task(self._poll())
+        try:
+            yield woken
+        finally:
+            channel.listeners.remove(woken)
+
+    async def _poll(self) -> None:
+        """Notices what any process writes, with one query however many streams are open."""
+        known: set[tuple[str, datetime]] = set()
+        while any(channel.listeners for channel in self._used.values()):
+            with suppress(StoreError):  # streams report it, when they next read
+                latest = {(info.id, info.updated_at) for info in await self._store.sessions(limit=_POLL_ROWS)}
+                changed, known = [session_id for session_id, _ in latest - known], latest
+                for session_id in self._used if len(changed) == _POLL_ROWS else changed:
+                    if channel := self._used.get(session_id):
+                        channel.wake()
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _at_rest(session: Session) -> bool:
+    return session.status != "running" and (session.status != "open" or session.error is not None)
+
+
+class _Cursor:
+    """How much one client has been sent."""
+
+    def __init__(self, channel: Channel, last_id: str | None) -> None:
+        self._channel = channel
+        self._entries, self._live, self._lost = 0, channel.run_start, False
+        if match := re.match(EVENT_ID, last_id or ""):
+            self._entries = int(match[1])
+            self._lost = match[2] != channel.name or int(match[3]) > channel.count
+            self._live = channel.count if self._lost else int(match[3])
+
+    def entries(self, newest: list[Entry], total: int) -> Iterator[bytes]:
+        if self._entries > total:
+            self._entries = 0
+            yield self.frame("reset", {"message": "The session is shorter than that id. It starts over."})
+        for position, entry in enumerate(newest, total - len(newest) + 1):
+            if position > self._entries:
+                self._entries = position
+                if not isinstance(entry, ValueSet):  # a capability's own state
+                    yield self.frame("entry", entry)
+
+    def live(self) -> Iterator[bytes]:
+        events = self._channel.after(self._live)
+        first = self._channel.count - len(events)
+        if self._lost or first > self._live:
+            self._live, self._lost = first, False
+            yield self.frame("gap", {"message": "Live events may be missing. The entries are complete."})
+        for data in events:
+            self._live += 1
+            yield self._frame("live", data)
+
+    def frame(self, kind: str, value: Any) -> bytes:
+        return self._frame(kind, to_json(value))
+
+    def _frame(self, kind: str, data: bytes) -> bytes:
+        head = f"id: {self._entries}.{self._channel.name}.{self._live}\nevent: {kind}\ndata: "
+        # Some clients split lines wherever Unicode does, and JSON leaves these three as they are.
+        if not data.isascii():
+            for separator in "\x85\u2028\u2029":
+                data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        return b"%b%b\n\n" % (head.encode(), data)
