@@ -16,7 +16,7 @@ async def serve():
 
         server = RawTestServer(handle, host=host)
         server.seen = []
-        await server.start_server(shutdown_timeout=0.01)
+        await server.start_server()
         server.url = f"http://{host}:{server.port}"
         servers.append(server)
         return server

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.handoffs.support import call, results, scripted
 from turnbuckle import Agent
-from turnbuckle.capabilities import WebFetch
+from turnbuckle.capabilities import PrefixTools, WebFetch
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm.llm import LLM
 from turnbuckle.policy import Grant, Policy
@@ -56,6 +56,7 @@ async def test_a_page_becomes_markdown_without_its_furniture(serve):
         ('<meta charset="shift_jis"><p>潮の満ち引き</p>'.encode("cp932"), "text/html", "潮の満ち引き"),
         ('<meta charset="utf-8"><p>Привет</p>'.encode("koi8-r"), "text/html; charset=koi8-r", "Привет"),
         (b'{"a": "<b>"}', "application/ld+json", '{"a": "<b>"}'),
+        (b'<base href="http://["><p>odd <a href="//[">links</a></p>', "text/html", "odd links"),
         (b"", "text/html", "The page has no text."),
         (b"%PDF-1.7", "application/pdf", "This is application/pdf, not text."),
     ],
@@ -63,6 +64,22 @@ async def test_a_page_becomes_markdown_without_its_furniture(serve):
 async def test_charsets_and_types(serve, body, content_type, expected):
     site = await serve({"/": {"body": body, "headers": {"Content-Type": content_type}}})
     assert (await fetch(site.url)).output == expected
+
+
+@pytest.mark.slow
+async def test_a_page_of_very_many_elements_is_read_only_so_far(serve):
+    site = await serve(
+        {"/": {"text": "<p>first</p>" + "<br>" * 30_000 + "<p>last</p>", "content_type": "text/html"}}
+    )
+    assert (await fetch(site.url)).output == "first\n\n[Cut off after 20000 elements.]"
+
+
+async def test_a_renamed_tool_still_follows_redirects(serve):
+    last = await serve({"/": PLAIN})
+    first = await serve({"/": to(last.url)})
+    renamed = PrefixTools(WebFetch(native=False, local=True, allow_private=True), prefix="my")
+    agent = Agent(scripted(call("my_web_fetch", url=first.url)), capabilities=[renamed])
+    assert (await agent.run("hi")).output == "hello"
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -94,7 +95,9 @@ class WebFetch(WebCapability):
 
         address = address.strip()
         try:
-            url = URL(address if "://" in address else f"https://{address}").with_fragment(None)
+            url = URL(address if re.match(r"[\w+.-]+://", address) else f"https://{address}").with_fragment(
+                None
+            )
             valid = url.scheme in ("http", "https") and url.host and url.port and len(address) <= _MAX_URL
         except ValueError:
             valid = False

@@ -7,6 +7,8 @@ import re
 import sys
 import warnings
 from contextlib import suppress
+from itertools import islice
+from urllib.parse import urljoin
 
 from turnbuckle.exceptions import ToolFailed
 
@@ -27,6 +29,7 @@ _NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "undefined", "unicode
 _TEXT = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|toml|javascript|x-ndjson)")
 _HTML = ("text/html", "application/xhtml+xml")
 _UNSTATED = "application/octet-stream"
+_MAX_ELEMENTS = 20_000  # a timeout cannot stop the thread that reads them
 
 
 def readable(body: bytes, media_type: str, charset: str | None, url: str) -> str:
@@ -60,11 +63,25 @@ def _markdown(html: str, url: str) -> str:
     import trafilatura
 
     html = re.sub(r"^\s*<\?xml[^>]*>", "", html)  # its encoding no longer holds
+    if excess := next(islice(re.finditer(r"<[A-Za-z]", html), _MAX_ELEMENTS, None), None):
+        return f"{_markdown(html[: excess.start()], url)}\n\n[Cut off after {_MAX_ELEMENTS} elements.]"
     tree = trafilatura.load_html(html if re.search(r"(?i)<html", html[:4096]) else f"<html><body>{html}")
     if tree is None:
         return ""
     title = " ".join((tree.findtext(".//title") or "").split())
-    tree.make_links_absolute(url, handle_failures="discard")
+    base = next((_joined(url, each.get("href", "")) for each in tree.iter("base")), None) or url
+    for link in tree.iter("a", "base"):
+        link.set("href", address := _joined(base, link.get("href", "")))
+        if not address:
+            link.tag = "span"
     text = trafilatura.extract(tree, url, output_format="markdown", include_links=True, favor_recall=True)
     text = text or trafilatura.html2txt(tree)
     return f"# {title}\n\n{text}" if title and title not in text[: len(title) + 8] else text
+
+
+def _joined(base: str, link: str) -> str:
+    """The link as a full address, or nothing if it is not one."""
+    try:
+        return whole if (whole := urljoin(base, link.strip())).isprintable() else ""
+    except ValueError:
+        return ""
