@@ -168,6 +168,22 @@ def test_sessions_are_listed_exported_copied_and_deleted(cli, api):
     assert cli("resume", "s1", "--store", "other.db").out == "Done.\n"
 
 
+@pytest.mark.slow
+def test_a_waiting_turn_moves_to_postgres_and_no_password_is_printed(cli, api, ledger, postgres_url):
+    url = f"{postgres_url}{'&' if '?' in postgres_url else '?'}sslpassword=hunter2"
+    api.add(REFUND, "Done.")
+    cli(*RUN)
+    assert [cli("sessions", "copy", url).out for _ in range(2)] == [
+        "Copied 1 session.\n",
+        "Copied 0 sessions.\n",
+    ]
+    approved, unknown = (cli("approve", session, "--store", url) for session in ("s1", "s2"))
+    assert approved.command("resume") == ["resume", "s1", "--store", "URL"]
+    assert unknown.status == 2
+    assert "hunter2" not in unknown.err
+    assert (cli("resume", "s1", "--store", url).out, ledger()) == ("Done.\n", ["5"])
+
+
 @pytest.fixture
 def exported(cli, api, monkeypatch):
     monkeypatch.setenv("TURNBUCKLE_RECEIPT_KEY", "a key")

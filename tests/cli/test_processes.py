@@ -99,6 +99,16 @@ def test_chat_streams_and_survives_ctrl_c(terminal, api):
     assert screen.process.wait() == 0
 
 
+def test_an_interrupted_run_can_be_resumed(terminal, api, cli):
+    api.add(Reply("Once upon", then=Hold()), "The end.")
+    screen = terminal(*RUN)
+    screen.until("Once upon")
+    screen.process.send_signal(signal.SIGINT)
+    screen.until("turnbuckle resume s1")
+    assert screen.process.wait() == 130
+    assert cli("resume", "s1").out == "The end.\n"
+
+
 def test_ctrl_c_at_the_prompt_leaves_the_call_waiting(terminal, api, cli):
     api.add(Call("refund", {"order_id": "A-17"}))
     screen = terminal(*RUN)

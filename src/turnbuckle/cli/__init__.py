@@ -33,7 +33,7 @@ _HELP = """\
 Usage: turnbuckle COMMAND [ARGUMENTS]
 
 Run agents that act, with approvals and an audit trail. For example:
-  turnbuckle run agent.yaml "Where is order A-17?"
+  turnbuckle run agent.yaml "Where is order A-23?"
 
 Commands:
 {commands}

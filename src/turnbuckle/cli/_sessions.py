@@ -48,9 +48,8 @@ async def list_sessions(
     """
     if limit < 0:
         raise UserError("--limit is a number of sessions, or 0 for all.")
-    found = await Where.existing(store, agent).store.sessions(
-        status=status, limit=(limit and limit + 1) or None
-    )
+    where = Where.existing(store, agent)
+    found = await where.store.sessions(status=status, limit=limit + 1 if limit else None)
     shown = [info for info in found[: limit or None] if info.status != "empty"]
     if json:
         write_json(shown)
