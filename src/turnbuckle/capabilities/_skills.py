@@ -164,7 +164,7 @@ def _read_skill(file: Path) -> Skill:
             f"{file} must open with `name:` and `description:` between two lines of `---`, "
             f"in at most {MAX_FRONT_MATTER:,} characters."
         )
-    fields = _front_matter(fenced[1], file)
+    fields = _front_matter(fenced[1].replace("\u00a0", " "), file)
     name, description = fields.get("name") or file.parent.name, fields.get("description")
     if not (isinstance(description, str) and description.strip()):
         raise UserError(f"{file} needs a `description:` of plain text, by which the model chooses it.")

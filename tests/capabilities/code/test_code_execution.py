@@ -145,7 +145,8 @@ def test_calls_overlap_and_those_left_running_are_finished():
     code = "import asyncio\nmeet_up('c'); meet_up('d')\nawait asyncio.gather(meet_up('a'), meet_up('b'))"
     run = drive(CodeExecution(), script(code), tools=[meet])
     assert results(run)[0].content == '["a","b"]'
-    assert [receipt.status for receipt in run.receipts] == ["passed"] * (len(finished) + 1)
+    assert sorted(finished) == ["a", "b", "c", "d"]
+    assert [receipt.status for receipt in run.receipts] == ["passed"] * 5
 
 
 @pytest.mark.parametrize(

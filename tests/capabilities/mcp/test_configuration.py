@@ -38,8 +38,9 @@ def read(folder, content):
         json.dumps({"editor.fontSize": 12, "mcp": {"servers": SERVERS}}),
         json.dumps(SERVERS),
         json.dumps({"mcpServers": {**SERVERS, "off": {"command": "x", "disabled": True}}}),
+        json.dumps({**SERVERS, "café": {"command": "npx -y a,] '/* b */' 8080", "env": {"DEBUG": True}}}),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_files_as_people_save_them(tmp_path, content):
     local, web = read(tmp_path, content)

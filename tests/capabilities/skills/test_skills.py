@@ -57,8 +57,21 @@ def test_a_skill_is_disclosed_in_three_steps(tmp_path):
             "name:", "license: MIT\nmetadata:\n  version: 1.0\nallowed-tools: Bash(git:*) Read\nname:"
         ),
         SKILL.replace("name:", "argument-hint: [order] [amount]\nname:"),
+        SKILL.replace(": ", ":\u00a0"),
     ],
-    ids=["bom", "cr", "utf16", "ansi", "spaces", "unnamed", "quoted", "folded", "optional", "brackets"],
+    ids=[
+        "bom",
+        "cr",
+        "utf16",
+        "ansi",
+        "spaces",
+        "unnamed",
+        "quoted",
+        "folded",
+        "optional",
+        "brackets",
+        "pasted",
+    ],
 )
 def test_files_as_people_save_them(tmp_path, content):
     assert as_the_model_sees(save(tmp_path / "refunds", content)) == (

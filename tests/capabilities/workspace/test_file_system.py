@@ -79,6 +79,12 @@ def test_no_tool_leaves_the_root(root, files, tool, args):
     assert [(path.name, path.read_text()) for path in private.iterdir()] == [("key.txt", "hidden words\n")]
 
 
+def test_names_as_people_give_them(root, files):
+    for name in ("Screenshot 9.41\u202fAM.txt", "résumé [1].md", "-rf", "~"):
+        use(files, "write_file", path=name, content=name)
+        assert (root / name).read_text() == use(files, "read_file", path=str(root / name)).content == name
+
+
 def test_nobody_is_asked_about_a_path_outside(files):
     run = drive(files, ("write_file", {"path": "../x", "content": ""}))
     assert (run.status, [receipt.status for receipt in run.receipts]) == ("completed", ["denied"])

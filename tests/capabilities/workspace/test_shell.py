@@ -92,6 +92,16 @@ def test_files_outside_the_root_are_out_of_reach(root, sandbox):
         assert (read, changed) == (["readable", "writable"], {"writable"})
 
 
+@confined
+def test_a_path_that_was_given_as_a_link_goes_by_that_name_too(root, sandbox):
+    (root.parent / "python-3.11.7").mkdir()
+    (root.parent / "python-3.11.7/file").write_text("found\n")
+    (root.parent / "python-3.11").symlink_to("python-3.11.7")
+    (root / "near").symlink_to(root.parent / "python-3.11")
+    capability = shell(root, sandbox, [root.parent / "python-3.11", root / "near"])
+    assert run(capability, "cat ../python-3.11/file near/file") == "found\nfound\n[exit code 0]"
+
+
 @every_way
 def test_no_variable_is_inherited(root, sandbox, monkeypatch):
     monkeypatch.setenv("DEPLOY_PASSWORD", "hunter2")
@@ -115,14 +125,13 @@ def test_only_the_network_tool_reaches_a_listener(root, sandbox, kind):
     with socket.socket(type=getattr(socket, kind)) as listener:
         listener.bind(("127.0.0.1", 0))
         listener.setblocking(False)
+        address = listener.getsockname()
         if kind == "SOCK_STREAM":
             listener.listen()
         receive = (
             (lambda: listener.accept()[0].close()) if kind == "SOCK_STREAM" else lambda: listener.recv(1)
         )
-        reach = python(
-            f"from socket import *; s = socket(type={kind}); s.connect({listener.getsockname()}); s.send(b'x')"
-        )
+        reach = python(f"from socket import *; s = socket(type={kind}); s.connect({address}); s.send(b'x')")
         run(shell(root, sandbox), reach)
         with pytest.raises(BlockingIOError):
             receive()
@@ -210,8 +219,9 @@ def test_killing_the_agent_ends_the_group(root, sandbox):
     shell(root, sandbox)
     line = Lifeline(root / "line")
     source = (
-        "import sys; from tests.capabilities.workspace.driving import use; from turnbuckle.capabilities import "
-        "Shell; use(Shell(sys.argv[1], sandbox=sys.argv[2]), 'run_command', command=sys.argv[3])"
+        "import sys; from tests.capabilities.workspace.driving import use;"
+        "from turnbuckle.capabilities import Shell;"
+        "use(Shell(sys.argv[1], sandbox=sys.argv[2]), 'run_command', command=sys.argv[3])"
     )
     with python_process(source, root, sandbox, STUBBORN + "wait"):
         assert line.read() == b"up\n"

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
@@ -50,9 +52,10 @@ class Server(Record, frozen=True, kw_only=True):
         secrets: list[str] = []
 
         def value_of(variable: re.Match[str]) -> str:
-            value: str | None = os.environ.get(variable[1]) or variable[2]
+            name, default = variable.groups()
+            value = os.environ.get(name) if default is None else os.environ.get(name) or default
             if value is None:
-                raise UserError(f"The MCP server {self.name!r} needs the variable {variable[1]} to be set.")
+                raise UserError(f"The MCP server {self.name!r} needs the variable {name} to be set.")
             secrets.append(value)
             return value
 
@@ -203,6 +206,10 @@ def _server(name: str, entry: dict[str, Any], path: Path) -> Server:
     url, command = first("url", "serverUrl", "httpUrl"), first("command")
     if bool(url) == bool(command):
         raise UserError(f'{where} needs either "command" or "url".')
+    args = list(texts("args"))
+    if command and not args and re.match(r"[\w.-]+ ", command):  # some editors take a whole command line
+        with suppress(ValueError):
+            command, *args = shlex.split(command)
     kind = re.sub("[-_]", "", (first("type", "transport") or "stdio").lower())
     if kind not in _TRANSPORTS:
         raise UserError(f"{where} has the unknown type {kind!r:.80}. {did_you_mean(kind, _TRANSPORTS)}")
@@ -214,7 +221,7 @@ def _server(name: str, entry: dict[str, Any], path: Path) -> Server:
         transport=transport,
         headers=mapping("headers"),
         command=command,
-        args=texts("args"),
+        args=tuple(args),
         env=mapping("env"),
         cwd=cwd if cwd.startswith("${") else str(workspace / cwd),
         allowed=None if entry.get("includeTools") is None else texts("includeTools"),

@@ -148,7 +148,7 @@ class FileSystem(AbstractCapability[AgentDepsT]):
             data = file.encode()
         except UnicodeEncodeError as error:
             raise ToolFailed(
-                f"{shown(place)} is unchanged: its encoding, {file.encoding}, lacks {file.raw[error.start]!a}."
+                f"{shown(place)} is unchanged: its encoding {file.encoding} lacks {file.raw[error.start]!a}."
             ) from None
         self._root.write(place, data)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -52,7 +53,7 @@ class Root:
 
     def place(self, path: str) -> Place:
         """Where `path` is by its spelling alone."""
-        if len(path) > MAX_PATH or not path.isprintable():
+        if len(path) > MAX_PATH or re.search("[\0-\x1f\ud800-\udfff]", path):
             raise ToolFailed(f"A path is at most {MAX_PATH} printable characters.")
         return self._inside(os.path.normpath(self.path / path), path)
 

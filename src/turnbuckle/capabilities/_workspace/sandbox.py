@@ -31,6 +31,8 @@ class Access(Record, frozen=True):
     read: tuple[Path, ...] = ()
     write: tuple[Path, ...] = ()
     network: bool = False
+    links: tuple[tuple[Path, Path], ...] = ()
+    """Other names by which those paths were given, each with where it led."""
 
 
 @cache
@@ -54,6 +56,10 @@ class Bubblewrap(Record, frozen=True):
         mounts |= dict.fromkeys(access.write, "--bind")
         for path in sorted(mounts):  # a folder comes before what is inside it
             argv += [mounts[path], str(path), str(path)]
+        links = dict(access.links)
+        for name, path in links.items():
+            if not any(name.is_relative_to(other) for other in {*mounts, *links} - {name}):
+                argv += ["--symlink", str(path), str(name)]
         return [*argv, "--remount-ro", "/", "--", *command]
 
 

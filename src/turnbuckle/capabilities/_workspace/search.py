@@ -43,8 +43,10 @@ def matching_lines(
 ) -> tuple[list[str], bool]:
     """Matches as `name:number:line`, until they pass `max_output`, and whether the time ran out."""
     argv = [sys.executable, "-I", "-S", "-X", "utf8", "-W", "ignore", "-c", _MATCHER]
-    with tempfile.TemporaryFile() as output:
-        child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=subprocess.DEVNULL)
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=subprocess.DEVNULL) as child,
+    ):
         assert child.stdin is not None
         with suppress(BrokenPipeError), child.stdin as pipe:  # it leaves once it has enough
             marshal.dump((pattern, seconds, max_output), pipe)

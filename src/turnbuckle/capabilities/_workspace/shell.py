@@ -5,8 +5,10 @@ from __future__ import annotations
 import codecs
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -69,6 +71,8 @@ class Shell(AbstractCapability[AgentDepsT]):
         if nested := [path for path in self._write if is_under(path, set(self._write) - {path})]:
             # A command could swap such a path for a link, and the next one would be given where that leads.
             raise UserError(f"{nested[0]} is inside another folder that commands may write. Leave one out.")
+        given = (Path(path).expanduser().absolute() for path in (root, *read_paths, *write_paths))
+        self._links = tuple((n, _existing(n)) for n in given if ".." not in n.parts and n != _existing(n))
         self._sandbox = None if sandbox == "none" else find_sandbox(sandbox, self._write)
         self.sandbox = type(self._sandbox).__name__.lower() if self._sandbox else "none"
         """The one in use: "bubblewrap", "landlock" or "none"."""
@@ -121,10 +125,11 @@ class Shell(AbstractCapability[AgentDepsT]):
         def collect(_: int, data: bytes) -> None:
             output.add(decoder.decode(data))
 
-        with tempfile.TemporaryDirectory(prefix="turnbuckle-", ignore_cleanup_errors=True) as home:
+        with _scratch_folder() as home:
             argv = ["/bin/bash" if Path("/bin/bash").exists() else "/bin/sh", "-c", "--", command]
             if self._sandbox:
-                argv = self._sandbox.argv(Access(self._read, (*self._write, Path(home)), network), argv)
+                access = Access(self._read, (*self._write, Path(home)), network, self._links)
+                argv = self._sandbox.argv(access, argv)
             env = {"HOME": home, "TMPDIR": home, **self._env}
             try:
                 async with child_process(argv, collect, env=env, cwd=self.root) as child:
@@ -136,6 +141,17 @@ class Shell(AbstractCapability[AgentDepsT]):
         if not finished:
             raise OutcomeUnknown(f"It timed out after {self._timeout:g} s and was stopped.", text)
         return f"{text}\n[{child.ending}]" if text else f"[{child.ending}]"
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """`TemporaryDirectory` changes modes to clean up, and before Python 3.11.8 does so through links."""
+    folder = tempfile.mkdtemp(prefix="turnbuckle-")
+    try:
+        yield folder
+    finally:
+        with suppress(RecursionError):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _existing(path: Path | str) -> Path:
