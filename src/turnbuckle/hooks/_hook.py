@@ -25,6 +25,8 @@ class Hook(Record, frozen=True):
     observes_only: bool = False
     waits_for: tuple[str, ...] = ()
     """Capabilities that must be loaded by the time that it fires, where that is not known beforehand."""
+    prompt_only: bool = False
+    """Of a node hook: it acts on the prompt alone, a step that the host takes on every runtime."""
 
     @property
     def checks_response(self) -> bool:

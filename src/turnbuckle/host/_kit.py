@@ -188,7 +188,8 @@ class Kit:
             for feature in part.features:
                 need(feature, f"the capability {part.name}")
             for hook in part.hooks:
-                if hook.point.stage and hook.point.stage.name in ("model_request", "node_run"):
+                stage = hook.point.stage
+                if stage and stage.name in ("model_request", "node_run") and not hook.prompt_only:
                     need(RuntimeCapability.NATIVE_HOOKS, f"the {hook.point.name} hook {hook.name}")
             if not all(map(callable, part.native_tools)):
                 need(RuntimeCapability.NATIVE_HOOKS, f"the provider-side tool of {part.name}")
