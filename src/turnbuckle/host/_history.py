@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import UserError
 from turnbuckle.host._session import last_word
+from turnbuckle.llm._encoding import readable
 from turnbuckle.messages import (
     Media,
     MessageList,
@@ -17,10 +18,13 @@ from turnbuckle.messages import (
     ModelResponse,
     ModelResponsePart,
     ToolCallPart,
+    ToolResultPart,
     ToolReturnPart,
     UserContent,
     UserPromptPart,
 )
+
+_NOT_SHOWN = "[The tool returned a file of type {}, but this runtime cannot show you files.]"
 
 
 def prompt_message(prompt: str | Sequence[UserContent], run_id: str | None) -> ModelRequest:
@@ -40,6 +44,17 @@ def has_media(message: ModelMessage) -> bool:
         or (type(part) is ToolReturnPart and bool(part.files))
         for part in message.parts
     )
+
+
+def without_files(result: ToolResultPart) -> ToolResultPart:
+    """For a runtime that cannot take files: those of text as text, and a note in place of each other one."""
+    if type(result) is not ToolReturnPart or not result.files:
+        return result
+    texts = [
+        item if isinstance(item, str) else _NOT_SHOWN.format(item.media_type or "unknown")
+        for item in readable(result.files)
+    ]
+    return replace(result, content="\n".join([result.model_response_str(), *texts]), files=())
 
 
 def closed(history: MessageList) -> MessageList:

@@ -8,12 +8,14 @@ import heapq
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Protocol, cast
 
 from msgspec.structs import replace
 
 from turnbuckle._record import Record
 from turnbuckle._text import to_plain
+from turnbuckle.config import RuntimeCapabilityMatrix
 from turnbuckle.exceptions import RuntimeFailedError, StoreError, UserError
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._builtins import StandIn, carry_approval, marked
@@ -54,6 +56,9 @@ class Runner(Protocol):
 
     @property
     def uses_host_model(self) -> bool: ...
+
+    @property
+    def features(self) -> RuntimeCapabilityMatrix: ...
 
     def matrices(self, policy: Policy) -> tuple[RunnerCapabilityMatrix, ...]: ...
 
@@ -148,7 +153,8 @@ class TurnHost:
         lineage = (session.id, *setup.parent.session_ids) if setup.parent else (session.id,)
         authority = Authority(setup.policy, runner.matrices(setup.policy), lineage, setup.parent)
         self._offers = Offers(kit, setup.kit, context)
-        return Steps(kit, self._offers, session, authority, events, setup.limits, ctx)
+        files = runner.features.multi_modal
+        return Steps(kit, self._offers, session, authority, events, setup.limits, ctx, takes_files=files)
 
     async def _drive(self, _: None = None) -> AgentRunResult[Any]:
         steps = self._open
@@ -195,10 +201,9 @@ class TurnHost:
 
     async def _begin(self, node: UserPromptNode) -> None:
         """Commit the turn's start. Nothing was stored yet, so a refused prompt leaves no trace."""
-        steps, planned, kit = self._open, list(self._context.transcript.messages[-1:]), self.setup.kit
-        history = self._context.transcript.messages
-        seeds = [] if self._session.state.messages else list(history)[: len(history) - self.setup.has_prompt]
-        prompts = planned if self.setup.has_prompt else []
+        steps, planned, kit = self._open, self._context.transcript.messages, self.setup.kit
+        prompts = [planned[-1]] if self.setup.has_prompt else []
+        seeds = () if self._session.state.messages else islice(planned, len(planned) - len(prompts))
         if node.user_prompt is not None and node.user_prompt is not steps.ctx.prompt:
             prompts = [prompt_message(node.user_prompt, steps.ctx.run_id)]
             steps.ctx = replace(steps.ctx, prompt=node.user_prompt)
@@ -346,7 +351,10 @@ class TurnHost:
 
     @property
     def last_request(self) -> ModelRequest:
-        return next(message for message in reversed(self.messages) if isinstance(message, ModelRequest))
+        messages = self.steps.ctx.messages
+        if type(last := messages[-1]) is ModelRequest:
+            return last
+        return next(message for message in reversed(messages) if type(message) is ModelRequest)
 
 
 def add_usage(session: Session, usage: RunUsage) -> None:

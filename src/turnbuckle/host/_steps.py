@@ -21,7 +21,7 @@ from turnbuckle.host._authority import Authority
 from turnbuckle.host._builtins import is_marked, left_behind
 from turnbuckle.host._calls import ToolStep
 from turnbuckle.host._events import Events
-from turnbuckle.host._history import with_unique_ids
+from turnbuckle.host._history import with_unique_ids, without_files
 from turnbuckle.host._kit import Kit, Slot
 from turnbuckle.host._model_step import ModelStep, Rejected
 from turnbuckle.host._offer import Offer, Offers
@@ -61,6 +61,8 @@ class Steps:
         events: Events,
         limits: UsageLimits,
         ctx: RunContext[Any],
+        *,
+        takes_files: bool,
     ) -> None:
         self.kit = kit
         self.session = session
@@ -74,6 +76,7 @@ class Steps:
         self.tool_step = ToolStep(session, authority, ctx.runtime, events, kit.blueprint.tool_retries)
         self._model_step = ModelStep(session, authority, events, limits)
         self._offers = offers
+        self._takes_files = takes_files
         self._offer: Offer | None = None
         self._offer_is_current = False
         self._loaded: tuple[Load, ...] = ()
@@ -248,6 +251,8 @@ class Steps:
         if answers:
             by_id = {result.tool_call_id: result for result in (*results, *answers)}
             parts = [by_id[call.tool_call_id] for call in calls]
+        if not self._takes_files:
+            parts = [without_files(part) for part in parts]
         await self.add(ModelRequest(parts, run_id=self.ctx.run_id))
         if self.end is None:
             self.tool_step.count_retries(results, offer.slots)
