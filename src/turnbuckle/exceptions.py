@@ -20,6 +20,7 @@ __all__ = [
     "CallDeferred",
     "CapabilityValidationError",
     "ContentFilterError",
+    "GuardrailBlocked",
     "HandoffCycleError",
     "HandoffDepthError",
     "HandoffTimeoutError",
@@ -127,6 +128,15 @@ class AgentRunError(TurnbuckleError, RuntimeError):
 
 class UsageLimitExceeded(AgentRunError):
     """A turn reached one of its `UsageLimits`."""
+
+
+class GuardrailBlocked(AgentRunError):
+    """`Guardrails` refused the prompt or the output. `stage` is "input" or "output"."""
+
+    def __init__(self, stage: str, reason: str) -> None:
+        super().__init__(f"The {stage} was blocked. {reason}")
+        self.stage = stage
+        self.reason = reason
 
 
 class UnexpectedModelBehavior(AgentRunError):

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._code_execution import CodeExecution
     from turnbuckle.capabilities._compaction import Compaction
     from turnbuckle.capabilities._composite import CombinedCapability, DynamicCapability, WrapperCapability
+    from turnbuckle.capabilities._guardrails import Guardrails
     from turnbuckle.capabilities._hooks import Hooks
+    from turnbuckle.capabilities._instrumentation import Instrumentation
     from turnbuckle.capabilities._mcp.capability import MCP
     from turnbuckle.capabilities._memory import Memory
     from turnbuckle.capabilities._native import NativeOrLocalTool, NativeTool
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._skills import Skills
     from turnbuckle.capabilities._thinking import Thinking
     from turnbuckle.capabilities._thread_executor import ThreadExecutor
+    from turnbuckle.capabilities._todo import Todo, TodoItem
     from turnbuckle.capabilities._tool_search import ToolSearch
     from turnbuckle.capabilities._web._borrowed import ImageGeneration, XSearch
     from turnbuckle.capabilities._web._fetch import WebFetch
@@ -55,7 +58,9 @@ else:
             "turnbuckle.capabilities._code_execution": "CodeExecution",
             "turnbuckle.capabilities._compaction": "Compaction",
             "turnbuckle.capabilities._composite": "CombinedCapability DynamicCapability WrapperCapability",
+            "turnbuckle.capabilities._guardrails": "Guardrails",
             "turnbuckle.capabilities._hooks": "Hooks",
+            "turnbuckle.capabilities._instrumentation": "Instrumentation",
             "turnbuckle.capabilities._mcp.capability": "MCP",
             "turnbuckle.capabilities._memory": "Memory",
             "turnbuckle.capabilities._native": "NativeOrLocalTool NativeTool",
@@ -67,6 +72,7 @@ else:
             "turnbuckle.capabilities._skills": "Skills",
             "turnbuckle.capabilities._thinking": "Thinking",
             "turnbuckle.capabilities._thread_executor": "ThreadExecutor",
+            "turnbuckle.capabilities._todo": "Todo TodoItem",
             "turnbuckle.capabilities._tool_search": "ToolSearch",
             "turnbuckle.capabilities._web._borrowed": "ImageGeneration XSearch",
             "turnbuckle.capabilities._web._fetch": "WebFetch",
@@ -95,10 +101,12 @@ __all__ = [
     "Compaction",
     "DynamicCapability",
     "FileSystem",
+    "Guardrails",
     "HandleDeferredToolCalls",
     "HookTimeoutError",
     "Hooks",
     "ImageGeneration",
+    "Instrumentation",
     "Memory",
     "NativeOrLocalTool",
     "NativeTool",
@@ -118,6 +126,8 @@ __all__ = [
     "SubAgents",
     "Thinking",
     "ThreadExecutor",
+    "Todo",
+    "TodoItem",
     "ToolSearch",
     "ValidatedToolArgs",
     "WebFetch",

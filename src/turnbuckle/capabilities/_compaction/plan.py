@@ -131,9 +131,8 @@ class Window:
         for index in range(len(history) - 1, self.plan.cut - 1, -1):
             message = history[index]
             size += tokens(message)
-            if type(message) is ModelResponse or not (
-                index and getattr(history[index - 1], "tool_calls", ())
-            ):
+            previous = history[index - 1] if index else None
+            if not (isinstance(previous, ModelResponse) and previous.tool_calls):
                 yield index, size
 
 
