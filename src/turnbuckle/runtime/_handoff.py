@@ -10,7 +10,7 @@ from turnbuckle.runtime._hosted import hosted
 from turnbuckle.runtime._prompt import compile_prompt
 from turnbuckle.turn.context import PreparedTurnContext
 
-_FEATURES = replace(REDUCED_FEATURES, async_execution=True, session_persistence=True)
+_FEATURES = replace(REDUCED_FEATURES, async_execution=True, session_persistence=True, memory_management=True)
 
 
 class PromptHandoffRuntime(Runtime):

@@ -1,0 +1,6 @@
+"""The conformance suite: proof that a runtime does what it declares, and keeps the host's promises."""
+
+from turnbuckle.testing.conformance._report import ConformanceReport, ProbeResult
+from turnbuckle.testing.conformance._suite import PROBES, check_runtime
+
+__all__ = ["PROBES", "ConformanceReport", "ProbeResult", "check_runtime"]
