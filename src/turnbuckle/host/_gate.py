@@ -128,13 +128,15 @@ class Gate:
                 if call.stopped:
                     raise call.stopped
                 history = self._state.calls.get(call_id, _FRESH)
-                approval = self._approval(call, history, facts.digest) if history.asked else None
+                approval = self._approval(call, history, facts) if history.asked else None
                 decision = self._decide(call, history, facts, spent, approval)
-                if self._events.listening:
+                if self._events.listening or self._events.observers:
                     event = GateDecisionEvent(
                         tool.name, call_id, decision.verdict, decision.reason, tool.effects
                     )
                     self._events.emit(event)
+                    for observer in self._events.observers:
+                        observer.decided(event)
                 if decision.verdict == "deny":
                     await self._deny(call, facts, decision.reason)
                 if decision.verdict == "ask":
@@ -169,8 +171,8 @@ class Gate:
             reason = f"Its arguments or target could not be read ({type(error).__name__})."
             await self._deny(call, Facts({}, "", ()), reason)
 
-    def _approval(self, call: Call, history: CallState, digest: str) -> str | None:
-        """The id of a question whose approval is for these arguments, unused and still good."""
+    def _approval(self, call: Call, history: CallState, facts: Facts) -> str | None:
+        """The id of a question whose approval is for these arguments and targets, unused and still good."""
         used = {intent.approval for intent in history.intents}
         for question in history.asked:
             answer = self._state.answers.get(question.id)
@@ -183,8 +185,9 @@ class Gate:
                 continue
             if answer.expires_at and answer.expires_at <= now():
                 continue
-            overridden = answer.override_args is not None
-            if call.approval_digest == (question.id, digest) if overridden else question.digest == digest:
+            as_asked = (question.digest, question.targets) == (facts.digest, facts.targets)
+            as_overridden = call.approval_digest == (question.id, facts.digest)
+            if as_asked if answer.override_args is None else as_overridden:
                 return question.id
         return None
 
@@ -225,9 +228,9 @@ class Gate:
         if any(i.attempt <= call.earlier and history.outcomes.get(i.attempt) != "deferred" for i in same):
             return "This call already ran with these arguments before the turn had to wait."
         if asked := [question for question in history.asked if not question.path]:
-            if any(question.digest == facts.digest for question in asked):
+            if any((q.digest, q.targets) == (facts.digest, facts.targets) for q in asked):
                 return "An approval is good for one attempt, and this one is used or has expired."
-            return "The arguments have changed since they were approved."
+            return "The arguments have changed since they were approved, or what they act on has."
         return None
 
     async def _execute(self, call: Call, intent: Intent, ctx: RunContext[Any], args: dict[str, Any]) -> Any:
