@@ -51,11 +51,17 @@ async def open_session(agent: Snapshot, session_id: str | None) -> Session:
 
 
 async def start_in(
-    session: Session, agent: Snapshot, prompt: Prompt | None, options: RunOptions, *, is_async: bool = True
+    session: Session,
+    agent: Snapshot,
+    prompt: Prompt | None,
+    options: RunOptions,
+    *,
+    is_async: bool = True,
+    turn_id: str | None = None,
 ) -> AgentRunResult[Any]:
     _check_caller(session)
     await session.make_way()
-    context, host = _prepare(session, agent, prompt, options, is_async)
+    context, host = _prepare(session, agent, prompt, options, is_async, turn_id)
     return await host.run(context, session, host.setup.runner)
 
 

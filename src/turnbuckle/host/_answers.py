@@ -34,7 +34,7 @@ def match_answers(
     questions = {question.id: question for question in (state.questions.values() if among is None else among)}
     waiting = {question.id for question in state.pending}
     taken: dict[str, Answer] = {}
-    for key, answer in _pairs(answers):
+    for key, answer in answer_pairs(answers):
         question = questions.get(key) or _first_about(key, list(questions.values()))
         if question is None:
             raise UserError(f"Nothing in this session waits on {key!r}. {did_you_mean(key, waiting)}")
@@ -66,7 +66,7 @@ def _first_about(tool_call_id: str, questions: Sequence[PendingCall]) -> Pending
     return about[0] if about else None
 
 
-def _pairs(answers: Answers | None) -> Iterator[tuple[str, Answer]]:
+def answer_pairs(answers: Answers | None) -> Iterator[tuple[str, Answer]]:
     if isinstance(answers, DeferredToolResults):
         results = {k: v if isinstance(v, Answer) else ToolOutcome(v) for k, v in answers.calls.items()}
         answers = {**answers.approvals, **results}

@@ -52,8 +52,10 @@ class Session:
         self.parent = parent
         self.children: dict[str, SessionState] = {}
         """The sessions that this turn has handed off to, at any depth."""
+        self._descendants: list[Session] = []
         for ancestor in parent.lineage if parent else ():
             ancestor.children[id] = self.state
+            ancestor._descendants.append(self)
         self._journal = writer
         self._key = key
         self._lock = asyncio.Lock()
@@ -64,10 +66,8 @@ class Session:
         cls, store: Store, id: str | None, *, receipt_key: bytes | None = None, parent: Session | None = None
     ) -> Session:
         """With no id the session is new, and is kept only if the store is durable or the turn suspends."""
-        if id is not None and not (
-            isinstance(id, str) and 0 < len(id) <= MAX_SESSION_ID and id.isprintable()
-        ):
-            raise UserError(f"A session id is 1 to {MAX_SESSION_ID} printable characters, not {id!r:.80}.")
+        if id is not None:
+            check_session_id(id)
         named, id = parent.named if parent else id is not None, id or new_id("session")
         writer = await store.open(id, parent_id=parent.id if parent else None)
         return cls(store, id, writer, receipt_key, parent, named=named)
@@ -75,6 +75,23 @@ class Session:
     async def close(self) -> None:
         """A child stays for as long as the session at the top does."""
         await self._journal.close(discard=not (self.kept or self.parent or self.waiting))
+
+    def detach(self) -> None:
+        """Write no more, here or in a handoff, so that the next writer finds what a crash would leave."""
+        for session in (self, *self._descendants):
+            session._failure = SessionBusyError(session.id)
+
+    @property
+    def mid_call(self) -> bool:
+        """Whether detaching now could leave a call in doubt, or lose its result."""
+        return any(
+            session._lock.locked()
+            or any(
+                call.intents and not (call.intents[-1].idempotent or call.result or call.live_questions)
+                for call in session.state.calls.values()
+            )
+            for session in (self, *self._descendants)
+        )
 
     @property
     def lineage(self) -> tuple[Session, ...]:
@@ -230,6 +247,11 @@ class Session:
         for child in self.children.values():
             in_doubt += tuple(unreported(child))
         await self.commit(*entries, journal.TurnEnded(status, output, in_doubt))
+
+
+def check_session_id(id: object) -> None:
+    if not (isinstance(id, str) and 0 < len(id) <= MAX_SESSION_ID and id.isprintable()):
+        raise UserError(f"A session id is 1 to {MAX_SESSION_ID} printable characters, not {id!r:.80}.")
 
 
 def now() -> datetime:
