@@ -82,6 +82,7 @@ _PATCH = BuiltinTool(
 
 class CodexConversation(RpcConversation):
     tested_version = "0.177.3"
+    stalls_on_questions = True
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -149,7 +150,11 @@ class CodexConversation(RpcConversation):
             "approvalsReviewer": "user",
             "sandbox": "read-only",
         }
-        if not launch.builtin_tools:
+        if launch.builtin_tools:
+            # In a sandbox it would run an allowed command there first, and then again outside if that failed.
+            thread["sandbox"] = "danger-full-access"
+            thread["developerInstructions"] = "Run one command at a time, never several in parallel."
+        else:
             thread["environments"] = []  # apply_patch stays listed, and has nowhere to run
         self.request("thread/start", thread, self._start)
 

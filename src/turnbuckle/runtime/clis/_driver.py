@@ -124,6 +124,8 @@ class Driver:
         self._results: dict[str, ToolResultPart] = {}
         """Results that the CLI has not come for yet."""
         self._used = RunUsage()
+        self._misled = False
+        """Whether a call was refused only to let another finish. After a restart the model makes it again."""
 
     async def run(self) -> End | None:
         """The turn's end, or None if the CLI must be started again."""
@@ -198,13 +200,13 @@ class Driver:
                 return end
             results: Any = self._host.last_request.parts
             self._results |= zip((call.tool_call_id for call in calls), results, strict=True)
-            await self._check_current(began)
+            await self._check_current(time.monotonic() - began)
         called.answer(self._results.pop(call_id))
         return None
 
     async def _authorize(self, asked: Asked) -> None:
         report: Reported | None = None
-        allowed, began = False, time.monotonic()
+        allowed = False
 
         async def run(args: Json) -> str:
             nonlocal report, allowed
@@ -216,33 +218,36 @@ class Driver:
             return report.text
 
         result = await self._host.authorize(self._response([asked.call]), asked.tool, run)
+        await self._check_current()
         text = result.model_response_str()
         if report:
             if text != report.text:
                 raise _Stale
-            await self._check_current(time.monotonic())
             if report.release:
                 report.release()
         elif not allowed:
             if not (isinstance(result, ToolReturnPart) and result.outcome == "denied"):
                 raise _Stale  # a hook or a person gave a result, which a refusal cannot carry
-            await self._check_current(began)
             asked.deny(text)
 
     async def _report_of(self, call_id: str) -> Reported:
         """Wait for a built-in to end. Everything else waits its turn, unless the model has moved on."""
         moved_on = False
+        unread, self._backlog = self._backlog, deque()
         while True:
-            event = await anext(self._events)
+            event = unread.popleft() if unread else await anext(self._events)
             if isinstance(event, Reported) and event.call_id == call_id:
+                self._backlog += unread
                 return event
             self._backlog.append(event)
             moved_on = moved_on or isinstance(event, Responded)
             if isinstance(event, Finished) or (moved_on and isinstance(event, Called | Asked)):
+                self._backlog += unread
                 raise OutcomeUnknown("The CLI went on without saying how the call ended.")
+            if isinstance(event, Asked) and self._cli.stalls_on_questions:
+                event.deny("Not yet.")
+                self._misled = True
 
-    async def _check_current(self, waiting_since: float) -> None:
-        if await self._host.prepare_step() != self._offer:
-            raise _Stale
-        if time.monotonic() - waiting_since > self._cli.patience:
+    async def _check_current(self, waited: float = 0) -> None:
+        if self._misled or waited > self._cli.patience or await self._host.prepare_step() != self._offer:
             raise _Stale

@@ -19,8 +19,6 @@ from turnbuckle.runtime.clis import _reaper
 
 Json: TypeAlias = dict[str, Any]
 
-_GRACE = 0.015
-"""Seconds between TERM and KILL. Nothing of a CLI's is kept, so the turn does not wait for it to tidy up."""
 _KEPT_NOISE = 4000
 _WATCH = 'read _; exec "$@"'
 
@@ -102,7 +100,7 @@ class Process:
         groups = _reaper.groups_under(pid)
         _reaper.signal_groups(groups, signal.SIGTERM)
         try:
-            await asyncio.sleep(_GRACE)
+            await asyncio.sleep(_reaper.GRACE)
         finally:
             _reaper.signal_groups(groups | _reaper.groups_under(pid), signal.SIGKILL)
             with self._watcher:

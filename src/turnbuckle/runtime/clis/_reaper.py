@@ -15,6 +15,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+GRACE = 0.015
+"""Seconds between TERM and KILL. Nothing of a CLI's is kept, so the turn does not wait for it to tidy up."""
+
 
 def groups_under(pid: int) -> set[int]:
     """The process groups of `pid` and its descendants. CLIs give each shell command a group of its own."""
@@ -49,7 +52,7 @@ def signal_groups(groups: Iterable[int], number: int) -> None:
 def _reap(pid: int, scratch: str) -> None:
     groups = groups_under(pid)
     signal_groups(groups, signal.SIGTERM)
-    time.sleep(0.1)
+    time.sleep(GRACE)
     signal_groups(groups | groups_under(pid), signal.SIGKILL)
     shutil.rmtree(scratch, ignore_errors=True)
 

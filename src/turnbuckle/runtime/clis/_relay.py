@@ -15,7 +15,8 @@ def _relay(port: int, secret: str) -> None:
             host.sendall(data)
         host.shutdown(socket.SHUT_RDWR)
 
-    threading.Thread(target=forward, daemon=True).start()
+    # Not a daemon: if the relay ended with the host, the CLI would tell its model so and carry on.
+    threading.Thread(target=forward).start()
     while data := host.recv(1 << 16):
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
