@@ -1,1 +1,14 @@
-"""Turns on Temporal's workers."""
+"""Turns on many workers. Temporal schedules, retries and waits; the journal alone says what has happened."""
+
+from importlib.util import find_spec
+
+from turnbuckle.exceptions import MissingExtraError
+
+if not find_spec("temporalio"):
+    raise MissingExtraError("Running turns on Temporal", "temporal")
+
+from turnbuckle.temporal._client import TemporalClient, TurnOutcome
+from turnbuckle.temporal._errors import TemporalError
+from turnbuckle.temporal._worker import TemporalWorker
+
+__all__ = ["TemporalClient", "TemporalError", "TemporalWorker", "TurnOutcome"]

@@ -1,0 +1,195 @@
+"""What a worker does for a turn. Each activity may run twice, so each starts from the journal."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from inspect import isawaitable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from turnbuckle import sessions
+from turnbuckle._text import did_you_mean
+from turnbuckle.agent import Agent
+from turnbuckle.agent._turn import open_session, resume_in, start_in
+from turnbuckle.exceptions import SessionBusyError, StoreError, TurnbuckleError, UserError
+from turnbuckle.host._answers import match_answers
+from turnbuckle.host._family import read_children
+from turnbuckle.host._session import Session
+from turnbuckle.runtime._builder import Snapshot
+from turnbuckle.temporal import _reports as reports
+from turnbuckle.temporal._errors import describe
+from turnbuckle.temporal._wire import ADVANCE, CLOSE, LOOK, RECORD, Report, Turn
+from turnbuckle.turn.journal import Store
+from turnbuckle.turn.pending import Answer
+from turnbuckle.turn.result import AgentRunResult
+from turnbuckle.turn.session import SessionState
+from turnbuckle.usage import UsageLimits
+
+HEARTBEAT_SECONDS = 1.0
+"""Also how long a cancellation may take to arrive, since it comes as the reply to a heartbeat."""
+
+log = logging.getLogger("turnbuckle.temporal")
+
+
+@dataclass(frozen=True)
+class Activities:
+    agents: Mapping[str, Agent[Any, Any]]
+    store: Store | None
+    deps: Callable[[str, str], Any] | None
+    usage_limits: UsageLimits | None
+    grace: float
+
+    @activity.defn(name=ADVANCE)
+    async def advance(self, turn: Turn) -> Report:
+        """Run the turn until it ends or has to wait."""
+        beating = asyncio.create_task(_heartbeat())
+        try:
+            with _for_temporal():
+                agent = self._agent(turn)
+                session = await open_session(agent, turn.session_id)
+                try:
+                    return await _ending(turn, session) or await self._attend(turn, agent, session)
+                finally:
+                    await session.close()
+        finally:
+            beating.cancel()
+
+    @activity.defn(name=LOOK)
+    async def look(self, turn: Turn, asked: list[str]) -> float:
+        """Seconds until the next look, or 0 if the turn can move. It only reads, so it locks nobody out."""
+        with _for_temporal():
+            store = self._agent(turn).store
+            state = SessionState(await store.entries(turn.session_id))
+            children = await read_children(store, turn.session_id, state)
+        answered = {id for child in children.values() for id in child.answers}
+        still = [call.id for call in state.pending if not call.expired and call.id not in answered]
+        return reports.next_look(state.pending) if asked and still == asked else 0
+
+    @activity.defn(name=RECORD)
+    async def record(self, turn: Turn, plain: dict[str, Any]) -> None:
+        answers = msgspec.convert(plain, dict[str, Answer])
+        with _for_temporal():
+            store = self._agent(turn).store
+            # Read first, so that a wrong or repeated answer does not wait for a running turn to let go.
+            if match_answers(await sessions.read(store, turn.session_id), answers):
+                await sessions.answer(store, turn.session_id, answers)
+
+    @activity.defn(name=CLOSE)
+    async def close(self, turn: Turn) -> Report:
+        """End the turn in its journal, unless it has completed after all."""
+        with _for_temporal():
+            agent = self._agent(turn)
+            entries = await agent.store.entries(turn.session_id)
+            latest = SessionState(entries).turn
+            ending = reports.ending_of(turn, entries)
+            if latest and reports.is_of(turn, latest) and not (ending and turn.id):
+                await sessions.cancel(agent.store, turn.session_id, receipt_key=agent.policy.receipt_key)
+                ending = reports.ending_of(turn, await agent.store.entries(turn.session_id))
+        return ending if ending and ending.status == "completed" else Report("cancelled")
+
+    def _agent(self, turn: Turn) -> Snapshot:
+        if turn.agent not in self.agents:
+            hint = did_you_mean(turn.agent, self.agents)
+            raise UserError(f"The worker has no agent named {turn.agent!r:.80}. {hint}")
+        agent = self.agents[turn.agent]._snapshot()
+        return replace(agent, store=self.store or agent.store)
+
+    async def _attend(self, turn: Turn, agent: Snapshot, session: Session) -> Report:
+        running = asyncio.create_task(self._run(turn, agent, session))
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError:
+            cause = activity.cancellation_details()
+            try:
+                if not (cause and cause.cancel_requested):
+                    await self._hand_over(session, running)
+            finally:
+                running.cancel()
+                await asyncio.gather(running, return_exceptions=True)
+            if cause and cause.cancel_requested:
+                raise
+            raise _retry("The worker let go of the turn.", "HandedOver") from None
+        if running.cancelled():  # by the agent's own code
+            return Report("cancelled")
+        if isinstance(error := running.exception(), SessionBusyError):
+            raise error
+        if error:
+            trace = None if isinstance(error, TurnbuckleError) else error
+            log.warning("Session %r failed: %s", session.id, describe(error), exc_info=trace)
+            return reports.failed(error)
+        result = running.result()
+        log.info("Session %r is %s.", session.id, result.status)
+        if result.status == "suspended":
+            return reports.suspended(result.run_id, result.pending)
+        return reports.ended(result.run_id, "completed", result.output)
+
+    async def _run(self, turn: Turn, agent: Snapshot, session: Session) -> AgentRunResult[Any]:
+        deps = self.deps(turn.agent, turn.session_id) if self.deps else None
+        options: Any = {"deps": await deps if isawaitable(deps) else deps, "usage_limits": self.usage_limits}
+        if turn.prompt is None or (session.state.turn and reports.is_of(turn, session.state.turn)):
+            return await resume_in(session, agent, None, options)
+        return await start_in(session, agent, turn.prompt, options, turn_id=turn.id)
+
+    async def _hand_over(self, session: Session, running: asyncio.Task[Any]) -> None:
+        """Leave the turn for another worker, between calls if that can be done in time.
+
+        Nobody asked for the turn to stop. Ending it would close a running call as interrupted, and the
+        model would go on without knowing what had happened. Left as by a crash, that call asks a person.
+        """
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.grace):
+                    while session.mid_call and not running.done():
+                        await asyncio.wait([running], timeout=0.01)
+        finally:
+            session.detach()
+
+
+async def _ending(turn: Turn, session: Session) -> Report | None:
+    """How the turn ended, if there is nothing left to run."""
+    latest, end = session.state.turn, session.state.ended
+    if latest and reports.is_of(turn, latest):
+        if end is None:
+            return None
+        retrying = end.status == "failed" and latest.turn_id == turn.id
+        if retrying or (turn.id is None and end.status != "completed"):
+            return None
+        return reports.ended(latest.turn_id, end.status, end.output)
+    report = reports.ending_of(turn, await session.store.entries(session.id)) if latest else None
+    if report is None and turn.id and turn.prompt is None:
+        raise UserError(f"Session {session.id!r} was deleted while its turn waited.")
+    return report
+
+
+async def _heartbeat() -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(HEARTBEAT_SECONDS / 4)  # the SDK sends fewer
+
+
+@contextmanager
+def _for_temporal() -> Iterator[None]:
+    """Has Temporal try again while a session is busy or the store is away, and at no other error."""
+    try:
+        yield
+    except StoreError as error:
+        if not isinstance(error, SessionBusyError):
+            log.warning("The store failed, and will be tried again: %s", describe(error))
+        raise _retry(describe(error), type(error).__name__) from None
+    except ApplicationError:
+        raise
+    except Exception as error:
+        kind = "UserError" if isinstance(error, UserError) else type(error).__name__
+        raise ApplicationError(describe(error), type=kind, non_retryable=True) from None
+
+
+def _retry(message: str, kind: str) -> ApplicationError:
+    return ApplicationError(message, type=kind, category=ApplicationErrorCategory.BENIGN)

@@ -1,0 +1,46 @@
+"""What the client, the workflow and the activities send each other.
+
+Temporal keeps these for as long as a turn waits, so a field may be added, with a default, and none changed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Status: TypeAlias = Literal["completed", "suspended", "failed", "cancelled"]
+
+MAX_PAYLOAD_BYTES = 2**20
+"""Half of what Temporal accepts, which leaves room for a codec."""
+
+ADVANCE, LOOK, RECORD, CLOSE = (f"turnbuckle.{name}" for name in ("advance", "look", "record", "close"))
+
+KEY_MEMO = "key"
+SUSPENDED_MEMO = "suspended"
+"""Holds the turn's `Report` while it waits, so that a client can read it with no worker running."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    agent: str
+    session_id: str
+    heartbeat_timeout: float
+    id: str | None = None
+    """In the journal. None is the session's latest turn, to be carried on however it stopped."""
+    key: str | None = None
+    """How the id begins, for every submission with the same key."""
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a turn stood when a worker let go of it."""
+
+    status: Status
+    turn_id: str | None = None
+    output: Any = None
+    error: str | None = None
+    pending: list[dict[str, Any]] = field(default_factory=list)
+    truncated: bool = False
+    delay: float | None = None
+    """Seconds until a suspended turn should be looked at, or the least until a failed one is tried again."""

@@ -1,0 +1,319 @@
+"""Turns through a real Temporal server, on workers in this process."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+from temporalio import activity
+
+from tests.temporal.shop import Shop
+from turnbuckle import Agent, RunContext, sessions
+from turnbuckle.exceptions import ModelHTTPError, SessionBusyError, UserError
+from turnbuckle.messages import ModelResponse, ToolCallPart
+from turnbuckle.models.function import FunctionModel
+from turnbuckle.policy import verify
+from turnbuckle.temporal import TemporalClient, TemporalError, TemporalWorker, TurnOutcome
+from turnbuckle.turn.journal import TurnStarted
+from turnbuckle.turn.pending import ToolApproved, ToolDenied, ToolOutcome
+from turnbuckle.usage import UsageLimits
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(tmp_path / "shop.db")
+
+
+@pytest.fixture
+async def worker(temporal, shop):
+    async with TemporalWorker(temporal, [shop.agent], grace=0):
+        yield
+
+
+async def run(temporal, prompt, agent="shop", **options):
+    return await temporal.wait(await temporal.submit(agent, prompt, **options))
+
+
+async def ending(temporal, session):
+    while (outcome := await temporal.wait(session)).status == "suspended":
+        await asyncio.sleep(0.1)
+    return outcome
+
+
+async def turns(shop, session):
+    return sum(isinstance(entry, TurnStarted) for entry in await shop.agent.store.entries(session))
+
+
+async def statuses(shop, session):
+    receipts = await sessions.receipts(shop.agent.store, session)
+    assert verify(receipts, shop.agent.policy.receipt_key).ok
+    return [receipt.status for receipt in receipts]
+
+
+async def test_a_turn_waits_in_the_queue_for_a_worker(temporal, shop):
+    session = await temporal.submit("shop", "o1")
+    async with TemporalWorker(temporal, [shop.agent]):
+        assert await temporal.wait(session) == TurnOutcome("completed", "refunded o1")
+    assert await statuses(shop, session) == ["passed"]
+
+
+async def test_a_key_runs_once_however_late_it_comes_again(temporal, shop, worker):
+    [session] = set(await asyncio.gather(*(temporal.submit("shop", "slow", key="k") for _ in range(3))))
+    with pytest.raises(SessionBusyError):
+        await temporal.submit("shop", "o1", session_id=session, key="other")
+    with pytest.raises(SessionBusyError):
+        await temporal.submit("shop", "o1", session_id=session)
+    shop.release.set()
+    first = await temporal.wait(session)
+    assert await run(temporal, "slow", key="k") == first
+    assert (await run(temporal, "o2", session_id=session)).output == "refunded o2"
+    assert await run(temporal, "slow", key="k") == first == TurnOutcome("completed", "refunded slow")
+    assert shop.refunds == ["slow", "o2"]
+    assert await turns(shop, session) == 2
+
+
+async def test_a_suspended_turn_holds_no_worker(temporal, shop):
+    async with TemporalWorker(temporal, [shop.agent], max_turns=1):
+        outcome = await run(temporal, "ask1", session_id="s")
+        assert (await run(temporal, "o1")).status == "completed"
+    assert await temporal.wait("s") == outcome
+    [call] = outcome.pending
+    assert (outcome.status, call.kind, call.args) == ("suspended", "approval", {"order": "ask1"})
+    async with TemporalWorker(temporal, [shop.agent]):
+        await temporal.answer("s", {call.id: ToolApproved(by="ops")})
+        assert (await temporal.wait("s")).output == "refunded ask1"
+    [receipt] = await sessions.receipts(shop.agent.store, "s")
+    assert receipt.allowed_by == "approval:ops"
+
+
+async def test_wrong_answers_are_refused_and_harm_nothing(temporal, shop, worker):
+    outcome = await run(temporal, "ask1 ask2", session_id="s")
+    one, two = outcome.pending
+    with pytest.raises(UserError, match="Nothing in this session waits on 'nope'"):
+        await temporal.answer("s", {one.id: True, "nope": True})
+    with pytest.raises(UserError, match="not ToolApproved"):
+        await temporal.answer("s", {one.id: "yes"})
+    assert await temporal.wait("s") == outcome
+    await temporal.answer("s", {one.id: ToolDenied("No.")})
+    with pytest.raises(UserError, match="already has its answer"):
+        await temporal.answer("s", {one.id: True})
+    assert (await temporal.wait("s")).pending == [two]
+    await temporal.answer("s", {two.id: True})
+    assert (await temporal.wait("s")).output == "No.; refunded ask2"
+    assert shop.refunds == ["ask2"]
+    with pytest.raises(UserError, match="no open turn"):
+        await temporal.answer("s", {two.id: True})
+
+
+async def test_an_answer_that_comes_while_the_turn_runs_is_taken(temporal, shop, worker):
+    slow, other = (await run(temporal, "ask-slow ask2", session_id="s")).pending
+    await temporal.answer("s", {slow.id: True})
+    await shop.running.wait()
+    late = asyncio.create_task(temporal.answer("s", {other.id: True}))
+    await temporal.answer("s", {slow.id: True})  # a repeat does not wait for the session
+    shop.release.set()
+    await late
+    assert (await temporal.wait("s")).output == "refunded ask-slow; refunded ask2"
+
+
+async def test_a_long_wait_goes_on_in_new_runs(temporal, shop, worker):
+    outcome = await run(temporal, "ask1", session_id="s", key="k")
+    workflow = temporal.temporal.get_workflow_handle(f"{temporal.task_queue}/s")
+    first = (await workflow.describe()).run_id
+    while (await workflow.describe()).run_id == first:
+        await temporal.resume("shop", "s")
+        assert await temporal.wait("s") == outcome
+    assert await run(temporal, "ask1", session_id="s", key="k") == outcome
+    await temporal.answer("s", {outcome.pending[0].id: True})
+    assert (await temporal.wait("s")).output == "refunded ask1"
+
+
+async def test_an_expiry_wakes_the_turn(temporal, tmp_path):
+    shop = Shop(tmp_path / "shop.db", approval_ttl=0.5)
+    async with TemporalWorker(temporal, [shop.agent]):
+        outcome = await ending(temporal, await temporal.submit("shop", "ask1"))
+    assert "approval expired" in outcome.output
+    assert shop.refunds == []
+
+
+async def test_what_is_done_straight_in_the_store_is_noticed(temporal, shop, worker):
+    names = ("answered", "resumed", "cancelled")
+    outcomes = await asyncio.gather(*(run(temporal, f"ask-{name}", session_id=name) for name in names))
+    answered, resumed, _ = ({outcome.pending[0].id: True} for outcome in outcomes)
+    await sessions.answer(shop.agent.store, "answered", answered)
+    await shop.agent.resume("resumed", resumed)
+    await shop.agent.run("o1", session_id="resumed")
+    await sessions.cancel(shop.agent.store, "cancelled")
+    assert [await ending(temporal, name) for name in names] == [
+        TurnOutcome("completed", "refunded ask-answered"),
+        TurnOutcome("completed", "refunded ask-resumed"),
+        TurnOutcome("cancelled"),
+    ]
+    assert sorted(shop.refunds) == ["ask-answered", "ask-resumed", "o1"]
+
+
+@pytest.mark.parametrize(("order", "receipts"), [("ask1", []), ("slow", ["unknown"])])
+async def test_a_cancelled_turn_leaves_a_usable_session(temporal, shop, worker, order, receipts):
+    await temporal.submit("shop", order, session_id="s")
+    await (shop.running.wait() if order == "slow" else temporal.wait("s"))
+    assert await temporal.cancel("s")
+    assert await temporal.wait("s") == TurnOutcome("cancelled")
+    assert (await sessions.read(shop.agent.store, "s")).status == "cancelled"
+    assert await statuses(shop, "s") == receipts
+    assert not await temporal.cancel("s")
+    assert (await run(temporal, "o1", session_id="s")).output == "refunded o1"
+
+
+async def test_a_turn_that_is_cancelled_in_the_queue_never_runs(temporal, shop):
+    await temporal.submit("shop", "o1", session_id="s")
+    await temporal.temporal.get_workflow_handle(f"{temporal.task_queue}/s").cancel()
+    async with TemporalWorker(temporal, [shop.agent]):
+        assert await temporal.wait("s") == TurnOutcome("cancelled")
+    assert shop.refunds == []
+
+
+async def test_a_passing_model_error_resumes_the_turn(temporal, shop, worker):
+    shop.faults = [ModelHTTPError(503, "m")]
+    assert (await run(temporal, "o1", session_id="s")).output == "refunded o1"
+    assert (shop.refunds, await turns(shop, "s")) == (["o1"], 1)
+
+
+async def test_retries_come_to_an_end(temporal, shop, worker, monkeypatch):
+    monkeypatch.setattr("turnbuckle.temporal._workflow.MAX_RETRIES", 1)
+    shop.faults = [ModelHTTPError(503, "m") for _ in range(3)]
+    outcome = await run(temporal, "o1")
+    assert (outcome.status, len(shop.faults)) == ("failed", 1)
+    assert "503" in outcome.error
+
+
+async def test_a_lasting_error_fails_the_turn_until_it_is_resumed(temporal, shop, worker):
+    key = "sk-ant-api03-" + "a1B2" * 10
+    shop.faults = [ModelHTTPError(400, "m", f"bad \ud800 {key}")]
+    outcome = await run(temporal, "o1", session_id="s", key="k")
+    assert outcome.status == "failed"
+    assert "HTTP 400" in outcome.error
+    assert key not in outcome.error
+    assert (await run(temporal, "o1", session_id="s", key="k")).status == "failed"
+    await temporal.resume("shop", "s")
+    assert (await temporal.wait("s")).output == "refunded o1"
+    assert shop.refunds == ["o1"]
+
+
+async def test_a_busy_session_is_waited_for(temporal, shop, worker):
+    outside = asyncio.create_task(shop.agent.run("slow", session_id="s"))
+    await shop.running.wait()
+    await temporal.submit("shop", "o1", session_id="s")
+    workflow = temporal.temporal.get_workflow_handle(f"{temporal.task_queue}/s")
+    while not any(a.attempt > 1 for a in (await workflow.describe()).raw_description.pending_activities):
+        await asyncio.sleep(0.05)
+    shop.release.set()
+    await outside
+    assert (await temporal.wait("s")).output == "refunded o1"
+
+
+@pytest.mark.parametrize("handed_off", [False, True])
+async def test_a_call_that_outlasts_a_shutdown_waits_as_unknown(temporal, shop, handed_off):
+    async def delegate(messages, info):
+        if len(messages) > 1:
+            return str(messages[-1].parts[0].content)
+        [offered] = info.function_tools
+        [argument, *_] = offered.parameters_json_schema["properties"]
+        return ModelResponse([ToolCallPart(offered.name, {argument: "slow"})])
+
+    agent = shop.agent
+    if handed_off:
+        agent = Agent(
+            FunctionModel(delegate), name="desk", handoffs=[agent], store=agent.store, policy=agent.policy
+        )
+    async with TemporalWorker(temporal, [agent], grace=0):
+        await temporal.submit(agent.name, "slow", session_id="s")
+        await shop.running.wait()
+    async with TemporalWorker(temporal, [agent]):
+        [call] = (await temporal.wait("s")).pending
+        assert (call.kind, call.tool_name) == ("outcome_unknown", "refund")
+        await temporal.answer("s", {call.id: ToolOutcome("it went through")})
+        assert "it went through" in (await temporal.wait("s")).output
+    assert shop.refunds.count("slow") == 1
+
+
+async def test_a_shutdown_lets_a_running_call_finish(temporal, shop):
+    finished = []
+
+    async def pack() -> str:
+        """Pack the order."""
+        shop.running.set()
+        await activity.wait_for_cancelled()
+        await asyncio.sleep(0.1)
+        finished.append(True)
+        return "packed"
+
+    agent = Agent("test", name="packer", tools=[pack], store=shop.agent.store)
+    async with TemporalWorker(temporal, [agent]):
+        await temporal.submit("packer", "Go", session_id="s")
+        await shop.running.wait()
+    async with TemporalWorker(temporal, [agent]):
+        assert "packed" in (await temporal.wait("s")).output
+    assert finished == [True]
+
+
+async def test_deps_limits_typed_output_and_other_runtimes(temporal, tmp_path):
+    @dataclass
+    class Total:
+        amount: int
+
+    class Echo:
+        async def run_turn(self, context):
+            return f"echo {context.correlation.session_id}"
+
+    async def deps(agent, session):
+        return f"{agent} in {session}"
+
+    def whoami(ctx: RunContext[str]) -> str:
+        """Say who this is."""
+        return ctx.deps
+
+    async def endless(messages, info):
+        return ModelResponse([ToolCallPart("whoami", {})])
+
+    agents = [
+        Agent("test", name="who", tools=[whoami]),
+        Agent("test", name="typed", output_type=Total),
+        Agent(name="echo", runtime=Echo()),
+        Agent(FunctionModel(endless), name="endless", tools=[whoami]),
+        Agent(FunctionModel(lambda *_: "x" * 3_000_000), name="wordy"),
+    ]
+    limits = UsageLimits(request_limit=2)
+    async with TemporalWorker(temporal, agents, store=tmp_path / "s.db", deps=deps, usage_limits=limits):
+        assert "who in s1" in (await run(temporal, "Hi", "who", session_id="s1")).output
+        assert (await run(temporal, "Hi", "typed")).output.keys() == {"amount"}
+        assert (await run(temporal, "Hi", "echo", session_id="é" * 400)).output == "echo " + "é" * 400
+        assert "limit of 2" in (await run(temporal, "Hi", "endless")).error
+        assert await run(temporal, "Hi", "wordy") == TurnOutcome("completed", truncated=True)
+        assert "Did you mean 'echo'?" in (await run(temporal, "Hi", "ecko")).error
+
+
+async def test_mistakes_are_named(temporal, temporal_server, shop, worker):
+    for problem, prompt, options in [
+        ("empty", " ", {}),
+        ("is text", ["a"], {}),
+        ("limit of 1 MB", "x" * 2**20, {}),
+        ("session id", "o1", {"session_id": "a\nb"}),
+        ("A key", "o1", {"key": ""}),
+    ]:
+        with pytest.raises(UserError, match=problem):
+            await temporal.submit("shop", prompt, **options)
+    with pytest.raises(UserError, match="no open turn"):
+        await temporal.wait("never")
+    assert not await temporal.cancel("never")
+    await temporal.resume("shop", "never")
+    assert "no session 'never'" in (await temporal.wait("never")).error
+    with pytest.raises(UserError, match="in memory"):
+        TemporalWorker(temporal, [Agent("test", name="a")])
+    with pytest.raises(UserError, match="name= of its own"):
+        TemporalWorker(temporal, [shop.agent, shop.agent])
+    with pytest.raises(TemporalError, match="Cannot reach Temporal"):  # this server speaks no TLS
+        await TemporalClient.connect(temporal_server.address, api_key="dummy")
+    lost = await TemporalClient.connect(temporal_server.address, namespace="nowhere")
+    with pytest.raises(TemporalError, match="nowhere"):
+        await lost.wait("s")
