@@ -52,10 +52,12 @@ def test_it_runs_under_the_grant_that_it_brings():
         ("while True: pass", "TimeoutError"),
         ("while True:\n  try:\n    while True: pass\n  except BaseException: pass", "time"),
         ("import time; time.sleep(1000)", "TimeoutError"),
+        ("import asyncio\nwhile True: await asyncio.sleep(0.2)", "TimeoutError"),
+        ("import asyncio; await asyncio.sleep(1000)", "TimeoutError"),
         ("x = 'a' * 10**9", "MemoryError"),
         ("def f(): f()\nf()", "RecursionError"),
-        ("open('notes.txt', 'w')", "Error"),
-        ("import os; os.environ['PATH']", "Error"),
+        ("open('notes.txt', 'w')", "PermissionError"),
+        ("import os; os.environ['PATH']", "not supported"),
         ("import subprocess", "ModuleNotFoundError"),
         ("await run_code(code='1')", "NameError"),
         ("#" * 1_000_001, "limit of 1,000,000"),
@@ -154,7 +156,7 @@ def test_calls_overlap_and_those_left_running_are_finished():
     [
         ("await refund(amount='x')", "ValueError"),
         ("await refund('A', order='B')", "TypeError"),
-        ("await refund({(1, 2): 3})", "Error"),
+        ("await refund({(1, 2): 3})", "TypeError"),
         ("await sold_out()", "RuntimeError: None left."),
         ("await hidden()", "NameError"),
     ],
@@ -192,6 +194,42 @@ def test_inner_calls_count_against_the_limit():
     with pytest.raises(UsageLimitExceeded):
         agent.run_sync("Go.", usage_limits=UsageLimits(tool_calls_limit=3))
     assert len(ran) == 2
+
+
+def test_a_tool_can_be_passed_around_and_awaited_beside_a_sleep():
+    def double(n: int) -> int:
+        return 2 * n
+
+    code = (
+        "import asyncio\n"
+        "async def later(f):\n  await asyncio.sleep(0.01)\n  return await f(3)\n"
+        "await asyncio.gather(later(double), double(1), asyncio.sleep(0.02))"
+    )
+    assert results(drive(CodeExecution(), script(code), tools=[double]))[0].content == "[6,2,null]"
+
+
+def test_a_process_that_cancels_a_busy_script_exits_cleanly():
+    source = """
+import asyncio
+from tests.capabilities.workspace.driving import calling
+from turnbuckle import Agent
+from turnbuckle.capabilities import CodeExecution
+
+async def main():
+    def give_up() -> None:
+        loop.call_soon_threadsafe(loop.call_later, 0.1, turn.cancel)
+
+    loop = asyncio.get_running_loop()
+    model = calling(("run_code", {"code": "await give_up()\\nwhile 1: pass"}))
+    agent = Agent(model, tools=[give_up], capabilities=[CodeExecution(timeout=900)])
+    turn = asyncio.create_task(agent.run("Go."))
+    await asyncio.wait([turn])
+    assert turn.cancelled()
+
+asyncio.run(main())
+"""
+    with python_process(source) as process:
+        assert process.wait() == 0
 
 
 def test_time_in_tools_is_not_the_scripts():
