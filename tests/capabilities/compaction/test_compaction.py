@@ -191,6 +191,7 @@ async def test_one_huge_exchange_keeps_both_ends_of_each_result(listed):
     result = await agent_on(model).run("Go")
     last = text_of(model.sent[-1])
     assert [last.count(text) for text in ("START", "END", "left out")] == [3, 3, 3]
+    assert model.summarised == []
     assert len(result.all_messages()[2].parts[0].content) > 200_000
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.capabilities.guardrails.support import Outside
 from turnbuckle import Agent, BinaryContent, ModelRetry, ToolApproved, UserError, tool
 from turnbuckle.capabilities import Guardrails
-from turnbuckle.exceptions import GuardrailBlocked
+from turnbuckle.exceptions import GuardrailBlocked, TurnbuckleWarning
 from turnbuckle.messages import ModelRequest, ToolCallPart
 from turnbuckle.store import open_store
 from turnbuckle.testing import Call, Reply
@@ -125,6 +125,11 @@ async def test_a_blocked_call_neither_runs_nor_asks_and_the_model_is_told(api, o
     agent = Agent(MODEL, tools=[ping_tool(ran, requires_approval=True)], capabilities=[Guardrails(**options)])
     assert ((await agent.run("Go")).output, ran) == ("Sorry.", [])
     assert "The call was blocked." in api.requests[1].tool_results[0]
+
+
+async def test_a_misspelt_tool_name_is_reported():
+    with pytest.warns(TurnbuckleWarning, match="pnig"):
+        await Agent("test", tools=[ping_tool()], capabilities=[Guardrails(block_tools="pnig")]).run("Go")
 
 
 async def test_an_output_check_gets_the_typed_value_and_may_ask_again(api):

@@ -22,6 +22,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from tests.capabilities.guardrails.support import Outside
+from tests.runtimes.clis.rig import rig  # noqa: F401
 from turnbuckle import Agent, BinaryContent, Policy, ToolApproved, tool
 from turnbuckle.capabilities import Compaction, Guardrails, Instrumentation
 from turnbuckle.exceptions import MissingExtraError, ModelHTTPError
@@ -176,6 +177,30 @@ async def test_a_runtime_that_records_its_responses_gives_the_same_trace_and_met
     }
     assert counts == {"invoke_agent": 1, "chat": 2, "execute_tool": 1}
     assert [point.as_int for _, point in collector.points("turnbuckle.gate.decisions")] == [1]
+
+
+@pytest.mark.slow
+async def test_a_guarded_turn_on_each_agent_cli_is_one_trace(rig, collector):  # noqa: F811
+    def owner(crate: str) -> str:
+        return "lee@example.org"
+
+    rig.api.add(rig.call("owner", crate="oak"), Reply(["Ask pat@exa", "mple.org today"]))
+    capabilities = [collector.capability(include_content=True), Guardrails(mask="email", max_turn_cost=1)]
+    async with rig.agent(tools=[owner], capabilities=capabilities).run_stream(
+        "I am kim@example.org"
+    ) as stream:
+        assert "".join([delta async for delta in stream.stream_text(delta=True)]) == "Ask [email] today"
+    assert rig.heard().count("[email]") == 2
+    spans = collector.spans()
+    assert sorted((span.name.split()[0], span.parent or "") for span in spans) == [
+        ("chat", "invoke_agent"),
+        ("chat", "invoke_agent"),
+        ("execute_tool", "invoke_agent"),
+        ("gate_decision", "execute_tool owner"),
+        ("invoke_agent", ""),
+    ]
+    assert spans[0].has["gen_ai.usage.input_tokens"] == 20
+    assert not any(name in collector.everything() for name in (b"kim@", b"lee@"))
 
 
 async def test_streaming_is_not_held_back(api, collector):

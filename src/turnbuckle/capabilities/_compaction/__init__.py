@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from turnbuckle.capabilities._compaction.plan import Plan, Window
-from turnbuckle.capabilities._compaction.sizes import BYTES_PER_TOKEN, fixed_tokens
+from turnbuckle.capabilities._compaction.sizes import BYTES_PER_TOKEN, fixed_tokens, tokens
 from turnbuckle.capabilities._compaction.summary import summarise
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.config import RuntimeCapability
@@ -115,7 +115,9 @@ class Compaction(AbstractCapability[Any]):
         recent = window.recent_start(self._keep * room)
         plan = replace(before, cleared=max(recent, before.cleared), made_at=len(history))
         shorter = Window(history, plan)
-        if shorter.tokens > (self._keep + self._threshold) / 2 * room and recent > plan.cut:
+        older = shorter.messages[: len(shorter.messages) - (len(history) - recent)]
+        worthwhile = recent > plan.cut and sum(older.derive(tokens)) > room / 5  # more than a summary takes
+        if worthwhile and shorter.tokens > (self._keep + self._threshold) / 2 * room:
             model = self._model or request.model
             old = history[plan.cut : recent]
             summary = await summarise(ctx, model, self._instructions, plan.summary, old, room)

@@ -117,7 +117,9 @@ class Guardrails(AbstractCapability[Any]):
         if self._budget:
             add("run", self._budget.around_run)
             add("prepare_tools", self._check_budget)  # the one point before each request on every runtime
-        if self._budget or self._tool or self._blocked_tools:
+        if self._blocked_tools:
+            hooks.append(register(POINTS["before_tool_execute"], _block_tools, tools=self._blocked_tools))
+        if self._budget or self._tool:
             add("before_tool_execute", self._guard_call)
         if "tool_results" in self._masked:
             add("after_tool_execute", self._mask_result)
@@ -154,8 +156,6 @@ class Guardrails(AbstractCapability[Any]):
     async def _guard_call(self, ctx: RunContext[Any], *, call: ToolCallPart, args: Any, **_: Any) -> None:
         if self._budget:
             await self._budget.check(ctx)
-        if call.tool_name in self._blocked_tools:
-            raise ToolFailed("The call was blocked. This tool may not be used.")
         if self._tool and (
             reason := await self._tool.objection(ctx, replace(call, args=to_plain(args)), args)
         ):
@@ -194,6 +194,10 @@ class Guardrails(AbstractCapability[Any]):
                 yield masked
         for masked in masker.flush():
             yield masked
+
+
+def _block_tools(ctx: RunContext[Any], **_: Any) -> None:
+    raise ToolFailed("The call was blocked. This tool may not be used.")
 
 
 def _listed(value: str | Sequence[str]) -> Sequence[str]:
