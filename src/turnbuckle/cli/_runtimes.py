@@ -9,8 +9,8 @@ from turnbuckle.cli._options import JsonOption
 from turnbuckle.cli._terminal import say, write, write_json, write_table
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import RuntimeUnavailableError
-from turnbuckle.policy import CANONICAL_CAPABILITIES, Policy, RunnerCapabilityMatrix
 from turnbuckle.runtime import runtime_names
+from turnbuckle.runtime._declarations import declarations
 from turnbuckle.runtime._selection import Selected
 
 _LEGEND = """
@@ -25,7 +25,7 @@ def runtimes(*names: str, json: JsonOption = False) -> None:
     Args:
         names: Only these runtimes.
     """
-    declared = [_declarations(runtime) for runtime in known(names)]
+    declared = [declarations(runtime) for runtime in known(names)]
     if json:
         write_json(declared)
     else:
@@ -56,25 +56,3 @@ def rows(declared: Sequence[dict[str, Any]]) -> Iterator[list[str]]:
         yield [effect, *(each["effects"].get(effect, each["other_effects"]) for each in declared)]
     yield ["other effects", *(each["other_effects"] for each in declared)]
     yield ["trust", *(each["matrix"]["trust"]["level"] for each in declared)]
-
-
-def _declarations(runtime: Selected) -> dict[str, Any]:
-    (matrix,) = runtime.matrices(Policy())
-    effects = [*CANONICAL_CAPABILITIES, *(entry.name for entry in matrix.capabilities)]
-    return {
-        "id": runtime.id,
-        "features": [feature.value for feature in RuntimeCapability if feature in runtime.available],
-        "effects": {effect: _standing(matrix, effect) for effect in effects},
-        "other_effects": _standing(matrix, "other"),
-        "matrix": Policy(matrices=[matrix]).to_dict()["matrices"][0],  # redacted
-    }
-
-
-def _standing(matrix: RunnerCapabilityMatrix, effect: str) -> str:
-    entry = matrix.entry(effect)
-    if entry and entry.support == "unsupported":
-        return "-"
-    if entry and not entry.grant_required:
-        return "free"
-    is_reviewed = entry and entry.support == "prompt-handoff"
-    return "ask" if is_reviewed or matrix.trust.default_grant_posture == "prompt-for-approval" else "grant"
