@@ -8,10 +8,11 @@ import secrets
 from collections.abc import Callable
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+from turnbuckle._sync import run_sync
 from turnbuckle.agent.spec._references import resolve
 from turnbuckle.cli._options import StoreOption, Where, load, read_text
 from turnbuckle.cli._terminal import say
@@ -20,6 +21,9 @@ from turnbuckle.policy import redact_text
 from turnbuckle.server import AgentServer, Limits, Token
 from turnbuckle.server._access import SCOPES, read_tokens
 from turnbuckle.server._listening import Listener, allow_open_files, bind
+
+if TYPE_CHECKING:
+    from turnbuckle.temporal import TemporalClient
 
 TOKENS_VARIABLE = "TURNBUCKLE_TOKENS"
 
@@ -34,6 +38,10 @@ def serve(
     tokens: str | None = None,
     allow_host: list[str] | None = None,
     deps: str | None = None,
+    temporal: str | None = None,
+    namespace: str = "default",
+    task_queue: str = "turnbuckle",
+    tls: bool = False,
     max_turns: int = Limits.turns,
     max_streams: int = Limits.streams,
     max_body: int = Limits.body_bytes,
@@ -47,6 +55,10 @@ def serve(
         tokens: A file with NAME:SCOPES:SECRET on each line. By default `TURNBUCKLE_TOKENS`, else one is made.
         allow_host: A name, beyond loopback, that the server is reached by. May be repeated.
         deps: `file.py:name` of a function that makes a turn's deps from its `TurnRequest`.
+        temporal: `host:port` of a Temporal server, to run turns on its workers. Reads `TEMPORAL_API_KEY`.
+        namespace: Temporal's namespace.
+        task_queue: The workers' task queue.
+        tls: Reach Temporal by TLS.
         max_turns: Turns that may run at once.
         max_streams: Event streams that may be open at once.
         max_body: The longest request body, in bytes.
@@ -69,6 +81,9 @@ def serve(
         deps=_function(deps) if deps else None,
         hosts=[*(allow_host or ()), *([] if host in _WILDCARDS else [host])],
         limits=Limits(body_bytes=max_body, turns=max_turns, streams=max_streams, grace_seconds=grace),
+        temporal=_connect(temporal, namespace=namespace, task_queue=task_queue, tls=tls)
+        if temporal
+        else None,
     )
     allow_open_files()
     _log_to_terminal()
@@ -98,6 +113,12 @@ def _function(reference: str) -> Callable[..., Any]:
     if not callable(function):
         raise UserError(f"--deps names a function, and {reference} is a {type(function).__name__}.")
     return function
+
+
+def _connect(address: str, **options: Any) -> TemporalClient:
+    from turnbuckle.temporal import TemporalClient
+
+    return run_sync(TemporalClient.connect(address, api_key=os.environ.get("TEMPORAL_API_KEY"), **options))
 
 
 class _Terminal(logging.Handler):

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -21,8 +21,11 @@ from turnbuckle.server._access import Guard, Token
 from turnbuckle.server._replies import Refused
 from turnbuckle.server._routes import REPLIES, SCHEMA_REF, router
 from turnbuckle.server._service import Limits, Service, TurnRequest, refusal
-from turnbuckle.server._turns import InProcess
+from turnbuckle.server._turns import InProcess, OnTemporal
 from turnbuckle.store import Store, open_store
+
+if TYPE_CHECKING:
+    from turnbuckle.temporal import TemporalClient
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
@@ -32,8 +35,8 @@ class AgentServer:
 
     The agents share one store: `store`, which is assigned to each, or the one that they already have.
     `deps` is a sync or async function that makes a turn's deps, each time that one starts or goes on.
-    `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address,
-    turns run on workers.
+    `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address or a
+    client, turns run on workers that have the same agents and store.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class AgentServer:
         deps: Callable[[TurnRequest], Any] | None = None,
         hosts: Iterable[str] = (),
         limits: Limits | None = None,
+        temporal: TemporalClient | str | None = None,
     ) -> None:
         named, limits = _by_name(agents), limits or Limits()
         app = _Api(
@@ -58,10 +62,13 @@ class AgentServer:
         app.include_router(router)
         _add_console(app)
         self._guard = Guard(app, tokens, hosts, limits.body_bytes)
-        turns = InProcess()
-        self._service = app.state.service = Service(
-            named, _shared(named.values(), store), turns, limits, deps
-        )
+        shared = _shared(named.values(), store)
+        if temporal is not None and deps:
+            raise UserError("With Temporal, turns run on workers, so give deps to those.")
+        if temporal is not None and not shared.durable:
+            raise UserError("With Temporal, the server needs the workers' store, such as 'postgresql://...'.")
+        turns = InProcess() if temporal is None else OnTemporal(temporal)
+        self._service = app.state.service = Service(named, shared, turns, limits, deps)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._guard(scope, receive, send)

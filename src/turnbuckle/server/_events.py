@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import os
 import re
+import time
 from collections import OrderedDict, deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ EVENT_ID = r"^([0-9]{1,12})\.([0-9a-f]{8})\.([0-9]{1,12})$"
 
 _HEARTBEAT_SECONDS = 15
 _POLL_SECONDS = 0.25
+_HEARTBEAT_TICKS = round(_HEARTBEAT_SECONDS / _POLL_SECONDS)
 _POLL_ROWS = 200
 _IDLE_CHANNELS = 256
 
@@ -39,6 +41,8 @@ class Channel:
     def __init__(self, max_bytes: int) -> None:
         self.name = os.urandom(4).hex()
         self.running = False
+        self.accepted = False
+        """Whether a turn was ever taken on. One may end without having written anything."""
         self.error: str | None = None
         self.version = 0
         """Goes up whenever the journal may have grown."""
@@ -53,8 +57,9 @@ class Channel:
         self.running, self.error, self.run_start = True, None, self.count
         self.wake()
 
-    def end(self, error: str | None) -> None:
+    def end(self, error: str | None, *, accepted: bool) -> None:
         self.running, self.error = False, error
+        self.accepted |= accepted
         self.wake()
 
     def publish(self, event: AgentStreamEvent) -> None:
@@ -114,7 +119,7 @@ class Channels:
         """Without `follow`, ends as soon as no turn is under way."""
         with self.use(session_id) as channel, self._listening(channel) as woken:
             reader, cursor = Reader(self._store, session_id), _Cursor(channel, last_id)
-            version, shown = -1, None
+            version, shown, sent_at = -1, None, 0.0
             while True:
                 woken.clear()
                 # Noted before the journal is read, so that a turn is never said to be over too early.
@@ -128,16 +133,12 @@ class Channels:
                 frames += cursor.live()
                 if view != shown:
                     frames.append(cursor.frame("session", shown := view))
-                if frames:
-                    yield b"".join(frames)
+                if frames or time.monotonic() - sent_at > _HEARTBEAT_SECONDS / 2:
+                    yield b"".join(frames) or b":\n\n"
+                    sent_at = time.monotonic()
                 if closed or (not follow and shown and _at_rest(shown)):
                     return
-                try:
-                    async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                        await woken.wait()
-                except TimeoutError:
-                    version = -1  # the poller goes by other machines' clocks, so it can miss a change
-                    yield b":\n\n"
+                await woken.wait()
 
     @contextmanager
     def _listening(self, channel: Channel) -> Iterator[asyncio.Event]:
@@ -152,13 +153,20 @@ class Channels:
     async def _poll(self) -> None:
         """Notices what any process writes, with one query however many streams are open."""
         known: set[tuple[str, datetime]] = set()
+        tick = 0
         while any(channel.listeners for channel in self._used.values()):
-            with suppress(StoreError):  # streams report it, when they next read
+            with suppress(StoreError):  # streams meet it too, when they next read
                 latest = {(info.id, info.updated_at) for info in await self._store.sessions(limit=_POLL_ROWS)}
                 changed, known = [session_id for session_id, _ in latest - known], latest
                 for session_id in self._used if len(changed) == _POLL_ROWS else changed:
                     if channel := self._used.get(session_id):
                         channel.wake()
+            # Every stream gets a turn now and then: to show that it lives, and to find what the query
+            # missed, since it goes by other machines' clocks.
+            tick = (tick + 1) % _HEARTBEAT_TICKS
+            for session_id, channel in self._used.items():
+                if hash(session_id) % _HEARTBEAT_TICKS == tick:
+                    channel.wake()
             await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from turnbuckle import sessions
 from turnbuckle.agent import Agent
-from turnbuckle.config import RuntimeCapability
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import RuntimeUnavailableError, UserError
 from turnbuckle.messages import ModelResponse, UserPromptPart
-from turnbuckle.policy import Policy, matrix_for, verify
+from turnbuckle.policy import verify
+from turnbuckle.runtime._declarations import declarations
 from turnbuckle.runtime._registry import runtime_names
 from turnbuckle.runtime._selection import Selected
 from turnbuckle.server import _replies as replies
@@ -125,13 +125,7 @@ def runtimes() -> replies.Runtimes:
     """With each runtime's own matrix, which an agent's policy may replace."""
     rows = []
     for name in runtime_names():
-        try:
-            selected = Selected.named(name)
-            unavailable = getattr(selected.runtime, "unavailable", None)
-            problem = (unavailable and unavailable({})) or None
-            available, matrix = selected.available, selected.matrices(Policy())[-1]
-        except Exception as error:  # one broken plugin must not hide the rest
-            problem, available, matrix = f"It fails to load: {type(error).__name__}.", set(), matrix_for(name)
-        features = {feature.value: feature in available for feature in RuntimeCapability}
-        rows.append(replies.Runtime(name, problem, features, matrix.to_dict()))
+        with suppress(RuntimeUnavailableError):  # one broken plugin must not hide the rest
+            runtime = Selected.named(name)
+            rows.append(replies.Runtime(problem=runtime.problem({}) or None, **declarations(runtime)))
     return replies.Runtimes(rows)

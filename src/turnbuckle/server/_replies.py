@@ -105,11 +105,13 @@ class Chains(Struct):
 
 
 class Runtime(Struct):
-    """`problem` says why it cannot start on this machine, if it cannot."""
+    """As `turnbuckle runtimes --json` has it. `problem` says why it cannot start here, if it cannot."""
 
     id: str
     problem: str | None
-    features: dict[str, bool]
+    features: list[str]
+    effects: dict[str, str]
+    other_effects: str
     matrix: dict[str, Any]
 
 

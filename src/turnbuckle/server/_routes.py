@@ -161,7 +161,7 @@ async def start_turn(token: Runs, body: NewTurn, request: Request, service: Serv
 async def answer_calls(token: Approves, body: Answers, request: Request, service: Served) -> Response:
     """Answer pending calls in the token's name. The turn goes on when none is left."""
     answers = {id: answer.given_by(token.name) for id, answer in body.answers.items()}
-    return await _carry_on(token, body, request, service, partial(service.turns.answer, answers=answers))
+    return await _carry_on(token, body, request, service, partial(service.answer, answers=answers))
 
 
 @router.post("/v1/resume", responses=_gives(replies.Session))

@@ -14,12 +14,13 @@ from starlette.requests import Request
 from turnbuckle import sessions
 from turnbuckle._text import did_you_mean
 from turnbuckle.agent import Agent
-from turnbuckle.exceptions import SessionBusyError, StoreError, TurnbuckleError, TurnSuspended, UserError
+from turnbuckle.exceptions import AgentRunError, SessionBusyError, TurnbuckleError, TurnSuspended, UserError
 from turnbuckle.server._events import Channels
 from turnbuckle.server._reading import Reader
 from turnbuckle.server._replies import Refused, Session, describe, log
-from turnbuckle.server._turns import Job, Turns
+from turnbuckle.server._turns import Job, Turns, receipt_key
 from turnbuckle.turn.journal import Store
+from turnbuckle.turn.pending import Answers
 
 Work = Callable[[Job], Coroutine[Any, Any, None]]
 
@@ -72,7 +73,7 @@ class Service:
     async def show(self, session_id: str) -> Session:
         channel, reader = self.channels.find(session_id), Reader(self.store, session_id)
         running, error = (channel.running, channel.error) if channel else (False, None)
-        if not await reader.read() and not (running or error):
+        if not await reader.read() and not (channel and (running or channel.accepted)):
             raise Refused(404, "no_session", f"There is no session {session_id!r}.")
         if reader.state.status == "open" and not running and await sessions.pending(self.store, session_id):
             await reader.read()  # it had crashed, and now asks what became of a call
@@ -116,7 +117,7 @@ class Service:
             elif failure:
                 log.warning("The turn in session %r failed: %r", session_id, failure)
             del self.running[session_id]
-            channel.end(failure)
+            channel.end(failure, accepted=job.accepted.is_set() or not error)
             held.close()
 
         channel.begin()
@@ -134,12 +135,24 @@ class Service:
                 raise refusal(error)
         return await self.show(session_id)
 
+    async def answer(self, job: Job, answers: Answers) -> None:
+        """Goes on only once nothing is unanswered, or the running turn would lock out the next answer."""
+        await sessions.answer(self.store, job.session_id, answers)
+        if (await sessions.read(self.store, job.session_id)).status == "open":
+            job.accepted.set()
+            await self.turns.resume(job)
+
     async def cancel(self, session_id: str) -> Session:
+        if session_id not in self.running:
+            await self.agent_for(session_id)  # refuses what is not this server's to cancel
+        await self.turns.cancel(session_id)
         if task := self.running.get(session_id):
-            task.cancel()  # which stops a local turn, and only stops the wait for any other
+            task.cancel()
             await asyncio.wait([task])
-        if (await self.show(session_id)).status in ("open", "suspended"):
-            await self.turns.cancel(self.agents[await self.agent_for(session_id)], session_id)
+        if (session := await self.show(session_id)).status not in ("open", "suspended"):
+            return session
+        key = receipt_key(self.agents.get(session.agent or ""))
+        await sessions.cancel(self.store, session_id, receipt_key=key)
         return await self.show(session_id)
 
     def _admit(self, session_id: str) -> None:
@@ -187,7 +200,7 @@ def refusal(error: BaseException) -> Refused:
         case TurnSuspended():
             step = "Answer its pending calls" if error.pending else "Resume it"
             return Refused(409, "suspended", f"The session's last turn still waits. {step}, or cancel it.")
-        case StoreError():
+        case TurnbuckleError() if not isinstance(error, UserError | AgentRunError):  # the store, or Temporal
             return Refused(503, "unavailable", describe(error))
     return Refused(422, "refused", describe(error))
 

@@ -7,16 +7,21 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from turnbuckle import sessions
 from turnbuckle.agent import Agent
-from turnbuckle.exceptions import SessionBusyError, StoreError
+from turnbuckle.exceptions import AgentRunError, SessionBusyError, StoreError, TurnSuspended
 from turnbuckle.messages import Emit
 from turnbuckle.policy import Policy
+from turnbuckle.server._replies import Refused
 from turnbuckle.turn.context import DeliveryChannels
 from turnbuckle.turn.journal import TurnResumed, TurnStarted
-from turnbuckle.turn.pending import Answers
+from turnbuckle.turn.session import SessionState
+
+if TYPE_CHECKING:
+    from turnbuckle.temporal import TemporalClient
+
+_CANCEL_SECONDS = 30
 
 
 @dataclass
@@ -32,19 +37,17 @@ class Job:
 
 
 class Turns(Protocol):
-    """Each of the first three methods returns when the turn has ended or has to wait."""
+    """`start` and `resume` return when the turn has ended or has to wait."""
 
     local: bool
     """Whether turns stop when this process does."""
 
     async def start(self, job: Job, prompt: str) -> None: ...
 
-    async def answer(self, job: Job, answers: Answers) -> None: ...
-
     async def resume(self, job: Job) -> None: ...
 
-    async def cancel(self, agent: Agent[Any, Any], session_id: str) -> None:
-        """End the session's turn, which no job of this server is at."""
+    async def cancel(self, session_id: str) -> None:
+        """Stop what cancelling the session's job would leave running."""
 
 
 def receipt_key(agent: Agent[Any, Any] | None) -> bytes | None:
@@ -57,19 +60,11 @@ class InProcess:
     async def start(self, job: Job, prompt: str) -> None:
         await self._run(job, partial(job.agent.run, prompt, session_id=job.session_id))
 
-    async def answer(self, job: Job, answers: Answers) -> None:
-        """Goes on only once nothing is unanswered, or the running turn would lock out the next answer."""
-        if await sessions.answer(job.agent.store, job.session_id, answers):
-            return
-        if (await sessions.read(job.agent.store, job.session_id)).status == "open":
-            job.accepted.set()
-            await self.resume(job)
-
     async def resume(self, job: Job) -> None:
         await self._run(job, partial(job.agent.resume, job.session_id))
 
-    async def cancel(self, agent: Agent[Any, Any], session_id: str) -> None:
-        await sessions.cancel(agent.store, session_id, receipt_key=receipt_key(agent))
+    async def cancel(self, session_id: str) -> None:
+        """The job is the turn, so there is nothing else to stop."""
 
     async def _run(self, job: Job, run: Callable[..., Awaitable[object]]) -> None:
         store = job.agent.store
@@ -97,3 +92,44 @@ class InProcess:
             raise
         finally:
             watching.cancel()
+
+
+class OnTemporal:
+    """Workers write the journal, which is all that a stream then carries."""
+
+    local = False
+
+    def __init__(self, client: TemporalClient | str) -> None:
+        from turnbuckle.temporal import TemporalClient
+
+        self._client, self._connect = client, TemporalClient.connect
+
+    async def start(self, job: Job, prompt: str) -> None:
+        if pending := SessionState(await job.agent.store.entries(job.session_id)).pending:
+            raise TurnSuspended(job.session_id, pending)
+        await (await self._connected()).submit(str(job.agent.name), prompt, session_id=job.session_id)
+        job.accepted.set()
+        await self._wait(job)
+
+    async def resume(self, job: Job) -> None:
+        client = await self._connected()
+        job.accepted.set()  # now, since waking a turn waits for a worker
+        await client.resume(str(job.agent.name), job.session_id)
+        await self._wait(job)
+
+    async def cancel(self, session_id: str) -> None:
+        try:
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                await (await self._connected()).cancel(session_id)
+        except TimeoutError:
+            raise Refused(503, "unavailable", "No worker has confirmed the cancellation yet.") from None
+
+    async def _wait(self, job: Job) -> None:
+        outcome = await (await self._connected()).wait(job.session_id)
+        if outcome.status == "failed":
+            raise AgentRunError(outcome.error)
+
+    async def _connected(self) -> TemporalClient:
+        if isinstance(self._client, str):
+            self._client = await self._connect(self._client)
+        return self._client

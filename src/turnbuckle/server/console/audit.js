@@ -33,7 +33,7 @@ function chain({ session_id, verification, receipts }) {
     "section.chain",
     h("div.heading", h("h2", link("sessions", session_id)), badge(state), verification.ok && h("span.aside", sealed)),
     !verification.ok && h("div.error", prose(verification.message)),
-    table(["No.", "Tool", "Status", "Effects and targets", "Allowed by, or why not", "Time"], rows),
+    table(["No.", "Tool", "Status", "Effects and targets", "Decision", "Time"], rows),
   );
 }
 
@@ -45,13 +45,11 @@ export async function runtimesPage({ signal }) {
       names.map((name) => [exact(name), ...runtimes.map((runtime) => cell(runtime, name))]),
       "grid",
     );
-  const effects = new Set(runtimes.flatMap(({ matrix }) => matrix.capabilities.map(({ name }) => name)));
-  function stance({ matrix }, name) {
-    const entry = matrix.capabilities.find((each) => each.name === name);
-    if (entry?.support === "unsupported") return h("span.no", "never");
-    if (entry && !entry.grant_required) return h("span.yes", "allowed");
-    const asks = entry?.support === "prompt-handoff" || matrix.trust.default_grant_posture === "prompt-for-approval";
-    return asks ? "grant or ask" : "grant";
+  const features = new Set(runtimes.flatMap((runtime) => runtime.features));
+  const effects = new Set(runtimes.flatMap((runtime) => Object.keys(runtime.effects)));
+  function stance(runtime, name) {
+    const standing = runtime.effects[name] ?? runtime.other_effects;
+    return standing === "-" ? h("span.no", "never") : h(standing === "free" ? "span.yes" : "span", standing);
   }
   return [
     h("h1", "Runtimes"),
@@ -62,15 +60,15 @@ export async function runtimesPage({ signal }) {
         exact(id),
         matrix.runner.mode,
         matrix.trust.level,
-        problem ? h("div.muted", prose(problem)) : badge("ready"),
+        problem ? h("div.muted", prose(problem)) : badge("available"),
       ]),
     ),
     h("h2.section", "Features"),
-    across("Feature", Object.keys(runtimes[0].features), ({ features }, name) =>
-      features[name] ? h("span.yes", "yes") : h("span.no", "no"),
+    across("Feature", [...features], (runtime, name) =>
+      runtime.features.includes(name) ? h("span.yes", "yes") : h("span.no", "no"),
     ),
     h("h2.section", "Effects"),
-    h("p.lead", "By each runtime's own matrix, before an agent's policy."),
-    across("Effect", [...effects].sort(), stance),
+    h("p.lead", "Before an agent's policy. Free needs no grant; ask needs a grant or an approval; grant needs a grant."),
+    across("Effect", [...effects, "any other"], stance),
   ];
 }

@@ -80,7 +80,8 @@ function card(me, session, call) {
     input.focus();
   }
 
-  const approve = () => attempt(actions, () => send({ kind: "approved" }));
+  // The second click of a double click may land on a question that has only just appeared.
+  const approve = (event) => event.detail < 2 && attempt(actions, () => send({ kind: "approved" }));
   const deny = () =>
     ask("Reason, for the model", false, (text) => ({ kind: "denied", message: text || null }), h("button.danger", "Deny"));
   const report = () =>
@@ -100,7 +101,7 @@ function card(me, session, call) {
       actions,
       approval ? button("button.primary", approve, "Approve") : button("button.primary", report, "Report outcome…"),
       call.kind === "outcome_unknown" && button("button", approve, "Run it again"),
-      button("button", deny, "Deny…"),
+      button("button", deny, call.kind === "outcome_unknown" ? "Don’t repeat…" : "Deny…"),
     );
   }
 

@@ -52,7 +52,7 @@ export const argumentsOf = (args) =>
     : h("span.muted", "No arguments");
 
 const TONES = {
-  good: ["completed", "passed", "approved", "success", "supported", "intact", "ready"],
+  good: ["completed", "passed", "approved", "success", "supported", "intact", "available"],
   wait: ["suspended", "unknown", "interrupted", "prompt-handoff", "approval", "outcome unknown", "unchecked"],
   bad: ["failed", "denied", "broken"],
   live: ["running", "open"],

@@ -1,0 +1,33 @@
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.server.shop import Shop
+from tests.server.support import TOKENS, listening
+from tests.store.postgres import postgres_server, postgres_url  # noqa: F401
+from tests.temporal.server import temporal, temporal_server  # noqa: F401
+from turnbuckle.server import AgentServer
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(store=tmp_path / "shop.db")
+
+
+@pytest.fixture
+async def serve():
+    """`await serve(agent, ...)` gives a client, which has the server as `app`."""
+    async with AsyncExitStack() as stack:
+
+        async def start(*agents, **options):
+            app = AgentServer(agents, tokens=TOKENS.values(), **options)
+            client = await stack.enter_async_context(listening(app))
+            client.app = app
+            return client
+
+        yield start
+
+
+@pytest.fixture
+async def client(serve, shop):
+    return await serve(shop.agent)

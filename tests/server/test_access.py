@@ -1,0 +1,138 @@
+"""Tokens, hosts, origins and bodies."""
+
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from tests.server.support import TOKENS, listening
+from turnbuckle import Agent, UserError
+from turnbuckle.server import AgentServer, Limits, Token
+
+SECRET = TOKENS["ops"].secret
+
+
+@pytest.mark.slow
+async def test_every_route_but_health_needs_a_token_with_its_scope(client):
+    document = await client.send("GET", "/openapi.json", by=None)
+    needs = {}
+    for path, methods in document["paths"].items():
+        [(method, operation)] = methods.items()
+        [needs[path]] = operation["security"][0]["HTTPBearer"] if "security" in operation else [None]
+        for name in (None, *TOKENS):
+            async with client.request(method, path, by=name, json={} if method == "post" else None) as reply:
+                if needs[path] is None or (name and needs[path] in TOKENS[name].scopes):
+                    assert reply.status in (200, 422)
+                else:
+                    assert reply.status == (403 if name else 401)
+    reads = ("me", "sessions", "session", "events", "pending", "receipts", "runtimes")
+    assert needs == {
+        "/health": None,
+        **{f"/v1/{name}": "read" for name in reads},
+        **{f"/v1/{name}": "run" for name in ("turns", "resume", "cancel")},
+        "/v1/answers": "approve",
+    }
+
+
+@pytest.mark.slow
+async def test_only_the_whole_secret_in_a_bearer_header_counts(client):
+    for value in (
+        SECRET,
+        f"Basic {SECRET}",
+        f"Bearer {SECRET[:-1]}",
+        f"Bearer {SECRET}x",
+        "Bearer é",
+        "Bearer",
+    ):
+        await client.send("GET", "/v1/me", 401, by=None, headers={"Authorization": value})
+    await client.get("me", by=None, expect=401, access_token=SECRET, token=SECRET)
+    me = await client.send("GET", "/v1/me", by=None, headers={"Authorization": f"bearer {SECRET}"})
+    assert me == {"name": "ops", "scopes": ["read", "run", "approve"], "agents": ["shop"]}
+
+
+@pytest.mark.slow
+async def test_other_hosts_and_origins_are_refused(serve, shop):
+    client = await serve(shop.agent, hosts=["Agents.example"])
+    for host in ("localhost:1", "[::1]:80", "agents.example", "AGENTS.example:443"):
+        await client.send("GET", "/v1/me", headers={"Host": host, "Origin": f"https://{host}"})
+    for host in ("other.example", "localhost.other.example", "localhost@other.example", "localhost:x"):
+        assert (await client.send("GET", "/", 403, headers={"Host": host}))["error"] == "wrong_host"
+    for origin in ("https://other.example", "null", "http://127.0.0.1:1", f"{client.url}.other.example"):
+        assert (await client.send("GET", "/v1/me", 403, headers={"Origin": origin}))[
+            "error"
+        ] == "wrong_origin"
+    await client.send("GET", "/health", by=None, headers={"Host": "probe.example"})
+
+
+@pytest.mark.slow
+async def test_bad_bodies_are_refused_and_start_nothing(serve, shop):
+    client = await serve(shop.agent, limits=Limits(body_bytes=50_000))
+
+    async def chunks():
+        for _ in range(6):
+            yield b" " * 10_000
+
+    def post(data, status, path="turns", **more):
+        headers = {"Content-Type": "application/json"}
+        return client.send("POST", f"/v1/{path}", status, data=data, headers=headers, **more)
+
+    await post(b" " * 50_001, 413)
+    await post(chunks(), 413)
+    await post(b"{", 401, by=None)
+    await post(b"[" * 40_000, 400)
+    await post(b"\xff", 400)
+    for body in (
+        b"",
+        b"{",
+        b"[]",
+        b'{"prompt": ""}',
+        rb'{"prompt": "\ud800"}',
+        rb'{"prompt": "a", "\ud800": 1}',
+    ):
+        await post(body, 422)
+    assert "session_id" in (await client.turn("say hi", "a\nb", expect=422))["message"]
+    deep = b'{"session_id": "s", "answers": {"a": {"kind": "outcome", "value": %b}}}' % (
+        b"[" * 400 + b"]" * 400
+    )
+    await post(deep, 422, "answers")
+    assert (await client.get("sessions"))["sessions"] == []
+
+
+@pytest.mark.slow
+async def test_it_works_under_a_prefix(shop):
+    host = Starlette(routes=[Mount("/ops/agents", AgentServer([shop.agent], tokens=TOKENS.values()))])
+    async with listening(host) as client:
+        client.url += "/ops/agents"
+        await client.answer((await client.turn("refund A"))["pending"][0])
+        assert (await client.events())[-1].data["output"] == "Refunded A."
+        await client.send("GET", "/health", by=None, headers={"Host": "probe.example"})
+        assert (await client.send("GET", "/openapi.json"))["servers"] == [{"url": "/ops/agents"}]
+        async with client.request("GET", "", by=None) as page:
+            assert "default-src 'none'" in page.headers["Content-Security-Policy"]
+
+
+@pytest.mark.parametrize(
+    "fields", [("a", "short"), ("", SECRET), ("a\n", SECRET), ("a", SECRET, ["admin"]), ("a", f"{SECRET} é")]
+)
+def test_a_bad_token_is_refused_without_being_repeated(fields):
+    with pytest.raises(UserError, match="A token's") as refusal:
+        Token(*fields)
+    assert SECRET not in f"{refusal.value} {TOKENS}"
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        (["a"], {"tokens": []}, "needs a token"),
+        (["a"], {"tokens": [Token("a", SECRET), Token("b", SECRET)]}, "one secret"),
+        (["a"], {"hosts": ["https://a.example"]}, "not a host"),
+        (["a"], {"temporal": "localhost:7233"}, "workers' store"),
+        (["a"], {"temporal": "localhost:7233", "deps": dict}, "give deps to those"),
+        ([], {}, "at least one"),
+        ([None], {}, "needs a name"),
+        (["a", "a"], {}, "Two agents"),
+        (["a", "b"], {}, "share one store"),
+    ],
+)
+def test_a_server_that_could_not_work_is_refused(names, options, message):
+    with pytest.raises(UserError, match=message):
+        AgentServer([Agent("test", name=name) for name in names], **{"tokens": TOKENS.values(), **options})
