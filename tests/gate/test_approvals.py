@@ -1,6 +1,7 @@
 """Grants, denials and approvals on the path of a real call."""
 
 import asyncio
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -357,3 +358,17 @@ async def test_receipts_are_redacted_and_keyed_and_chain_across_turns():
     assert verify(chain, b"k")
     assert not verify(chain, b"other")
     assert "canary" not in repr(chain)
+
+
+async def test_an_approver_sees_the_defaults_that_the_tool_will_get():
+    @dataclass(frozen=True)
+    class Parcel:
+        sku: str
+        insured: bool = True
+
+    @tool(effects="ship")
+    def ship(parcels: list[Parcel], copies: int = 1) -> None:
+        return None
+
+    result = await Agent(calling(("ship", {"parcels": [{"sku": "K1"}]})), tools=[ship]).run("go")
+    assert result.pending[0].args == {"parcels": [{"sku": "K1", "insured": True}], "copies": 1}

@@ -69,13 +69,34 @@ def describe(tp: Any) -> Schema:
 
 def convert(tp: Any, schema: Schema, value: Any, path: str) -> Any:
     try:
-        return msgspec.convert(value, tp, strict=False, str_keys=True, dec_hook=_to_path)
+        converted = msgspec.convert(value, tp, strict=False, str_keys=True, dec_hook=_to_path)
     except msgspec.ValidationError as error:
         message, _, inner = str(error).partition(" - at `$")
         inner = inner.removesuffix("`")
         if message.startswith("Invalid enum value") and (choices := _choices(schema, inner)):
             message += f". Choose from: {', '.join(map(repr, choices))}"
         raise ModelRetry(problem(path + inner, message)) from None
+    if isinstance(value, dict | list):
+        _spell_out_defaults(converted)
+    return converted
+
+
+def _spell_out_defaults(value: Any) -> None:
+    """msgspec leaves a dataclass's defaults on its class, and then out of the JSON that an approver sees."""
+    members: Any = ()
+    if isinstance(value, dict):
+        members = value.values()
+    elif isinstance(value, list | tuple | set | frozenset):
+        members = value
+    elif isinstance(value, msgspec.Struct):
+        members = msgspec.structs.astuple(value)
+    elif dataclasses.is_dataclass(value):
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+        getattr(value, "__dict__", {}).update(fields)
+        members = fields.values()
+    for member in members:
+        if not isinstance(member, str | int | float):
+            _spell_out_defaults(member)
 
 
 def _to_path(tp: Any, value: Any) -> Any:
