@@ -12,6 +12,7 @@ from turnbuckle._text import to_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm._anthropic_reader import AnthropicReader
 from turnbuckle.llm._encoding import (
+    Entries,
     Json,
     as_text,
     files_of,
@@ -101,12 +102,13 @@ class AnthropicWire(Wire):
         tools, fixed = parameters.derive(self._fixed)
         # At most four breakpoints are allowed: the tools, the system prompt and the last two user turns.
         cache = settings.get("cache", True) and "cache_control" not in settings.get("extra_body", ())
-        turns = self.turns(messages)
-        entries = [turn.json for turn in turns]
+        transcript = self.transcript(messages)
+        turns = transcript.turns
+        entries = transcript.entries.copy()
         for index in range(max(len(turns) - 3, 0), len(turns)) if cache else ():
             if not turns[index].from_model:
                 entries[index] = self._cached(turns[index])
-        fields = {**fixed, "messages": json_array(entries)}
+        fields = {**fixed, "messages": Entries(entries)}
         if tools:
             fields["tools"] = json_array([*tools[:-1], tools[-1][:-1] + _CACHED_END] if cache else tools)
         if system := [{"type": "text", "text": text} for text in system_prompts(messages, parameters)]:

@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from turnbuckle._text import to_json
 from turnbuckle.llm._chat_reader import ChatReader
-from turnbuckle.llm._encoding import Json, as_text, files_of, json_array, present, take
+from turnbuckle.llm._encoding import Entries, Json, as_text, files_of, present, take
 from turnbuckle.llm._openai import OpenAIWire
 from turnbuckle.llm._wire import PORTABLE_ID
 from turnbuckle.messages import (
@@ -70,7 +70,7 @@ class ChatWire(OpenAIWire):
         self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
         system, fixed = parameters.derive(self._fixed)
-        fields = {**fixed, "messages": json_array(system + [turn.json for turn in self.turns(messages)])}
+        fields = {**fixed, "messages": Entries(system + self.transcript(messages).entries)}
         if settings:
             effort = self.take_effort(settings)
             if effort and self.provider == "openrouter":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Raw
 
@@ -37,6 +37,12 @@ def system_prompts(messages: MessageList, parameters: ModelRequestParameters) ->
 
 def _system_text(message: ModelMessage) -> str:
     return "\n\n".join([part.content for part in message.parts if type(part) is SystemPromptPart]).strip()
+
+
+class Entries(NamedTuple):
+    """A JSON array whose entries are already encoded."""
+
+    encoded: list[bytes]
 
 
 def json_array(entries: Sequence[bytes]) -> Raw:

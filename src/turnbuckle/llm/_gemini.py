@@ -13,11 +13,11 @@ from turnbuckle._text import to_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm._encoding import (
     EFFORTS,
+    Entries,
     Json,
     as_text,
     files_of,
     is_failure,
-    json_array,
     nearest,
     present,
     system_prompts,
@@ -65,6 +65,8 @@ _UNSIGNED = "skip_thought_signature_validator"
 
 
 class GeminiWire(Wire):
+    history_field = "contents"
+
     def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
         super().__init__(provider, model, dialect)
         match = re.search(r"gemini-(\d+(?:\.\d+)?)", model)
@@ -95,7 +97,7 @@ class GeminiWire(Wire):
         config = config | take(settings, _NAMES) | present(thinkingConfig=self._take_thinking(settings))
         system = [{"text": text} for text in system_prompts(messages, parameters)]
         return present(
-            contents=json_array([turn.json for turn in self.turns(messages)]),
+            contents=Entries(self.transcript(messages).entries),
             systemInstruction={"parts": system} if system else None,
             tools=tools,
             toolConfig=self._take_tool_config(settings, parameters) if parameters.tools else None,

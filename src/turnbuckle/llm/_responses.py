@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Raw
 
 from turnbuckle._text import to_json
-from turnbuckle.llm._encoding import Json, as_text, files_of, json_array, options, present, take
+from turnbuckle.llm._encoding import Entries, Json, as_text, files_of, options, present, take
 from turnbuckle.llm._openai import OpenAIWire
 from turnbuckle.llm._responses_reader import ResponsesReader
 from turnbuckle.llm._wire import NativeOptions
@@ -57,6 +57,8 @@ _XAI_TOOLS: NativeOptions = {
 class ResponsesWire(OpenAIWire):
     id_pattern = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
+    history_field = "input"
+
     def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
         super().__init__(provider, model, dialect)
         self.native_options = _XAI_TOOLS if provider == "xai" else _OPENAI_TOOLS
@@ -70,7 +72,7 @@ class ResponsesWire(OpenAIWire):
     def fields(
         self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
-        items = json_array([turn.json for turn in self.turns(messages)])
+        items = Entries(self.transcript(messages).entries)
         fields = {**parameters.derive(self._fixed), "input": items}
         if effort := self.take_effort(settings):
             summarized = self.by_openai and effort != "none"

@@ -1,15 +1,16 @@
 """HTTP: post a body and feed the answer to a reader. The only module that touches aiohttp.
 
 A connection belongs to the loop that opened it, so each loop has its own pool, which closes with it.
+aiohttp connects, tunnels and parses. Its sessions are not used: they cost as much as all the rest of a
+step, for cookies, redirects and tracing, which a model request must not have or does not need.
 """
 
 from __future__ import annotations
 
 import asyncio
 import atexit
-import io
 import os
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -19,12 +20,16 @@ from turnbuckle.llm._failures import Failure, from_status
 from turnbuckle.llm._providers import Provider
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse, ClientSession
+    from aiohttp import ClientTimeout, StreamReader
+    from aiohttp.connector import Connection
+    from aiohttp.http import RawResponseMessage
     from yarl import URL
 
 _MAX_ERROR_BYTES = 2**16
 _LINGER_SECONDS = 1.0
-_LARGE_BODY = 2**20  # from here on, writing a body in one piece would hold up the loop
+_MAX_ROUTES = 256
+_ONE_WRITE = 2**16  # past this, copying a body costs more than a second write
+_FRAMING = ("content-length", "transfer-encoding")
 
 
 class Sink(Protocol):
@@ -65,57 +70,130 @@ def endpoint_at(address: str, provider: Provider, path: str) -> Endpoint:
     return Endpoint(url, str(base.origin()))
 
 
-async def post(
-    endpoint: Endpoint, headers: Mapping[str, str], body: bytes, sink: Sink, timeouts: tuple[float, float]
-) -> None:
-    """Raises `Failure` for every fault of the network or the server, and whatever `sink` raises."""
-    import aiohttp
+class Overdue(Exception):
+    """The deadline passed."""
 
+
+class Patience(NamedTuple):
+    """Seconds to wait for a connection and for more of a response, and the loop's time to give up by."""
+
+    connect: float
+    idle: float
+    deadline: float
+
+
+async def post(
+    endpoint: Endpoint, headers: dict[str, str], body: bytes, sink: Sink, patience: Patience
+) -> None:
+    """Raises `Overdue` at the deadline, `Failure` for any other fault, and whatever `sink` raises."""
     loop = asyncio.get_running_loop()
     pool = _pools.get(loop) or await _open_pool(loop)
-    session = pool.session(endpoint, timeouts)
-    payload = body if len(body) < _LARGE_BODY else io.BytesIO(body)
+    route = pool.route(endpoint)
     try:
-        response = await session.post(endpoint.url, data=payload, headers=headers, allow_redirects=False)
-    except (aiohttp.ClientError, OSError) as error:
-        raise _network_failure(error, endpoint, timeouts) from None
+        connection = await pool.connect(route, min(patience.connect, patience.deadline - loop.time()))
+    except pool.faults as error:
+        if loop.time() >= patience.deadline:
+            raise Overdue from None
+        raise _network_failure(error, endpoint, patience) from None
+    watchdog = _Watchdog(loop, connection, patience)
+    feeding = False
     try:
-        if response.status >= 300:
-            raise from_status(response.status, response.headers, await _error_body(response))
+        response, content = await _send(connection, route.head(headers, len(body)), body)
+        if response.code >= 300:
+            raise from_status(response.code, response.headers, await _error_body(content, pool.faults))
         while True:
-            try:
-                data = await response.content.readany()
-            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-                if sink.complete:
-                    break
-                raise _network_failure(error, endpoint, timeouts) from None
+            data = await content.readany()
+            watchdog.heard()
+            feeding = True
             if sink.feed(data):
                 break
+            feeding = False
+    except pool.faults as error:
+        connection.close()
+        if feeding:  # a listener's own error is not the network's
+            raise
+        if not sink.complete:
+            watchdog.check_deadline()
+            raise _network_failure(_Silence() if watchdog.fired else error, endpoint, patience) from None
     except BaseException:
-        response.close()
+        connection.close()
         raise
-    if not response.closed:
-        pool.linger(response)
+    else:
+        pool.release(connection, content)
+    finally:
+        watchdog.stop()
 
 
-async def _error_body(response: ClientResponse) -> bytes:
-    import aiohttp
+async def _send(connection: Connection, head: bytes, body: bytes) -> tuple[RawResponseMessage, StreamReader]:
+    protocol, transport = connection.protocol, connection.transport
+    if protocol is None or transport is None:
+        raise ConnectionResetError
+    protocol.set_response_params(read_until_eof=True)
+    for piece in (head + body,) if len(body) < _ONE_WRITE else (head, body):
+        transport.write(piece)
+    while True:
+        response, content = await protocol.read()
+        if response.code >= 200:  # anything lower only says that the real response is coming
+            return response, content
 
+
+class _Silence(OSError):
+    """The watchdog ended the connection."""
+
+
+class _Watchdog:
+    """Ends a connection that is silent or late. One timer serves a request, however many pieces arrive."""
+
+    __slots__ = ("_connection", "_heard_at", "_loop", "_patience", "_timer", "fired")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, connection: Connection, patience: Patience) -> None:
+        self._loop, self._connection, self._patience = loop, connection, patience
+        self.fired = False
+        self._heard_at = loop.time()
+        self._timer = loop.call_at(self._due, self._look)
+
+    @property
+    def _due(self) -> float:
+        return min(self._heard_at + self._patience.idle, self._patience.deadline)
+
+    def _look(self) -> None:
+        if self._due > self._timer.when():
+            self._timer = self._loop.call_at(self._due, self._look)
+        elif transport := self._connection.transport:
+            self.fired = True
+            transport.abort()
+
+    def heard(self) -> None:
+        if self.fired:  # a body that ends with its connection would otherwise look whole
+            raise _Silence
+        self._heard_at = self._loop.time()
+
+    def check_deadline(self) -> None:
+        if self.fired and self._due == self._patience.deadline:
+            raise Overdue from None
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+
+async def _error_body(content: StreamReader, faults: tuple[type[Exception], ...]) -> bytes:
     body = b""
-    with suppress(aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):  # the status says enough
-        while len(body) < _MAX_ERROR_BYTES and (data := await response.content.readany()):
+    with suppress(*faults):  # the status says enough
+        while len(body) < _MAX_ERROR_BYTES and (data := await content.readany()):
             body += data
     return body[:_MAX_ERROR_BYTES]
 
 
-def _network_failure(error: Exception, endpoint: Endpoint, timeouts: tuple[float, float]) -> Failure:
+def _network_failure(error: Exception, endpoint: Endpoint, patience: Patience) -> Failure:
     import aiohttp
 
     where = f"at {endpoint.origin}"
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return Failure(ModelTimeoutError, f"{where} did not connect in {timeouts[0]:g} s (connect_timeout).")
     if isinstance(error, TimeoutError):
-        return Failure(ModelTimeoutError, f"{where} was silent for {timeouts[1]:g} s (idle_timeout).")
+        return Failure(
+            ModelTimeoutError, f"{where} did not connect in {patience.connect:g} s (connect_timeout)."
+        )
+    if isinstance(error, _Silence):
+        return Failure(ModelTimeoutError, f"{where} was silent for {patience.idle:g} s (idle_timeout).")
     if isinstance(error, aiohttp.ClientSSLError):
         advice = "To trust a private authority, set SSL_CERT_FILE."
         return Failure(ModelConnectionError, f"{where} failed TLS: {error}. {advice}", retryable=False)
@@ -149,13 +227,46 @@ def _proxy_for(url: URL) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
+class _Route:
+    """How to reach one endpoint, and the part of a request's head that never changes."""
+
+    def __init__(self, url: URL, loop: asyncio.AbstractEventLoop) -> None:
+        from aiohttp import ClientRequest
+        from yarl import URL
+
+        proxy = _proxy_for(url)
+        self.request = ClientRequest("POST", url, loop=loop, proxy=URL(proxy) if proxy else None)
+        target = str(url) if proxy and url.scheme == "http" else url.raw_path_qs
+        self._line = f"POST {target} HTTP/1.1\r\n"
+        self._latest: tuple[dict[str, str], bytes] = ({}, b"")
+
+    def head(self, headers: dict[str, str], length: int) -> bytes:
+        """`headers` have lower-case names, and have been checked to be single lines of ASCII."""
+        if headers != self._latest[0]:
+            # aiohttp has put the host there, what it can decompress, and any credentials for a proxy.
+            usual = {
+                name: value for name, value in self.request.headers.items() if name.lower() not in headers
+            }
+            lines = (
+                f"{name}: {value}\r\n"
+                for name, value in (usual | headers).items()
+                if name.lower() not in _FRAMING
+            )
+            self._latest = headers, (self._line + "".join(lines)).encode()
+        return b"%bcontent-length: %d\r\n\r\n" % (self._latest[1], length)
+
+
 class _Pool:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        import aiohttp
+
+        self.faults = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError)
         self.loop = loop
         self.pid = os.getpid()
         self.lifetime = self._live()
-        self._sessions: dict[tuple[str, tuple[float, float]], ClientSession] = {}
-        self._lingering: set[ClientResponse] = set()
+        self._connector = aiohttp.TCPConnector(limit=0)
+        self._routes: dict[Endpoint, _Route] = {}
+        self._lingering: set[Connection] = set()
 
     async def _live(self) -> AsyncGenerator[None]:
         # Closing its async generators is the one thing that a loop does for others as it shuts down.
@@ -163,33 +274,41 @@ class _Pool:
             yield
         finally:
             _pools.pop(self.loop, None)
-            for response in self._lingering:
-                response.close()
-            for session in self._sessions.values():
-                await session.close()
+            for connection in self._lingering:
+                connection.close()
+            await self._connector.close()
 
-    def session(self, endpoint: Endpoint, timeouts: tuple[float, float]) -> ClientSession:
-        session = self._sessions.get((endpoint.origin, timeouts))
-        if session is None:
-            import aiohttp
+    def route(self, endpoint: Endpoint) -> _Route:
+        if (route := self._routes.get(endpoint)) is None:
+            if len(self._routes) >= _MAX_ROUTES:
+                self._routes.clear()
+            route = self._routes[endpoint] = _Route(endpoint.url, self.loop)
+        return route
 
-            session = self._sessions[endpoint.origin, timeouts] = aiohttp.ClientSession(
-                proxy=_proxy_for(endpoint.url),
-                connector=aiohttp.TCPConnector(limit=0),
-                timeout=aiohttp.ClientTimeout(connect=timeouts[0], sock_read=timeouts[1]),
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
-        return session
+    def connect(self, route: _Route, seconds: float) -> Awaitable[Connection]:
+        return self._connector.connect(route.request, [], _within(max(seconds, 1e-3)))
 
-    def linger(self, response: ClientResponse) -> None:
-        """Give a finished stream a moment to end its body, so that its connection can be used again."""
+    def release(self, connection: Connection, content: StreamReader) -> None:
+        """Keep the connection. A stream that has said all it will gets a moment to end its body."""
+        if content.is_eof():
+            connection.release()
+            return
 
-        def close() -> None:
-            self._lingering.discard(response)
-            response.close()
+        def let_go() -> None:
+            timer.cancel()
+            self._lingering.discard(connection)
+            connection.release()  # which closes it, unless its body has ended
 
-        self._lingering.add(response)
-        self.loop.call_later(_LINGER_SECONDS, close)
+        self._lingering.add(connection)
+        timer = self.loop.call_later(_LINGER_SECONDS, let_go)
+        content.on_eof(let_go)
+
+
+@lru_cache(maxsize=8)
+def _within(seconds: float) -> ClientTimeout:
+    from aiohttp import ClientTimeout
+
+    return ClientTimeout(connect=seconds)
 
 
 _pools: dict[asyncio.AbstractEventLoop, _Pool] = {}

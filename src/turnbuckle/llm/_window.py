@@ -36,14 +36,17 @@ def listed(provider: str, model: str) -> int | None:
         return None
 
 
-def check_fits(window: int | None, messages: MessageList, parameters: ModelRequestParameters) -> None:
-    if window and (tokens := _estimate(messages, parameters)) > window:
+def check_fits(window: int, messages: MessageList, parameters: ModelRequestParameters) -> None:
+    if (tokens := _estimate(messages, parameters)) > window:
         detail = f"was not asked: about {tokens} tokens do not fit its context_window of {window}."
         raise Failure(ModelContextWindowExceededError, detail, status=400, retryable=False)
 
 
-def warn_if_cut(model: str, read: int, messages: MessageList, parameters: ModelRequestParameters) -> None:
-    if read >= _SMALLEST_WINDOW and read < 0.7 * _estimate(messages, parameters):
+def warn_if_cut(
+    model: str, read: int, sent_bytes: int, messages: MessageList, parameters: ModelRequestParameters
+) -> None:
+    suspect = _SMALLEST_WINDOW <= read < 0.7 * sent_bytes / _CHARACTERS_PER_TOKEN  # the estimate is no higher
+    if suspect and read < 0.7 * _estimate(messages, parameters):
         warnings.warn(
             f"{model} read {read} tokens, far fewer than were sent, so the server probably cut the prompt. "
             "Raise its context size (OLLAMA_CONTEXT_LENGTH on Ollama) and declare it with "

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.exceptions import TurnbuckleWarning, UnsupportedSettingWarning, UserError
-from turnbuckle.llm._encoding import EFFORTS, Json, options, readable
+from turnbuckle.llm._encoding import EFFORTS, Entries, Json, options, readable
 from turnbuckle.llm._providers import Format
 from turnbuckle.llm._schema import drop_nulls
 from turnbuckle.messages import (
@@ -65,11 +65,24 @@ class Turn(Struct, frozen=True, gc=False):
     json: bytes
 
 
+class Transcript(Struct, frozen=True):
+    """Turns that alternate, none empty, with results in the order of their calls."""
+
+    turns: list[Turn]
+    entries: list[bytes]
+    """The JSON of each."""
+
+
+_NO_TRANSCRIPT = Transcript([], [])
+
+
 class Wire(ABC):
     """One format, as one model of one provider takes it."""
 
     native_options: NativeOptions = {}
     id_pattern = PORTABLE_ID
+    history_field = "messages"
+    """The one field that `fields` gives as `Entries`."""
 
     def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
         self.provider, self.model = provider, model
@@ -133,8 +146,7 @@ class Wire(ABC):
                 options = f" with {', '.join(self._unhonoured(tool))}" * (type(tool) in self.native_options)
                 raise UserError(f"{self.model} cannot run {type(tool).__name__}{options} on its own side.")
             left.update(dict.fromkeys(f"{type(tool).__name__}.{name}" for name in self._unhonoured(tool)))
-        prompts = (found for found in reversed(messages.derive(self._unsendable)) if found is not None)
-        if refused := next(prompts, None):
+        if refused := messages.fold(self._refused, ""):
             raise UserError(
                 f"{self.model} cannot be sent {refused} through this API. "
                 "Send it as BinaryContent of a type that the API takes, or choose another model."
@@ -144,7 +156,9 @@ class Wire(ABC):
             if name not in _NEVER_SENT:
                 message = f"{self.model} cannot take {name!r} in this request, so it was left out."
                 warnings.warn(message, UnsupportedSettingWarning, stacklevel=2)
-        return to_json(_merged(fields, left["extra_body"]) if "extra_body" in left else fields)
+        return _joined(
+            _merged(fields, left["extra_body"]) if "extra_body" in left else fields, self.history_field
+        )
 
     def restore_defaults(self, response: ModelResponse, parameters: ModelRequestParameters) -> ModelResponse:
         """Strict mode has the model write null for an argument that it would leave out. Take those out."""
@@ -182,16 +196,13 @@ class Wire(ABC):
         )
         return self.content(f"[A file that you cannot read was left out here: {kind}]")
 
-    def _unsendable(self, message: ModelMessage) -> str | None:
-        """What in a prompt cannot be sent, if anything. None for a message that is no prompt."""
-        found = None
-        for part in message.parts:
-            if type(part) is UserPromptPart:
-                found = found or ""
-                if not isinstance(part.content, str):
-                    refused = (item for item in readable(part.content) if not self.encode_content(item))
-                    found = found or ", ".join(map(_kind_of, refused))
-        return found
+    def _refused(self, refused: str, messages: list[ModelMessage]) -> str:
+        """What in the latest prompt cannot be sent, if anything."""
+        for message in reversed(messages):
+            if prompts := [part.content for part in message.parts if type(part) is UserPromptPart]:
+                items = [item for prompt in prompts if type(prompt) is not str for item in readable(prompt)]
+                return ", ".join([_kind_of(item) for item in items if not self.encode_content(item)])
+        return refused
 
     def _turn(
         self, from_model: bool, calls: tuple[str, ...], results: tuple[bytes, ...], blocks: tuple[bytes, ...]
@@ -221,14 +232,17 @@ class Wire(ABC):
                 blocks += self.encode_prompt(items)
         return self._turn(False, tuple(calls), tuple(results), tuple(map(to_json, blocks)))
 
-    def turns(self, messages: MessageList) -> list[Turn]:
-        """Turns that alternate, none empty, with results in the order of their calls."""
-        turns: list[Turn] = []
-        for turn in messages.derive(self._encode):
+    def transcript(self, messages: MessageList) -> Transcript:
+        return messages.fold(self._extended, _NO_TRANSCRIPT)
+
+    def _extended(self, before: Transcript, messages: list[ModelMessage]) -> Transcript:
+        turns, entries = before.turns.copy(), before.entries.copy()
+        for message in messages:
+            turn = message.derive(self._encode)
             if not turn.json:
                 continue
             if turns and turns[-1].from_model is turn.from_model:
-                last = turns.pop()
+                last, _ = turns.pop(), entries.pop()
                 joined = (last.calls + turn.calls, last.results + turn.results, last.blocks + turn.blocks)
                 turn = self._turn(turn.from_model, *joined)
             if len(turn.results) > 1 and turns and turn.calls != turns[-1].calls:
@@ -237,7 +251,8 @@ class Wire(ABC):
                 calls, results = zip(*pairs, strict=True)
                 turn = self._turn(False, calls, results, turn.blocks)
             turns.append(turn)
-        return turns
+            entries.append(turn.json)
+        return Transcript(turns, entries)
 
     def _unhonoured(self, tool: AbstractNativeTool) -> list[str]:
         honoured = self.native_options.get(type(tool), ())
@@ -276,6 +291,18 @@ def _strict_schemas(parameters: ModelRequestParameters) -> dict[str | None, Json
     if parameters.output_mode == "native" and parameters.output_object:
         schemas[None] = parameters.output_object.json_schema
     return schemas
+
+
+def _joined(fields: Json, name: str) -> bytes:
+    """The body, with the history copied only once: it is nearly all of a long request."""
+    entries = fields[name]
+    if type(entries) is not Entries:  # `extra_body` has replaced it
+        return to_json(fields)
+    pieces = entries.encoded.copy() or [b""]
+    others = to_json({key: value for key, value in fields.items() if key != name})
+    pieces[0] = b'%b%b"%b":[%b' % (others[:-1], b"," * (others != b"{}"), name.encode(), pieces[0])
+    pieces[-1] += b"]}"
+    return b",".join(pieces)
 
 
 def _merged(base: Mapping[str, Any], extra: Mapping[str, Any]) -> Json:

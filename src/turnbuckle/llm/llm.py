@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import random
 import re
 import warnings
@@ -15,7 +16,7 @@ from turnbuckle.exceptions import ModelAPIError, ModelTimeoutError, TurnbuckleWa
 from turnbuckle.llm import _window
 from turnbuckle.llm._failures import Failure
 from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS, Provider, split_prefix
-from turnbuckle.llm._transport import Endpoint, endpoint_at, post
+from turnbuckle.llm._transport import Endpoint, Overdue, Patience, endpoint_at, post
 from turnbuckle.llm._wire import Wire, has_remote_effects, wire_for, without_reasoning
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
@@ -94,15 +95,14 @@ class LLM(Model):
         if self._settings:
             settings = merge_settings(self._settings, settings)
         seconds = settings.get("timeout", _DEFAULT_TIMEOUT)
-        deadline = asyncio.timeout(seconds)
+        patience = Patience(*self._timeouts, asyncio.get_running_loop().time() + (seconds or math.inf))
+        if type(messages) is not MessageList:
+            messages = MessageList(messages)
         try:
-            async with deadline:
-                return await self._ask(MessageList(messages), settings, parameters, emit, deadline)
+            return await self._ask(messages, settings, parameters, emit, patience)
         except Failure as caught:
             failure = caught
-        except TimeoutError:
-            if not deadline.expired():
-                raise
+        except Overdue:
             failure = Failure(ModelTimeoutError, f"did not finish within its `timeout` of {seconds:g} s.")
         # Raised out here so that nothing is chained to it: the original may hold a key.
         raise self._error(failure, settings, parameters)
@@ -113,11 +113,12 @@ class LLM(Model):
         settings: ModelSettings,
         parameters: ModelRequestParameters,
         emit: Emit | None,
-        deadline: asyncio.Timeout,
+        patience: Patience,
     ) -> ModelResponse:
         wire, stream = self._wire, emit is not None
         body = wire.body(messages, settings, parameters, stream)
-        _window.check_fits(self._declared_window, messages, parameters)
+        if self._declared_window:
+            _window.check_fits(self._declared_window, messages, parameters)
         endpoint = self._endpoint(wire.path(stream))
         headers = self._request_headers(wire, settings, parameters)
         repeatable = not has_remote_effects(parameters)
@@ -125,7 +126,7 @@ class LLM(Model):
         for attempt in count():
             reader = wire.reader(emit)
             try:
-                await post(endpoint, headers, body, reader, self._timeouts)
+                await post(endpoint, headers, body, reader, patience)
                 response = reader.response()
                 break
             except Failure as failure:
@@ -135,14 +136,14 @@ class LLM(Model):
                     messages, body = bare, wire.body(bare, settings, parameters, stream)
                     pause: float | None = 0
                 else:
-                    pause = _pause(failure, attempt, deadline) if attempt < retries else None
+                    pause = _pause(failure, attempt, patience.deadline) if attempt < retries else None
                 if pause is None:
                     raise
                 if emit and reader.started:
                     emit(StreamResetEvent(str(self._error(failure, settings, parameters))))
             await asyncio.sleep(pause)
         if not self._hosted:
-            _window.warn_if_cut(self.model, response.usage.input_tokens, messages, parameters)
+            _window.warn_if_cut(self.model, response.usage.input_tokens, len(body), messages, parameters)
         return wire.restore_defaults(response, parameters)
 
     @property
@@ -192,13 +193,12 @@ class LLM(Model):
         return failure.public(self.model_name, secrets, advice)
 
 
-def _pause(failure: Failure, attempt: int, deadline: asyncio.Timeout) -> float | None:
+def _pause(failure: Failure, attempt: int, deadline: float) -> float | None:
     """Seconds to wait before trying again, or None if that is of no use."""
     pause = failure.retry_after
     if pause is None:
         pause = min(_FIRST_BACKOFF * 2 ** min(attempt, 8), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
-    end = deadline.when()
-    late = end is not None and asyncio.get_running_loop().time() + pause >= end
+    late = asyncio.get_running_loop().time() + pause >= deadline
     return pause if failure.retryable and pause <= _LONGEST_RETRY_AFTER and not late else None
 
 

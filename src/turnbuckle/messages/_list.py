@@ -21,11 +21,12 @@ T = TypeVar("T")
 
 
 class _Log:
-    __slots__ = ("call_ids", "derived", "indexed", "messages")
+    __slots__ = ("call_ids", "derived", "folded", "indexed", "messages")
 
     def __init__(self, messages: list[ModelMessage]) -> None:
         self.messages = messages
         self.derived: dict[object, list[Any]] = {}
+        self.folded: dict[object, tuple[int, Any]] = {}
         self.call_ids: set[str] = set()
         self.indexed = 0
 
@@ -68,17 +69,30 @@ class MessageList(Sequence[ModelMessage]):
         log, length = self._log, self._length
         values = log.derived.setdefault(function, [])
         for index in range(len(values), length):
-            memo: dict[Any, Any] = log.messages[index].__dict__
-            if function not in memo:
-                memo[function] = function(log.messages[index])
-            values[index : index + 1] = (memo[function],)
+            values[index : index + 1] = (log.messages[index].derive(function),)
         return values[:length]
+
+    def fold(self, function: Callable[[T, list[ModelMessage]], T], start: T) -> T:
+        """`function(start, messages)`, carried on from its last value with only the messages that are new.
+
+        The function is the cache key, and must not change the value that it is given.
+        """
+        log, length = self._log, self._length
+        done, value = log.folded.get(function, (0, start))
+        if done > length:
+            done, value = 0, start
+        if done < length:
+            value = function(value, log.messages[done:length])
+            log.folded[function] = length, value
+        return value  # type: ignore[no-any-return]
 
     def has_call_id(self, tool_call_id: str) -> bool:
         """Whether a call with this id is in the log, which may reach past this view."""
         log = self._log
         for message in log.messages[log.indexed :]:
-            log.call_ids.update(part.tool_call_id for part in message.parts if type(part) is ToolCallPart)
+            for part in message.parts:
+                if type(part) is ToolCallPart:
+                    log.call_ids.add(part.tool_call_id)
         log.indexed = max(log.indexed, self._length)
         return tool_call_id in log.call_ids
 
@@ -94,6 +108,8 @@ class MessageList(Sequence[ModelMessage]):
     def __getitem__(self, index: slice) -> MessageList: ...
     def __getitem__(self, index: int | slice) -> ModelMessage | MessageList:
         messages = self._log.messages
+        if index == -1 and self._length:  # what nearly every step asks for
+            return messages[self._length - 1]
         if isinstance(index, slice):
             return MessageList(messages[position] for position in range(self._length)[index])
         return messages[range(self._length)[index]]

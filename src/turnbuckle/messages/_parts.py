@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -24,6 +25,8 @@ else:
         def __class_getitem__(cls, item: Any) -> Any:
             return tuple[item, ...]
 
+
+T = TypeVar("T")
 
 _now = partial(datetime.now, UTC)
 
@@ -146,7 +149,6 @@ FinishReason: TypeAlias = Literal["stop", "length", "content_filter", "tool_call
 
 
 class _Message(Record, frozen=True, kw_only=True, dict=True, tag_field="kind"):
-    # The instance dict holds what `MessageList.derive` has worked out from this message.
     timestamp: datetime = msgspec.field(default_factory=_now)
     run_id: str | None = None
     metadata: dict[str, Any] | None = None
@@ -154,6 +156,13 @@ class _Message(Record, frozen=True, kw_only=True, dict=True, tag_field="kind"):
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
+
+    def derive(self, function: Callable[[Any], T]) -> T:
+        """`function(self)`, computed once. The function must be pure, long-lived and hashable."""
+        memo: dict[Any, T] = self.__dict__
+        if function not in memo:
+            memo[function] = function(self)
+        return memo[function]
 
 
 class ModelRequest(_Message, frozen=True, tag="request"):

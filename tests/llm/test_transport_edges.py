@@ -1,0 +1,79 @@
+"""What the transport does with HTTP itself, against a bare socket."""
+
+import asyncio
+import gzip
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+
+from turnbuckle import LLM, Agent
+from turnbuckle.exceptions import ModelConnectionError, ModelTimeoutError
+
+ANSWER = json.dumps({"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}).encode()
+OK = b"HTTP/1.1 200 OK\r\n"
+
+
+@asynccontextmanager
+async def server(reply, *, hang_up=True):
+    """Sends `reply` to each request, and collects the requests' heads."""
+    heads = []
+
+    async def serve(reader, writer):
+        heads.append((await reader.readuntil(b"\r\n\r\n")).decode().lower())
+        await reader.readexactly(
+            int(heads[-1].partition("content-length: ")[2].strip() or 0) if "post" in heads[-1][:4] else 0
+        )
+        writer.write(reply)
+        if not hang_up:
+            await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listening:
+        yield f"127.0.0.1:{listening.sockets[0].getsockname()[1]}", heads
+
+
+async def ask(address, **options):
+    model = LLM("openai-chat:m", api_base=address, settings={"max_retries": 0}, **options)
+    return (await Agent(model).run("hello")).output
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        OK + b"\r\n" + ANSWER,
+        b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK + b"Content-Length: %d\r\n\r\n%b" % (len(ANSWER), ANSWER),
+        OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(ANSWER, mtime=0),
+    ],
+    ids=["ended by closing", "after an interim response", "compressed"],
+)
+async def test_a_body_is_read_however_it_is_framed(reply):
+    async with server(reply) as (address, heads):
+        assert await ask(f"http://{address}/v1", headers={"Content-Length": "1", "X-Team": "a"}) == "hi"
+    assert heads[0].startswith("post /v1/chat/completions http/1.1\r\n")
+    assert (f"host: {address}" in heads[0], "x-team: a" in heads[0], heads[0].count("content-length")) == (
+        True,
+        True,
+        1,
+    )
+
+
+async def test_a_body_that_the_idle_timeout_ends_is_not_taken_for_whole():
+    async with server(OK + b"\r\n" + ANSWER[:20], hang_up=False) as (address, _):
+        with pytest.raises(ModelTimeoutError, match="silent"):
+            await ask(f"http://{address}/v1", idle_timeout=0.05)
+
+
+async def test_a_proxy_gets_its_own_credentials_and_a_tunnel_hides_the_key(monkeypatch):
+    async with server(b"HTTP/1.1 403 No\r\n\r\n") as (proxy, heads):
+        monkeypatch.setenv("HTTPS_PROXY", f"http://user:word@{proxy}")
+        with pytest.raises(ModelConnectionError, match="proxy that failed: HTTP 403"):
+            await ask("https://models.invalid/v1", api_key="canary-1")
+    assert heads[0].startswith("connect models.invalid:443 ")
+    assert ("proxy-authorization: basic" in heads[0], "canary" in heads[0]) == (True, False)
+
+    async with server(OK + b"\r\n" + ANSWER) as (proxy, heads):
+        monkeypatch.setenv("HTTP_PROXY", f"http://user:word@{proxy}")
+        assert await ask("http://models.invalid/v1") == "hi"
+    assert heads[0].startswith("post http://models.invalid/v1/chat/completions ")
+    assert "proxy-authorization: basic" in heads[0]
