@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from turnbuckle._cache import cache_dir
 from turnbuckle.exceptions import MissingExtraError, UserError
 from turnbuckle.llm.local import LocalModel
-from turnbuckle.llm.local._weights import cache_dir, choose_files, locate
+from turnbuckle.llm.local._weights import choose_files, locate
 from turnbuckle.messages import MessageList
 from turnbuckle.models import ModelRequestParameters
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import quote
 
+from turnbuckle._cache import cache_dir
 from turnbuckle.exceptions import UserError
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -24,13 +25,6 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 def default_template() -> str:
     """SmolLM2's own chat template leaves tools out."""
     return Path(__file__).with_name("smollm2.jinja").read_text(encoding="utf-8")
-
-
-def cache_dir() -> Path:
-    if chosen := os.environ.get("TURNBUCKLE_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    usual = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
-    return Path(usual or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "turnbuckle"
 
 
 def locate(name: str) -> Path:
