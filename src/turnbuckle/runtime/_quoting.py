@@ -38,7 +38,7 @@ def quoted_prompt(messages: MessageList) -> str:
     then = (
         f"The user now says:\n{last['text']}"
         if is_prompt
-        else "Carry on from there. Do not repeat those calls."
+        else "Carry on from there. Do not repeat a call that has run."
     )
     return f"This is the conversation so far, as one JSON object a line:\n{lines}\n\n{then}"
 
