@@ -1,6 +1,7 @@
 """Turns through a real Temporal server, on workers in this process."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -115,6 +116,18 @@ async def test_an_answer_that_comes_while_the_turn_runs_is_taken(temporal, shop,
     shop.release.set()
     await late
     assert (await temporal.wait("s")).output == "refunded ask-slow; refunded ask2"
+
+
+async def test_a_full_worker_still_takes_answers_and_cancellations(temporal, shop):
+    async with TemporalWorker(temporal, [shop.agent], max_turns=1):
+        [call] = (await run(temporal, "ask1", session_id="s")).pending
+        await temporal.submit("shop", "slow")
+        await shop.running.wait()
+        await temporal.answer("s", {call.id: True})
+        assert await temporal.cancel("s")
+        shop.release.set()
+    assert (await sessions.read(shop.agent.store, "s")).status == "cancelled"
+    assert shop.refunds == ["slow"]
 
 
 async def test_a_long_wait_goes_on_in_new_runs(temporal, shop, worker):
@@ -235,6 +248,22 @@ async def test_a_call_that_outlasts_a_shutdown_waits_as_unknown(temporal, shop, 
         await temporal.answer("s", {call.id: ToolOutcome("it went through")})
         assert "it went through" in (await temporal.wait("s")).output
     assert shop.refunds.count("slow") == 1
+
+
+async def test_a_missed_heartbeat_is_not_a_cancellation(temporal, shop):
+    runs = []
+
+    async def stall() -> str:
+        """Block the worker's loop for longer than Temporal waits, and then never finish."""
+        runs.append(True)
+        time.sleep(3.5)
+        await asyncio.Event().wait()
+
+    agent = Agent("test", name="stalls", tools=[stall], store=shop.agent.store)
+    impatient = TemporalClient(temporal.temporal, task_queue=temporal.task_queue, heartbeat_timeout=2)
+    async with TemporalWorker(temporal, [agent], grace=0):
+        outcome = await run(impatient, "Go", "stalls")
+    assert ([call.kind for call in outcome.pending], runs) == (["outcome_unknown"], [True])
 
 
 async def test_a_shutdown_lets_a_running_call_finish(temporal, shop):

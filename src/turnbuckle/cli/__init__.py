@@ -26,6 +26,7 @@ _COMMANDS = {
     "sessions": ("_sessions:app", "List, show, export, delete or copy sessions."),
     "receipts": ("_receipts:app", "List, export or verify receipts."),
     "serve": ("_serve:serve", "Serve agents over HTTP, with a console for approvals."),
+    "worker": ("_worker:worker", "Run the turns that are submitted through Temporal."),
     "schema": ("_plan:schema", "Print the JSON Schema of spec files, for editors."),
 }
 

@@ -15,6 +15,9 @@ MAX_PAYLOAD_BYTES = 2**20
 
 ADVANCE, LOOK, RECORD, CLOSE = (f"turnbuckle.{name}" for name in ("advance", "look", "record", "close"))
 
+SHORT_QUEUE = "{}.short"
+"""Where all but `ADVANCE` are queued, so that an answer or a cancellation never waits behind turns."""
+
 KEY_MEMO = "key"
 SUSPENDED_MEMO = "suspended"
 """Holds the turn's `Report` while it waits, so that a client can read it with no worker running."""

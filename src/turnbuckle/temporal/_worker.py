@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import Any, Self
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.worker import Worker
 
 from turnbuckle.agent import Agent
@@ -14,6 +16,8 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.store import Store, open_store
 from turnbuckle.temporal._activities import HEARTBEAT_SECONDS, Activities
 from turnbuckle.temporal._client import TemporalClient
+from turnbuckle.temporal._errors import calling_temporal
+from turnbuckle.temporal._wire import SHORT_QUEUE
 from turnbuckle.temporal._workflow import TurnWorkflow
 from turnbuckle.usage import UsageLimits
 
@@ -41,21 +45,34 @@ class TemporalWorker:
             raise UserError(f"A worker needs max_turns >= 1 and grace >= 0, not {max_turns} and {grace}.")
         shared = None if store is None else open_store(store)
         work = Activities(_by_name(agents, shared), shared, deps, usage_limits, grace)
-        self._worker = Worker(
+        self._temporal, self._running = client.temporal, AsyncExitStack()
+        self._turns = Worker(
             client.temporal,
             task_queue=client.task_queue,
             workflows=[TurnWorkflow],
-            activities=[work.advance, work.look, work.record, work.close],
+            activities=[work.advance],
             max_concurrent_activities=max_turns,
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+            # How long a workflow waits for the worker that has it cached. Replaying one costs little.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+        )
+        self._short = Worker(
+            client.temporal,
+            task_queue=SHORT_QUEUE.format(client.task_queue),
+            activities=[work.look, work.record, work.close],
+            graceful_shutdown_timeout=timedelta(seconds=grace),
         )
 
     async def __aenter__(self) -> Self:
-        await self._worker.__aenter__()
+        with calling_temporal():  # the SDK would find a wrong namespace only in the background
+            request = DescribeNamespaceRequest(namespace=self._temporal.namespace)
+            await self._temporal.workflow_service.describe_namespace(request)
+        await self._running.enter_async_context(self._short)
+        await self._running.enter_async_context(self._turns)
         return self
 
     async def __aexit__(self, *error: Any) -> None:
-        await self._worker.__aexit__(*error)
+        await self._running.__aexit__(*error)
 
 
 def _by_name(agents: Iterable[Agent[Any, Any]], store: Store | None) -> dict[str, Agent[Any, Any]]:

@@ -15,7 +15,17 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from turnbuckle.temporal._wire import ADVANCE, CLOSE, KEY_MEMO, LOOK, RECORD, SUSPENDED_MEMO, Report, Turn
+from turnbuckle.temporal._wire import (
+    ADVANCE,
+    CLOSE,
+    KEY_MEMO,
+    LOOK,
+    RECORD,
+    SHORT_QUEUE,
+    SUSPENDED_MEMO,
+    Report,
+    Turn,
+)
 
 MAX_RETRIES = 8
 """Of a turn that ran and met a fault that may pass. Pauses double from one second."""
@@ -115,6 +125,7 @@ class TurnWorkflow:
             name,
             args=[replace(self._turn, prompt=None), *args],
             result_type=kind,
+            task_queue=SHORT_QUEUE.format(workflow.info().task_queue),
             start_to_close_timeout=timedelta(seconds=self._turn.heartbeat_timeout),
             schedule_to_close_timeout=within,
             retry_policy=_UNTIL_DONE,
