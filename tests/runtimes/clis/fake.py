@@ -53,10 +53,15 @@ def crash():
 
 
 def claude():
-    receive(), receive()
+    receive()
+    asking = receive()["shouldQuery"]
     tools = [step[5:] for step in steps if step.startswith("tool:")]
     version = "9.9.9" if "newer" in steps else "2.1.358"
     send({"type": "system", "subtype": "init", "tools": tools, "claude_code_version": version})
+    while not asking:
+        send({"type": "result", "subtype": "success"})
+        receive()
+        asking = receive()["shouldQuery"]
     if "write" in steps:
         control(subtype="can_use_tool", tool_name="Write", input={"file_path": "made"}, tool_use_id="w")
         if told[-1]["response"]["behavior"] == "allow":

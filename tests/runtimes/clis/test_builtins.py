@@ -25,12 +25,14 @@ def statuses(result):
 
 async def test_they_are_off_by_default_whatever_is_granted(rig):
     (rig.workspace / "notes").write_text(SECRET)
+    for name in ("CLAUDE.md", "AGENTS.md", "GEMINI.md"):
+        (rig.workspace / name).write_text(SECRET)
     calls = [rig.write("made"), rig.read("notes"), rig.shell(f"touch {rig.workspace}/touched")]
     rig.api.add(Reply(calls=calls), "Done.")
     result = await rig.agent(policy=Policy(grants=[Grant("file.write"), Grant("shell.execute")])).run("Go.")
 
     assert (result.output, list(result.receipts)) == ("Done.", [])
-    assert [path.name for path in rig.workspace.iterdir()] == ["notes"]
+    assert not any((rig.workspace / name).exists() for name in ("made", "touched"))
     assert SECRET not in rig.heard()
 
 

@@ -1,5 +1,6 @@
 """A turn on each real CLI, with its own tools off."""
 
+import asyncio
 import json
 import struct
 import zlib
@@ -234,4 +235,14 @@ async def test_one_session_moves_through_every_runtime(rig, tmp_path):
                 text in rig.heard(-2)
                 for text in (f"question-{earlier}", f"answer-{earlier}", f"900{earlier}")
             )
+        if result.runtime != "gemini-cli":  # which gets a quotation
+            assert rig.api.requests[-2].assistant_texts == [f"answer-{earlier}" for earlier in range(step)]
     assert len(result.all_messages()) == 20
+
+
+@on("claude-code", "codex")
+async def test_turns_run_side_by_side_from_a_first_start(rig):
+    rig.api.respond(lambda request: request.user_texts[-1].upper())
+    agent = rig.agent()
+    results = await asyncio.gather(*(agent.run(word) for word in ("one", "two", "three", "four")))
+    assert [result.output for result in results] == ["ONE", "TWO", "THREE", "FOUR"]

@@ -19,7 +19,7 @@ from turnbuckle.runtime.clis._conversation import (
     Reported,
     Retried,
     Said,
-    all_images,
+    images_in,
     unallowed,
     unbridged,
 )
@@ -89,7 +89,7 @@ class AcpConversation(RpcConversation):
             self.request("session/set_model", {**about, "modelId": model}, lambda _: self.prompt(session))
 
     def prompt(self, session: Json) -> None:
-        images = all_images(self.launch.messages)
+        images = [image for each in self.launch.messages for part in each.parts for image in images_in(part)]
         blocks = [
             {"type": "text", "text": self.prompt_text()},
             *({"type": "image", "data": image.base64, "mimeType": image.media_type} for image in images),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from turnbuckle._text import to_json
-from turnbuckle.messages import FinishReason, ToolCallPart
-from turnbuckle.runtime._quoting import quoted_prompt
+from turnbuckle.messages import FinishReason, SystemPromptPart, ToolCallPart
+from turnbuckle.runtime.clis._claude_history import session_file, split_history
 from turnbuckle.runtime.clis._conversation import (
     Asked,
     Conversation,
@@ -19,7 +20,6 @@ from turnbuckle.runtime.clis._conversation import (
     Reported,
     Retried,
     Said,
-    all_images,
     unallowed,
     unbridged,
 )
@@ -67,6 +67,7 @@ class ClaudeConversation(Conversation):
         self._server = ToolServer(launch.tools)
         self._builtins = _BUILTINS if launch.builtin_tools else {}
         self._allowed: set[str] = set()
+        self._unsaid: deque[Json] = deque()
         self._usage: Json = {}
         self._stop_reason = ""
         self._checked = False
@@ -83,6 +84,11 @@ class ClaudeConversation(Conversation):
         ]
         if launch.model:
             args.append(f"--model={launch.model}")
+        finished, rest = split_history(launch.messages, lambda n: _PREFIX + n if n in launch.tools else n)
+        self._unsaid.extend(rest)
+        if finished:
+            (history := launch.scratch / "history.jsonl").write_bytes(session_file(finished))
+            args.append(f"--resume={history}")
         (before_commands := launch.scratch / "shell.sh").write_text(f"unset {' '.join(_KEYS)}\n")
         env = dict.fromkeys(_SWITCHES, "1") | {
             "CLAUDE_CODE_MAX_RETRIES": str(launch.max_retries),
@@ -103,17 +109,17 @@ class ClaudeConversation(Conversation):
         launch = self.launch
         points = ("PreToolUse", "PostToolUse", "PostToolUseFailure") if self._builtins else ("PreToolUse",)
         hooks = {point: [{"hookCallbackIds": [point], "timeout": _WEEK}] for point in points}
-        request = {"subtype": "initialize", "systemPrompt": [launch.instructions], "hooks": hooks}
+        system = [p.content for m in launch.messages for p in m.parts if isinstance(p, SystemPromptPart)]
+        request = {"subtype": "initialize", "systemPrompt": [launch.instructions, *system], "hooks": hooks}
         self.process.send({"type": "control_request", "request_id": "initialize", "request": request})
-        content: list[Json] = [
-            {"type": "image", "source": {"type": "base64", "media_type": i.media_type, "data": i.base64}}
-            for i in all_images(launch.messages)
-        ]
-        if text := quoted_prompt(launch.messages):
-            content.append({"type": "text", "text": text})
+        self._say()
+
+    def _say(self) -> None:
+        """Send the next user message. All but the last are history, which a `result` acknowledges."""
+        message = self._unsaid.popleft()
         # Without client_composed, "@path" would inline a file and "/name" would run a command.
-        message = {"role": "user", "content": content}
-        self.process.send({"type": "user", "client_composed": True, "message": message})
+        flags = {"client_composed": True, "shouldQuery": not self._unsaid}
+        self.process.send({"type": "user", "message": message, **flags})
 
     def read(self, message: Json) -> Iterator[Event]:
         match message.get("type"), message.get("subtype"):
@@ -121,7 +127,7 @@ class ClaudeConversation(Conversation):
                 yield from self._control(message["request_id"], message["request"])
             case "control_response", _ if message["response"]["subtype"] == "error":
                 raise Broken(f"refused to start: {message['response'].get('error')}")
-            case "system", "init":
+            case "system", "init" if not self._checked:
                 self._check(message)
             case "system", "api_retry":
                 yield Retried()
@@ -131,6 +137,9 @@ class ClaudeConversation(Conversation):
                 self._logged_out = message["error"] == "authentication_failed"
             case "assistant", _:
                 yield from self._blocks(message["message"]["content"])
+            case "result", _ if self._unsaid and not message.get("is_error"):
+                self.process.send({"type": "assistant", "message": self._unsaid.popleft()})
+                self._say()
             case "result", _:
                 yield self._result(message)
 

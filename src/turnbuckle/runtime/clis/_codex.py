@@ -7,9 +7,11 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from turnbuckle._cache import cache_dir
 from turnbuckle.messages import (
     ModelMessage,
     RetryPromptPart,
@@ -117,7 +119,13 @@ class CodexConversation(RpcConversation):
         }
         text = "".join(f"{key} = {_toml(value)}\n" for key, value in config.items())
         (home / "config.toml").write_text(text, encoding="utf-8")
-        return Invocation(["app-server"], {"CODEX_HOME": str(home)})
+        env = {"CODEX_HOME": str(home)}
+        with suppress(
+            OSError
+        ):  # making its databases afresh would take about as long as the rest of its start
+            (databases := cache_dir() / "codex").mkdir(mode=0o700, parents=True, exist_ok=True)
+            env["CODEX_SQLITE_HOME"] = str(databases.absolute())
+        return Invocation(["app-server"], env)
 
     def begin(self) -> None:
         client = {"name": "turnbuckle", "version": "1"}

@@ -14,7 +14,6 @@ from turnbuckle.messages import (
     BinaryContent,
     FinishReason,
     MessageList,
-    ModelMessage,
     ToolCallPart,
     ToolResultPart,
     ToolReturnPart,
@@ -233,10 +232,6 @@ def images_in(part: object) -> Iterator[BinaryContent]:
                 f"An agent CLI takes images as BinaryContent and no other files, so not {item!r:.80}. "
                 "Use the native runtime for it."
             )
-
-
-def all_images(messages: Iterable[ModelMessage]) -> list[BinaryContent]:
-    return [image for message in messages for part in message.parts for image in images_in(part)]
 
 
 def share_login(source: Path, target: Path, *names: str) -> None:

@@ -109,7 +109,6 @@ class GeminiConversation(AcpConversation):
             },
             "advanced": {"ignoreLocalEnv": True},
             "context": {
-                "fileName": f"{launch.scratch.name}.md",  # no folder has one, so no GEMINI.md is loaded
                 "includeDirectories": [launch.workspace] if launch.builtin_tools else [],
                 "includeDirectoryTree": False,
             },

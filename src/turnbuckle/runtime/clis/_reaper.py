@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-GRACE = 0.015
+GRACE = 0.01
 """Seconds between TERM and KILL. Nothing of a CLI's is kept, so the turn does not wait for it to tidy up."""
 
 
