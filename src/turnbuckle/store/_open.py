@@ -9,8 +9,6 @@ from weakref import WeakValueDictionary
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.store._memory import MemoryStore
-from turnbuckle.store._postgres import PostgresStore
-from turnbuckle.store._sqlite import SQLiteStore
 from turnbuckle.turn.journal import Store
 
 _FORMS = (
@@ -38,6 +36,8 @@ def open_store(value: str | os.PathLike[str] | Store) -> Store:
     if text in ("memory", ":memory:", "sqlite:///:memory:"):
         return MemoryStore()
     if text.startswith(("postgresql://", "postgres://")):
+        from turnbuckle.store._postgres import PostgresStore
+
         with _guard:
             return _shared.get(text) or _shared.setdefault(text, PostgresStore(text))
     if text.startswith("sqlite:///"):
@@ -53,6 +53,8 @@ def open_store(value: str | os.PathLike[str] | Store) -> Store:
 
 
 def _sqlite(path: str | os.PathLike[str]) -> Store:
+    from turnbuckle.store._sqlite import SQLiteStore
+
     store = SQLiteStore(path)
     with _guard:
         return _shared.setdefault(store.path, store)
