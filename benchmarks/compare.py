@@ -1,0 +1,165 @@
+"""Client CPU for the same work: Turnbuckle, a hand-written loop and, with --peers, five other libraries.
+
+Prints Markdown tables. Linux only, since it reads /proc. Run it through scripts/benchmark.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from importlib.metadata import distributions
+from pathlib import Path
+
+from chart import draw
+from harness import HERE, Driver, Workload, mock_api, show, table
+
+FLOOR, OURS = Driver("floor", "floor"), Driver("Turnbuckle")
+SQLITE = Driver("On SQLite", options={"store": "store.db"})
+PEER_HOME = HERE.parent / ".tools" / "peers"
+PEERS = [
+    Driver(name, f"with_{name.replace('-', '_')}", str(PEER_HOME / name / "bin" / "python"))
+    for name in ("agno", "praisonaiagents", "pydantic-ai-slim", "openai-agents", "langchain")
+]
+
+WARM = Workload("Warm turn with one tool call", turns=100, samples=9)
+STEPS = Workload("400 steps", steps=400, result_bytes=1000, samples=3)
+MANY = Workload(
+    "500 concurrent 3-step runs, 100 ms model delay", steps=2, concurrent=500, delay=0.1, samples=3
+)
+WORKLOADS = [
+    Workload("Process start to first finished tool turn (wall)", cold=True, samples=9),
+    WARM,
+    Workload("100 steps, 1 kB results", steps=100, result_bytes=1000),
+    STEPS,
+    Workload("Per delta, 5,000 in a burst", steps=0, deltas=5000, per_delta=True),
+    Workload(
+        "Per delta, 1,000 paced 1 ms apart", steps=0, deltas=1000, per_delta=True, pace=0.001, samples=3
+    ),
+    MANY,
+]
+
+
+def main_table(mock, options):
+    peers, results = PEERS if options.peers else [], {}
+
+    def row(workload):
+        found = results[workload.name] = mock.measure(workload, [FLOOR, OURS, SQLITE, *peers])
+        seconds = {name: figures["seconds"] for name, figures in found.items()}
+        best = min((peer.name for peer in peers if peer.name in found), key=seconds.get, default=None)
+
+        def cell(name):
+            return show(seconds[name]) + (
+                f", {found[name]['peak']:.0f} MB" if workload.concurrent > 1 else ""
+            )
+
+        ours = seconds[OURS.name]
+        against = [f"{cell(best)} ({best})", f"{seconds[best] / ours:.1f}"] if best else ["", ""]
+        return [
+            workload.name,
+            cell("floor"),
+            cell(OURS.name),
+            f"{ours / seconds['floor']:.2f}",
+            *against,
+            cell(SQLITE.name),
+        ]
+
+    header = ["Workload", "Floor", "Turnbuckle", "Times the floor", "Best peer", "Times ahead", "On SQLite"]
+    table(header, (row(workload) for workload in WORKLOADS if options.only in workload.name))
+    if options.chart:
+        options.chart.write_text(draw(results, OURS.name, leave_out=SQLITE.name))
+
+
+def variants(mock, options):
+    drivers = [
+        OURS,
+        Driver("Ten pass-through hooks", options={"hooks": True}),
+        Driver("`run_sync`", options={"sync": True}),
+        Driver("A sync tool", options={"sync_tools": True}),
+        Driver("OpenAI Responses", options={"model": "openai-responses:gpt-4o-mini"}),
+        Driver("Anthropic Messages", options={"model": "anthropic:claude-haiku-4-5"}),
+        Driver("Gemini", options={"model": "google:gemini-2.5-flash"}),
+        Driver("1,000 tools", options={"more_tools": 995}),
+    ]
+    seconds = {
+        name: found["seconds"] for name, found in mock.measure(replace(WARM, samples=41), drivers).items()
+    }
+    rows = ([name, show(value), f"{value / seconds[OURS.name]:.2f}"] for name, value in seconds.items())
+    table(["Warm turn", "CPU", "Times the default"], rows)
+
+
+def set_up_costs(mock, options):
+    found = mock.measure(Workload("build", builds=2000), [OURS, *(PEERS[:1] if options.peers else [])])
+    rows = [
+        [f"Building an agent from tools already seen: {name}", show(f["seconds"])]
+        for name, f in found.items()
+    ]
+
+    def wall():
+        began = time.perf_counter()
+        subprocess.run(
+            [Path(sys.executable).with_name("turnbuckle"), "--help"], check=True, capture_output=True
+        )
+        return time.perf_counter() - began
+
+    table(
+        ["Set-up", "Time"],
+        [*rows, ["`turnbuckle --help` (wall)", show(statistics.median(wall() for _ in range(15)))]],
+    )
+
+
+def scale(mock, options):
+    result = Workload("1 MB tool result", result_bytes=10**6, samples=3)
+    argument = Workload("100 kB argument in 16-byte deltas", argument_bytes=10**5, deltas=1, samples=3)
+    pairs = [
+        (STEPS, replace(STEPS, name="4,000 steps", steps=4000, samples=1), 100),
+        (
+            replace(MANY, name="500 concurrent runs"),
+            replace(MANY, name="5,000 concurrent runs", concurrent=5000),
+            10,
+        ),
+        (result, replace(result, name="10 MB tool result", result_bytes=10**7), 10),
+        (argument, replace(argument, name="1 MB argument in 16-byte deltas", argument_bytes=10**6), 10),
+    ]
+
+    def row(small, large, traffic):
+        one, ten = (mock.measure(workload, [OURS])[OURS.name] for workload in (small, large))
+        cells = (
+            f"{w.name}: {show(f['seconds'])}, {f['peak']:.0f} MB" for w, f in ((small, one), (large, ten))
+        )
+        return [*cells, f"{ten['seconds'] / one['seconds']:.1f}", str(traffic)]
+
+    table(["Size", "Ten times that", "Times the CPU", "Times the bytes sent"], (row(*pair) for pair in pairs))
+
+
+def soak(mock, options):
+    with mock.process(OURS) as child:
+        taken = [mock.sample(child, replace(WARM, turns=10_000)) for _ in range(10)]
+    rows = (
+        [f"{number * 10_000:,}", f"{used['memory']:.1f} MB", str(used["task"]), str(used["fd"])]
+        for number, used in enumerate(taken, 1)
+        if number in (1, 5, 10)
+    )
+    table(["Turns in one process", "Memory", "Threads", "Open files"], rows)
+
+
+def peer_versions():
+    for peer in PEERS:
+        folders = [str(folder) for folder in (PEER_HOME / peer.name).glob("lib/*/site-packages")]
+        yield f"{peer.name} {next(iter(distributions(name=peer.name, path=folders))).version}"
+
+
+SECTIONS = {"main": main_table, "variants": variants, "set-up": set_up_costs, "scale": scale, "soak": soak}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--section", action="append", choices=SECTIONS, help="default: all")
+    parser.add_argument("--only", default="", help="of the main table, the workloads whose name holds this")
+    parser.add_argument("--peers", action="store_true")
+    parser.add_argument("--chart", type=Path, help="write the main table as an SVG chart")
+    options = parser.parse_args()
+    print(f"Python {sys.version.split()[0]}", *(peer_versions() if options.peers else ()), sep=", ")
+    with mock_api() as mock:
+        for section in options.section or SECTIONS:
+            SECTIONS[section](mock, options)

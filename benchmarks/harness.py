@@ -1,0 +1,150 @@
+"""Starts the mock and the drivers, and takes interleaved samples that the mock's counts vouch for."""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+HERE = Path(__file__).parent
+TELEMETRY_OFF = {
+    "AGNO_TELEMETRY": "false",
+    "PRAISONAI_TELEMETRY_DISABLED": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "true",
+    "LANGSMITH_TRACING": "false",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    steps: int = 1
+    turns: int = 1
+    concurrent: int = 1
+    result_bytes: int = 0
+    argument_bytes: int = 0
+    deltas: int = 0
+    builds: int = 0
+    delay: float = 0
+    pace: float = 0
+    cold: bool = False
+    per_delta: bool = False
+    samples: int = 5
+    patience: int = 180
+
+
+@dataclass(frozen=True)
+class Driver:
+    name: str
+    script: str = "with_turnbuckle"
+    python: str = sys.executable
+    options: dict = field(default_factory=dict, hash=False)
+
+
+class DriverFailed(Exception):
+    pass
+
+
+class Mock:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+
+    def call(self, path, body=None):
+        with urllib.request.urlopen(self.url + path, body and json.dumps(body).encode()) as response:
+            return json.load(response)
+
+    @contextmanager
+    def process(self, driver):
+        env = {**os.environ, **TELEMETRY_OFF, "BENCHMARK_OPTIONS": json.dumps(driver.options)}
+        env |= {f"{vendor}_API_KEY": "dummy" for vendor in ("OPENAI", "ANTHROPIC", "GEMINI")}
+        env |= {
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "ANTHROPIC_BASE_URL": self.url,
+            "GOOGLE_GEMINI_BASE_URL": self.url,
+        }
+        command = [driver.python, HERE / "drivers" / f"{driver.script}.py"]
+        with tempfile.TemporaryDirectory() as folder, Path(folder, "stderr").open("w+") as errors:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+            with subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes) as child:
+                child.errors = errors
+                try:
+                    yield child
+                finally:
+                    child.kill()
+
+    def sample(self, child, workload):
+        """What the driver used, once the mock has confirmed that it did all the work and no more."""
+        self.call("/plan", asdict(workload))
+        print(json.dumps(asdict(workload)), file=child.stdin, flush=True)
+        line = next((line for line in child.stdout if line.startswith("sample ")), None)
+        if line is None:
+            child.errors.seek(0)
+            raise DriverFailed(child.errors.read().strip().rpartition("\n")[2][:200])
+        turns = 0 if workload.builds else workload.turns * workload.concurrent
+        expected = {"requests": turns * (workload.steps + 1), "results": turns * workload.steps}
+        if (counts := self.call("/counts")) != expected:
+            raise DriverFailed(f"the mock counted {counts}, not {expected}")
+        used = json.loads(line.removeprefix("sample "))
+        units = workload.builds or workload.turns * (workload.deltas if workload.per_delta else 1)
+        return {**used, "seconds": used["cpu"] / units}
+
+    def cold_sample(self, driver, workload):
+        began = time.perf_counter()
+        with self.process(driver) as child:
+            return {**self.sample(child, workload), "seconds": time.perf_counter() - began}
+
+    def measure(self, workload, drivers):
+        """Each driver's median seconds and peak memory. Drivers take turns, so that drift hits all alike."""
+        samples = {driver: [] for driver in drivers}
+        warm_up = replace(workload, steps=min(workload.steps, 3), turns=20, concurrent=1, delay=0, pace=0)
+        warm_up = replace(warm_up, deltas=min(workload.deltas, 10), result_bytes=0, argument_bytes=0)
+        with ExitStack() as stack:
+            children = {d: None if workload.cold else stack.enter_context(self.process(d)) for d in drivers}
+            for task in [workload if workload.cold else warm_up, *[workload] * workload.samples]:
+                for driver in list(samples):
+                    try:
+                        child = children[driver]
+                        samples[driver].append(
+                            self.sample(child, task) if child else self.cold_sample(driver, task)
+                        )
+                    except DriverFailed as failure:
+                        if driver.python == sys.executable:
+                            raise
+                        print(f"{driver.name} did not finish {workload.name!r}: {failure}", file=sys.stderr)
+                        del samples[driver]
+        return {
+            driver.name: {
+                key: statistics.median(sample[key] for sample in taken[1:]) for key in ("seconds", "peak")
+            }
+            for driver, taken in samples.items()
+        }
+
+
+@contextmanager
+def mock_api():
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+    with subprocess.Popen([sys.executable, HERE / "mock_api.py"], stdout=subprocess.PIPE) as server:
+        try:
+            yield Mock(int(server.stdout.readline()))
+        finally:
+            server.kill()
+
+
+def show(seconds):
+    unit, scale = next(pair for pair in (("s", 1), ("ms", 1e-3), ("µs", 0)) if seconds >= pair[1])
+    return f"{seconds / (scale or 1e-6):.3g} {unit}"
+
+
+def table(header, rows):
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
+    for row in rows:
+        print("| " + " | ".join(row) + " |", flush=True)

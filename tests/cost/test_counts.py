@@ -1,0 +1,109 @@
+"""Guards the design with counts, not clocks."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import turnbuckle
+from turnbuckle import Agent, UsageLimits
+from turnbuckle.testing import Call
+
+SOURCE = str(Path(turnbuckle.__file__).parent)
+
+MODELS = {
+    "openai-chat:gpt-4o-mini": 1000,
+    "openai-responses:gpt-4o-mini": 100,
+    "anthropic:claude-haiku-4-5": 100,
+    "google:gemini-2.5-flash": 100,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "steps"), MODELS.items())
+async def test_a_late_step_makes_the_same_calls_as_an_early_one(api, model, steps):
+    """Every call of Turnbuckle's own functions and of msgspec, so each encode and each validation."""
+    counted, taken = {10: Counter(), steps: Counter()}, 0
+
+    def count(frame, event, callee):
+        if event == "c_call" and "msgspec" in repr(callee):
+            counted[taken - 1][callee.__name__] += 1
+        elif event == "call" and _is_ours(frame):
+            counted[taken - 1][frame.f_code.co_qualname] += 1
+
+    async def stock(sku: str) -> str:
+        nonlocal taken
+        sys.setprofile(None)
+        taken += 1
+        if taken - 1 in counted:
+            sys.setprofile(count)
+        return "in stock"
+
+    api.add(*(Call("stock", {"sku": f"K{n:04}"}) for n in range(steps + 2)), "done")
+    await Agent(model, tools=[stock]).run("go", usage_limits=UsageLimits(request_limit=None))
+
+    assert counted[10]["Tool.validate"] == 1
+    assert counted[10]["Wire._encode"] == 2
+    assert counted[10] == counted[steps]
+
+
+def _is_ours(frame):
+    """Leaves out coroutines and the code that reads the socket, which wake as often as packets come."""
+    name, is_coroutine = frame.f_code.co_filename, frame.f_code.co_flags & 0x80
+    return (
+        name.startswith(SOURCE)
+        and not is_coroutine
+        and not name.endswith("_transport.py")
+        and "feed" not in frame.f_code.co_name
+    )
+
+
+COLD_TURN = """
+import json, sys
+
+before = set(sys.modules)
+import turnbuckle
+on_import = set(sys.modules) - before
+
+async def stock(sku: str, count: int = 1) -> str:
+    '''Count an item.'''
+    return "in stock"
+
+assert turnbuckle.Agent("gpt-4o-mini", tools=[stock]).run_sync("go").output == "done"
+print(json.dumps([sorted(on_import), sorted(set(sys.modules) - before)]))
+"""
+
+LIBRARIES = {"turnbuckle", "msgspec", "typing_extensions", "aiohttp"}
+OF_AIOHTTP = {"aiohappyeyeballs", "aiosignal", "attr", "frozenlist", "idna", "multidict", "propcache", "yarl"}
+CODECS_THAT_AIOHTTP_TRIES = {"brotli", "_brotli", "backports"}
+NOT_NEEDED = (
+    "cli",
+    "server",
+    "temporal",
+    "testing",
+    "agent.spec",
+    "runtime.clis",
+    "llm._anthropic",
+    "llm._gemini",
+)
+NOT_NEEDED += ("llm._responses", "llm.local", "store._sqlite", "store._postgres", "capabilities._mcp")
+
+
+@pytest.mark.slow
+def test_a_cold_turn_imports_only_what_is_named_here(api):
+    api.add(Call("stock", {"sku": "K1"}), "done")
+    done = subprocess.run([sys.executable, "-c", COLD_TURN], env=os.environ, capture_output=True, check=True)
+    on_import, modules = json.loads(done.stdout)
+
+    packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    packages = {name for name in packages if not name.startswith(("_cython", "cython_", "_sysconfigdata"))}
+    assert packages - LIBRARIES - OF_AIOHTTP - CODECS_THAT_AIOHTTP_TRIES == set()
+    assert [name for name in modules if name.removeprefix("turnbuckle.").startswith(NOT_NEEDED)] == []
+    assert [name for name in on_import if name.partition(".")[0] not in sys.stdlib_module_names] == [
+        "turnbuckle",
+        "turnbuckle._lazy",
+    ]
