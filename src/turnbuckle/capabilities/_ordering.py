@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
 
     Reference = type[AbstractCapability[Any]] | AbstractCapability[Any]
+else:
+    Reference = object  # so that help() can read the signature; the base class imports this module
 
 _RANKS = {"outermost": 0, None: 1, "innermost": 2}
 
