@@ -8,10 +8,16 @@ from contextlib import asynccontextmanager
 import pytest
 
 from turnbuckle import LLM, Agent
-from turnbuckle.exceptions import ModelConnectionError, ModelTimeoutError
+from turnbuckle.exceptions import ModelAPIError, ModelConnectionError, ModelTimeoutError
 
 ANSWER = json.dumps({"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}).encode()
 OK = b"HTTP/1.1 200 OK\r\n"
+
+
+@asynccontextmanager
+async def listening(serve, **options):
+    async with await asyncio.start_server(serve, "127.0.0.1", 0, **options) as sockets:
+        yield f"127.0.0.1:{sockets.sockets[0].getsockname()[1]}"
 
 
 @asynccontextmanager
@@ -29,8 +35,8 @@ async def server(reply, *, hang_up=True):
             await reader.read()
         writer.close()
 
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listening:
-        yield f"127.0.0.1:{listening.sockets[0].getsockname()[1]}", heads
+    async with listening(serve) as address:
+        yield address, heads
 
 
 async def ask(address, **options):
@@ -77,3 +83,22 @@ async def test_a_proxy_gets_its_own_credentials_and_a_tunnel_hides_the_key(monke
         assert await ask("http://models.invalid/v1") == "hi"
     assert heads[0].startswith("post http://models.invalid/v1/chat/completions ")
     assert "proxy-authorization: basic" in heads[0]
+
+
+async def test_a_malformed_chunk_cannot_outlast_the_timeouts():
+    heard = asyncio.Event()
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        piece = b'data: {"choices": [{"delta": {"content": "hi"}}]}\n\n'
+        writer.write(OK + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" % (len(piece), piece))
+        await heard.wait()
+        writer.write(b"not a size\r\n")
+        writer.close()
+
+    async with listening(serve) as address, asyncio.timeout(10):
+        model = LLM("openai-chat:m", api_base=address, settings={"max_retries": 0}, idle_timeout=0.2)
+        async with Agent(model).run_stream("hello") as stream:
+            heard.set()
+            with pytest.raises(ModelAPIError):
+                await stream.get_output()

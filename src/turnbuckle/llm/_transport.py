@@ -21,6 +21,7 @@ from turnbuckle.llm._providers import Provider
 
 if TYPE_CHECKING:
     from aiohttp import ClientTimeout, StreamReader
+    from aiohttp.client_proto import ResponseHandler
     from aiohttp.connector import Connection
     from aiohttp.http import RawResponseMessage
     from yarl import URL
@@ -99,11 +100,12 @@ async def post(
     feeding = False
     try:
         response, content = await _send(connection, route.head(headers, len(body)), body)
+        watchdog.heard(content)
         if response.code >= 300:
             raise from_status(response.code, response.headers, await _error_body(content, pool.faults))
         while True:
             data = await content.readany()
-            watchdog.heard()
+            watchdog.heard(content)
             feeding = True
             if sink.feed(data):
                 break
@@ -114,7 +116,7 @@ async def post(
             raise
         if not sink.complete:
             watchdog.check_deadline()
-            raise _network_failure(_Silence() if watchdog.fired else error, endpoint, patience) from None
+            raise _network_failure(error, endpoint, patience) from None
     except BaseException:
         connection.close()
         raise
@@ -138,17 +140,22 @@ async def _send(connection: Connection, head: bytes, body: bytes) -> tuple[RawRe
 
 
 class _Silence(OSError):
-    """The watchdog ended the connection."""
+    """The watchdog ended the wait."""
 
 
 class _Watchdog:
-    """Ends a connection that is silent or late. One timer serves a request, however many pieces arrive."""
+    """Ends a wait that is silent or late. One timer serves a request, however many pieces arrive.
 
-    __slots__ = ("_connection", "_heard_at", "_loop", "_patience", "_timer", "fired")
+    It fails the reader itself. Ending the connection would not do: after a malformed chunk aiohttp has
+    ended it already, and left the reader waiting.
+    """
+
+    __slots__ = ("_awaited", "_fired", "_heard_at", "_loop", "_patience", "_timer")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, connection: Connection, patience: Patience) -> None:
-        self._loop, self._connection, self._patience = loop, connection, patience
-        self.fired = False
+        self._loop, self._patience = loop, patience
+        self._awaited: ResponseHandler | StreamReader | None = connection.protocol
+        self._fired = False
         self._heard_at = loop.time()
         self._timer = loop.call_at(self._due, self._look)
 
@@ -159,17 +166,17 @@ class _Watchdog:
     def _look(self) -> None:
         if self._due > self._timer.when():
             self._timer = self._loop.call_at(self._due, self._look)
-        elif transport := self._connection.transport:
-            self.fired = True
-            transport.abort()
+        elif self._awaited is not None:
+            self._fired = True
+            self._awaited.set_exception(_Silence())
 
-    def heard(self) -> None:
-        if self.fired:  # a body that ends with its connection would otherwise look whole
+    def heard(self, content: StreamReader) -> None:
+        if self._fired:  # just as this arrived, and it will not fire again
             raise _Silence
-        self._heard_at = self._loop.time()
+        self._awaited, self._heard_at = content, self._loop.time()
 
     def check_deadline(self) -> None:
-        if self.fired and self._due == self._patience.deadline:
+        if self._fired and self._due == self._patience.deadline:
             raise Overdue from None
 
     def stop(self) -> None:
