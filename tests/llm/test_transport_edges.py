@@ -3,12 +3,12 @@
 import asyncio
 import gzip
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
 from turnbuckle import LLM, Agent
-from turnbuckle.exceptions import ModelAPIError, ModelConnectionError, ModelTimeoutError
+from turnbuckle.exceptions import ModelAPIError, ModelConnectionError, ModelHTTPError, ModelTimeoutError
 
 ANSWER = json.dumps({"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}).encode()
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -102,3 +102,30 @@ async def test_a_malformed_chunk_cannot_outlast_the_timeouts():
             heard.set()
             with pytest.raises(ModelAPIError):
                 await stream.get_output()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["cancelled", "refused"])
+async def test_the_rest_of_a_large_request_is_not_sent_once_it_is_given_up(ending):
+    size, given_up, received = 32_000_000, asyncio.Event(), asyncio.get_running_loop().create_future()
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        if ending == "cancelled":
+            turn.cancel()
+        else:
+            writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+        await given_up.wait()
+        count = 0
+        with suppress(ConnectionError):
+            while data := await reader.read(2**20):
+                count += len(data)
+        received.set_result(count)
+        writer.close()
+
+    async with listening(serve) as address:
+        turn = asyncio.create_task(Agent(LLM("openai-chat:m", api_base=address)).run("x" * size))
+        with pytest.raises(asyncio.CancelledError if ending == "cancelled" else ModelHTTPError):
+            await turn
+        given_up.set()
+        assert await received < size

@@ -111,14 +111,14 @@ async def post(
                 break
             feeding = False
     except pool.faults as error:
-        connection.close()
+        _abandon(connection)
         if feeding:  # a listener's own error is not the network's
             raise
         if not sink.complete:
             watchdog.check_deadline()
             raise _network_failure(error, endpoint, patience) from None
     except BaseException:
-        connection.close()
+        _abandon(connection)
         raise
     else:
         pool.release(connection, content)
@@ -137,6 +137,13 @@ async def _send(connection: Connection, head: bytes, body: bytes) -> tuple[RawRe
         response, content = await protocol.read()
         if response.code >= 200:  # anything lower only says that the real response is coming
             return response, content
+
+
+def _abandon(connection: Connection) -> None:
+    """Closing alone would first send the rest of the request, for as long as the server takes to read it."""
+    if transport := connection.transport:
+        transport.abort()
+    connection.close()
 
 
 class _Silence(OSError):
