@@ -50,8 +50,9 @@ async def ask(address, **options):
         OK + b"\r\n" + ANSWER,
         b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK + b"Content-Length: %d\r\n\r\n%b" % (len(ANSWER), ANSWER),
         OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(ANSWER, mtime=0),
+        OK + b"Set-Cookie: " + b"c" * 20_000 + b"\r\n\r\n" + ANSWER,
     ],
-    ids=["ended by closing", "after an interim response", "compressed"],
+    ids=["ended by closing", "after an interim response", "compressed", "after a long header"],
 )
 async def test_a_body_is_read_however_it_is_framed(reply):
     async with server(reply) as (address, heads):

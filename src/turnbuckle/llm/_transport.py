@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from yarl import URL
 
 _MAX_ERROR_BYTES = 2**16
+_MAX_HEADER_BYTES = 2**16  # a gateway's cookies and policies can pass aiohttp's 8 KB
 _LINGER_SECONDS = 1.0
 _MAX_ROUTES = 256
 _ONE_WRITE = 2**16  # past this, copying a body costs more than a second write
@@ -130,7 +131,7 @@ async def _send(connection: Connection, head: bytes, body: bytes) -> tuple[RawRe
     protocol, transport = connection.protocol, connection.transport
     if protocol is None or transport is None:
         raise ConnectionResetError
-    protocol.set_response_params(read_until_eof=True)
+    protocol.set_response_params(read_until_eof=True, max_field_size=_MAX_HEADER_BYTES)
     for piece in (head + body,) if len(body) < _ONE_WRITE else (head, body):
         transport.write(piece)
     while True:
