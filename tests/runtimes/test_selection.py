@@ -235,3 +235,17 @@ def test_the_fixture_needs_no_model_repeats_itself_and_widens_nothing():
 
     assert statuses() == {"pay": "denied", "shell": "denied"}
     assert statuses(Grant("*")) == {"pay": "passed", "shell": "denied"}
+
+
+@pytest.mark.parametrize("runtime", ["native", "plugin-harness", "claude", "fixture"])
+@pytest.mark.parametrize("effect", ["model.*", "model.tool_calls"])
+def test_a_denied_model_call_is_refused_whoever_makes_it(runtime, effect):
+    ran = []
+    mark = tool(name="mark")(lambda: ran.append(runtime))
+    agent = Agent("test", runtime=runtime, tools=[mark], policy=Policy(deny=[effect]))
+    with pytest.raises(UserError, match="'test' may not be called"):
+        agent.run_sync("Go.")
+    assert ran == []
+
+    agent.policy = Policy(deny=["model.structured_output"])
+    assert agent.run_sync("Go.").pending or ran

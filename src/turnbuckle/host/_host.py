@@ -23,6 +23,7 @@ from turnbuckle.host._events import Events
 from turnbuckle.host._history import prompt_message
 from turnbuckle.host._kit import Kit, Needs
 from turnbuckle.host._offer import Offers
+from turnbuckle.host._provider_gate import ProviderGate
 from turnbuckle.host._replies import replied, standing_answer
 from turnbuckle.host._session import Session, now
 from turnbuckle.host._steps import Steps
@@ -168,6 +169,10 @@ class TurnHost:
             while isinstance(node, CallToolsNode | UserPromptNode):
                 node = await self.advance(node)
             while steps.end is None:
+                if not self._runner.uses_host_model:  # its requests do not pass the model step
+                    ProviderGate(self._session, steps.authority).check_model(
+                        self._context.model_ref, await self.prepare_step(), streaming=steps.events.streaming
+                    )
                 await self._take(await self._runner.run_turn(await self._current_context()))
         except Suspension:
             pass

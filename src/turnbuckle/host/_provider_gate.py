@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from turnbuckle._record import Record
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import UserError
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._session import Session
+from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS
 from turnbuckle.llm.fallback import FallbackModel
 from turnbuckle.messages import ModelResponse, NativeToolCallPart, NativeToolReturnPart
 from turnbuckle.models import Model
 from turnbuckle.native_tools import AbstractNativeTool, CodeExecutionTool, MCPServerTool
 from turnbuckle.policy import Action, Decision
+from turnbuckle.turn.context import ModelReference
 from turnbuckle.turn.definitions import ModelRequestParameters
 from turnbuckle.turn.journal import GrantSpent, ValueSet
 from turnbuckle.turn.receipt import Receipt, ReceiptStatus
+
+Called: TypeAlias = Model | ModelReference
+"""A model that the host calls, or the name of one that a runtime calls by itself."""
 
 NETWORK = "network.access"
 # Whoever denies running code or calling MCP servers does not mean "except at the provider".
@@ -41,7 +46,7 @@ class ProviderGate:
         self._may_deny = bool(authority.policy.deny or authority.policy.matrices or authority.parent)
 
     def check_model(
-        self, model: Model, parameters: ModelRequestParameters, *, streaming: bool = False
+        self, model: Called, parameters: ModelRequestParameters, *, streaming: bool = False
     ) -> None:
         """Naming a model grants its calls, so only a denial counts."""
         if not self._may_deny:
@@ -54,9 +59,11 @@ class ProviderGate:
         }
         self.refuse_if_denied(model, *(effect for effect, used in uses.items() if used))
 
-    def refuse_if_denied(self, model: Model, *effects: str) -> None:
+    def refuse_if_denied(self, model: Called, *effects: str) -> None:
         if denial := self._denial(model, *effects):
-            raise UserError(f"The model {model.model_name!r} may not be called. {denial.reason}")
+            name = model.model_id if isinstance(model, ModelReference) else model.model_name
+            which = f"The model {name!r}" if name else "The runtime's model"
+            raise UserError(f"{which} may not be called. {denial.reason}")
 
     async def admit(self, model: Model, tool: AbstractNativeTool, runtime: str, *, attached: bool) -> Permit:
         """Raises `UserError` for a tool that is denied or would have to ask."""
@@ -87,8 +94,8 @@ class ProviderGate:
             message += f" A provider cannot stop to ask, so grant {NETWORK!r}, or use a local tool."
         raise UserError(message)
 
-    def _denial(self, model: Model, *effects: str) -> Decision | None:
-        action = Action(tool_name=model.model_name, effects=effects, brings_grant=True)
+    def _denial(self, model: Called, *effects: str) -> Decision | None:
+        action = Action(tool_name="model", effects=effects, brings_grant=True)
         decision = _at_provider(self._authority, model, with_runtime=False).decide(action)
         return decision if decision.verdict == "deny" else None
 
@@ -146,7 +153,7 @@ class ProviderGate:
         )
 
 
-def _at_provider(authority: Authority, model: Model, *, with_runtime: bool) -> Authority:
+def _at_provider(authority: Authority, model: Called, *, with_runtime: bool) -> Authority:
     """Each policy that has a say, under its matrix for every provider that the request may reach."""
     policy, parent = authority.policy, authority.parent
     return Authority(
@@ -157,7 +164,9 @@ def _at_provider(authority: Authority, model: Model, *, with_runtime: bool) -> A
     )
 
 
-def _runner_ids(model: Model) -> list[str]:
+def _runner_ids(model: Called) -> list[str]:
+    if isinstance(model, ModelReference):
+        return [PROVIDERS.get(model.provider, COMPATIBLE).runner_id]
     if isinstance(model, FallbackModel):
         return [runner_id for member in model.models for runner_id in _runner_ids(member)]
     return [model.runner_id]
