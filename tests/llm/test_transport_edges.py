@@ -3,6 +3,10 @@
 import asyncio
 import gzip
 import json
+import os
+import shutil
+import ssl
+import sys
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -21,7 +25,7 @@ async def listening(serve, **options):
 
 
 @asynccontextmanager
-async def server(reply, *, hang_up=True):
+async def server(reply, *, hang_up=True, **options):
     """Sends `reply` to each request, and collects the requests' heads."""
     heads = []
 
@@ -35,7 +39,7 @@ async def server(reply, *, hang_up=True):
             await reader.read()
         writer.close()
 
-    async with listening(serve) as address:
+    async with listening(serve, **options) as address:
         yield address, heads
 
 
@@ -130,3 +134,45 @@ async def test_the_rest_of_a_large_request_is_not_sent_once_it_is_given_up(endin
             await turn
         given_up.set()
         assert await received < size
+
+
+@pytest.mark.parametrize(
+    ("scheme", "reply", "said"),
+    [
+        ("https", b"HTTP/1.1 400 Bad Request\r\n\r\n", "failed TLS: .*start its address with http://"),
+        ("https", b"", "cannot be reached: it hung up"),
+        ("http", b"SSH-2.0-shop\r\n\r\n", "did not answer in valid HTTP"),
+    ],
+)
+async def test_a_server_that_speaks_something_else_is_named(scheme, reply, said):
+    async def serve(reader, writer):
+        await reader.read(2**16)
+        writer.write(reply)
+        writer.close()
+
+    async with listening(serve) as address:
+        with pytest.raises(ModelConnectionError, match=said):
+            await ask(f"{scheme}://{address}/v1")
+
+
+@pytest.mark.slow
+async def test_tls_is_verified_against_the_authorities_that_the_environment_names(tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=shop -addext subjectAltName=IP:127.0.0.1"
+    making = await asyncio.create_subprocess_exec(*make.split(), "-keyout", key, "-out", certificate)
+    assert await making.wait() == 0
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    async with server(OK + b"\r\n" + ANSWER, ssl=context) as (address, heads):
+        with pytest.raises(ModelConnectionError, match=r"failed TLS: self.signed.*SSL_CERT_FILE"):
+            await ask(f"https://{address}/v1")
+        assert not heads
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-c", "import turnbuckle; print(turnbuckle.Agent('vllm:m').start('hello'))"),
+            env=os.environ | {"SSL_CERT_FILE": str(certificate), "VLLM_BASE_URL": f"https://{address}/v1"},
+            stdout=asyncio.subprocess.PIPE,
+        )
+        assert (await child.communicate())[0].strip() == b"hi"

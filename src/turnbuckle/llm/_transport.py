@@ -210,15 +210,24 @@ def _network_failure(error: Exception, endpoint: Endpoint, patience: Patience) -
     if isinstance(error, _Silence):
         return Failure(ModelTimeoutError, f"{where} was silent for {patience.idle:g} s (idle_timeout).")
     if isinstance(error, aiohttp.ClientSSLError):
-        advice = "To trust a private authority, set SSL_CERT_FILE."
-        return Failure(ModelConnectionError, f"{where} failed TLS: {error}. {advice}", retryable=False)
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            cause = getattr(error.certificate_error, "verify_message", "its certificate was refused")
+            advice = "To trust a private authority, set SSL_CERT_FILE."
+        else:
+            cause = getattr(error.os_error, "reason", None) or error.strerror
+            advice = "If the server does not use TLS, start its address with http://."
+        message = f"{where} failed TLS: {str(cause).rstrip('.')}. {advice}"
+        return Failure(ModelConnectionError, message, retryable=False)
     if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
         cause = f"HTTP {error.status}" if isinstance(error, aiohttp.ClientHttpProxyError) else error.strerror
         advice = "Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY."
         return Failure(ModelConnectionError, f"{where} is behind a proxy that failed: {cause}. {advice}")
     if isinstance(error, aiohttp.ClientConnectorError):
         advice = "Check the address, and that the server is running."
-        return Failure(ModelConnectionError, f"{where} cannot be reached: {error.strerror}. {advice}")
+        cause = error.strerror or "it hung up"
+        return Failure(ModelConnectionError, f"{where} cannot be reached: {cause}. {advice}")
+    if isinstance(error, aiohttp.http.HttpProcessingError):
+        return Failure(ModelConnectionError, f"{where} did not answer in valid HTTP. Check the address.")
     return Failure(ModelConnectionError, f"{where} broke off the connection ({type(error).__name__}).")
 
 
