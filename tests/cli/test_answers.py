@@ -211,3 +211,30 @@ def test_a_kept_head_shows_a_lost_end_and_a_key_is_needed(cli, exported, monkeyp
     assert cli("receipts", "verify", "-", "--head", head, stdin="".join(exported[:2]).encode()).status == 1
     monkeypatch.delenv("TURNBUCKLE_RECEIPT_KEY")
     assert cli("receipts", "verify", "--json").json["problem"] == "needs-key"
+
+
+@pytest.mark.slow
+def test_an_approved_command_runs_in_the_folder_where_it_was_asked_for(
+    cli, api, shop, add_to_spec, monkeypatch
+):
+    api.add(Call("run_command", {"command": "touch made"}), "Done.")
+    add_to_spec("capabilities: [Shell: {sandbox: none}]")
+    ran = cli(*RUN)
+    (elsewhere := shop / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+    cli(*ran.command("approve"))
+    assert cli(*ran.command("resume")).out == "Done.\n"
+    assert list(shop.rglob("made")) == [shop / "made"]
+
+
+def test_a_turn_whose_folder_has_gone_resumes_only_with_its_agent_named(cli, api, shop, monkeypatch):
+    api.add(REFUND, "Done.")
+    (gone := shop / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    ran = cli("run", "../agent.yaml", "Refund it", "--session", "s1")
+    monkeypatch.chdir(shop)
+    gone.rmdir()
+    cli(*ran.command("approve"))
+    refused = cli("resume", "s1")
+    assert (refused.status, str(gone) in refused.err) == (2, True)
+    assert cli(*refused.command("resume")).out == "Done.\n"

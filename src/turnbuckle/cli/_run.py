@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import chdir, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -127,7 +127,15 @@ def resume(
         )
     flags = replace(flags, **(state.values.get(OVERRIDES, {}) | flags.overrides))
     answers = {} if reply is None else _reply(state.pending, reply)
-    return Driver(load(source, **flags.overrides), where, session, flags).resume(answers)
+    # What was approved was a command or a path as it read in the folder where the turn began.
+    folder = None if agent or state.status == "completed" else state.turn and state.turn.folder
+    if folder and not Path(folder).is_dir():
+        raise UserError(
+            f"The turn began in {folder}, which is gone. To carry on in this folder, name the agent:\n  "
+            + where.command("resume", session, source)
+        )
+    with chdir(folder) if folder else nullcontext():
+        return Driver(load(source, **flags.overrides), where, session, flags).resume(answers)
 
 
 def _reply(pending: DeferredToolRequests, file: str) -> dict[str, ToolOutcome]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 from msgspec.structs import replace
@@ -220,6 +221,7 @@ class TurnHost:
             kit.names,
             self.setup.source,
             self.setup.parent.session_ids[-1] if self.setup.parent else None,
+            _working_directory() if self.setup.source else None,
         )
         self._started = True
         await self._session.commit(*map(MessageAdded, seeds), started, *map(MessageAdded, prompts))
@@ -360,6 +362,12 @@ class TurnHost:
         if type(last := messages[-1]) is ModelRequest:
             return last
         return next(message for message in reversed(messages) if type(message) is ModelRequest)
+
+
+def _working_directory() -> str | None:
+    with suppress(OSError, UnicodeError):  # it was deleted, or its name is not text
+        return bytes(Path.cwd()).decode()
+    return None
 
 
 def add_usage(session: Session, usage: RunUsage) -> None:

@@ -36,6 +36,8 @@ class TurnStarted(_Entry, frozen=True, tag="turn_started"):
     """Where the agent was loaded from, so that a command can load it again."""
     caller: str | None = None
     """For a handoff, the session at the top of it. Only resuming that one carries this turn on."""
+    folder: str | None = None
+    """With `source`, the working directory, since an agent that is loaded again may take paths from it."""
 
 
 class TurnResumed(_Entry, frozen=True, tag="turn_resumed"):
