@@ -23,6 +23,8 @@ class SubAgents(AbstractCapability[Any]):
     no model and no runtime of its own uses its caller's model.
     """
 
+    description = "Give tasks to other agents."
+
     def __init__(
         self,
         agents: Sequence[HandoffEntry],

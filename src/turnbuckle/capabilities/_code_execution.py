@@ -39,6 +39,8 @@ class CodeExecution(AbstractCapability[AgentDepsT]):
     gate. `timeout` does not count the time that those calls take.
     """
 
+    description = "Run Python in a sandbox, to calculate or to combine tools."
+
     def __init__(
         self,
         *,

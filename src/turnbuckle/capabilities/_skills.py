@@ -66,6 +66,7 @@ class Skills(CombinedCapability[AgentDepsT]):
             )
             for name, skill in self._skills.items()
         ]
+        description = description or "Instructions for particular kinds of task."
         super().__init__(members, id=id, description=description, defer_loading=defer_loading)
         reader = Tool(
             self._read,

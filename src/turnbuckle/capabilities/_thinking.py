@@ -23,5 +23,8 @@ class Thinking(AbstractCapability[Any]):
         if not isinstance(self.effort, bool) and self.effort not in _LEVELS:
             raise UserError(f"Unknown thinking effort {self.effort!r}. {did_you_mean(self.effort, _LEVELS)}")
 
+    def get_description(self) -> str:
+        return self.description or "Change how long you reason before you answer."
+
     def get_model_settings(self) -> ModelSettings:
         return {"thinking": self.effort}

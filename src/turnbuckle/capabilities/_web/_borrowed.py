@@ -29,6 +29,8 @@ class ImageGeneration(WebCapability):
     For a model that cannot, `fallback_model` adds the tool `generate_image`, whose result is the image.
     """
 
+    description = "Make an image."
+
     def __init__(
         self,
         *,
@@ -80,6 +82,8 @@ class ImageGeneration(WebCapability):
 
 class XSearch(WebCapability):
     """Lets an xAI model search X. For another model, `fallback_model` adds the tool `x_search`."""
+
+    description = "Search posts on X."
 
     def __init__(
         self,

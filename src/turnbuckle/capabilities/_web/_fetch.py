@@ -47,6 +47,8 @@ class WebFetch(WebCapability):
     networks. A redirect to another origin is a call of its own, so the policy decides on it too.
     """
 
+    description = "Read a web page."
+
     def __init__(
         self,
         *,

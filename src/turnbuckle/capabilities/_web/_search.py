@@ -36,6 +36,8 @@ class WebSearch(WebCapability):
     A service gives the tool `duckduckgo_search`, `tavily_search` or `exa_search`. True means DuckDuckGo.
     """
 
+    description = "Search the web."
+
     def __init__(
         self,
         *,

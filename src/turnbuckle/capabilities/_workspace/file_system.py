@@ -43,6 +43,8 @@ class FileSystem(AbstractCapability[AgentDepsT]):
     `exclude` hides what its globs match from every tool. `timeout` bounds a listing or a search.
     """
 
+    description = "Work with the files in a folder."
+
     def __init__(
         self,
         root: Path | str = ".",

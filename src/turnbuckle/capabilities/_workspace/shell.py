@@ -42,6 +42,8 @@ class Shell(AbstractCapability[AgentDepsT]):
     It inherits no variable but `PATH`. Raises `UserError` if no sandbox works, unless `sandbox="none"`.
     """
 
+    description = "Run shell commands."
+
     def __init__(
         self,
         root: Path | str = ".",
