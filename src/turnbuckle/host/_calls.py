@@ -25,7 +25,7 @@ from turnbuckle.host._authority import Authority
 from turnbuckle.host._events import Events
 from turnbuckle.host._gate import Call, Gate, Stopped, digest_of
 from turnbuckle.host._kit import Slot
-from turnbuckle.host._session import INTERRUPTED, Session, last_word
+from turnbuckle.host._session import INTERRUPTED, Session, Writable, given_up, last_word
 from turnbuckle.messages import (
     FunctionToolCallEvent,
     FunctionToolResultEvent,
@@ -37,7 +37,7 @@ from turnbuckle.messages import (
     ToolReturnPart,
 )
 from turnbuckle.policy import Action
-from turnbuckle.turn.journal import CallFinished, Entry
+from turnbuckle.turn.journal import CallFinished
 from turnbuckle.turn.pending import DeferredToolRequests, PendingCall, ToolApproved, ToolDenied, ToolOutcome
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.run_context import RunContext
@@ -213,6 +213,9 @@ class ToolStep:
         except (Exception, asyncio.CancelledError) as error:
             failure = error
 
+        if call.deciding.locked():  # a wrap has walked away from an attempt that is about to start
+            async with call.deciding:
+                pass
         stopped, call.stopped = call.stopped, Stopped("The call is over.")
         if stopped and stopped.denial:
             result = ToolReturnPart(name, stopped.denial, call_id, "denied")
@@ -323,11 +326,10 @@ class ToolStep:
             **facts,
         )
 
-    async def finish(self, result: ToolResultPart, *first: Entry | Receipt) -> None:
-        """Commit a call's result, after `first`."""
-        history = self._state.calls.get(result.tool_call_id)
-        if history and not first:
-            first = (*self._session.given_up([history], "A hook did not wait for it."),)
+    async def finish(self, result: ToolResultPart, *first: Writable) -> None:
+        """Commit a call's result, after `first`, and give up on whatever it has left running."""
+        if history := self._state.calls.get(result.tool_call_id):
+            first += tuple(given_up((history, *history.inner_calls), "Its caller did not wait for it."))
         await self._session.commit(*first, CallFinished(result))
         self._announced.discard(result.tool_call_id)
         if self._events.listening:

@@ -22,12 +22,11 @@ from turnbuckle.host._authority import Authority
 from turnbuckle.host._events import Events
 from turnbuckle.host._execute import in_thread
 from turnbuckle.host._kit import Slot
-from turnbuckle.host._session import Session, now
+from turnbuckle.host._session import Conclusion, Session, Writable, now
 from turnbuckle.messages import GateDecisionEvent, ToolCallPart
 from turnbuckle.policy import Action, Decision
 from turnbuckle.turn.journal import Asked, Entry, GrantSpent, Intent, Outcome
 from turnbuckle.turn.pending import PendingCall, PendingKind, ToolApproved, ToolOutcome
-from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.run_context import RunContext
 from turnbuckle.turn.session import CallState
 
@@ -65,7 +64,7 @@ class Call:
         """A question's id, and the digest of the arguments that its approver put in the call's place."""
         self.stopped: Stopped | None = None
         self.deciding = asyncio.Lock()
-        self.unrecorded: list[Entry | Receipt] = []
+        self.unrecorded: list[Writable] = []
         """Entries that wait to be committed with the result, since no hook can change it."""
 
 
@@ -239,7 +238,12 @@ class Gate:
             running = tool.invoke(ctx, args)
         else:
             running = in_thread(
-                tool, ctx, args, lambda passed: self._session.record_late(intent, passed=passed)
+                tool,
+                ctx,
+                args,
+                lambda passed: self._session.record_late(
+                    Conclusion(intent, "passed" if passed else "failed")
+                ),
             )
         if tool.timeout is None:
             return await running
@@ -261,16 +265,13 @@ class Gate:
         *,
         record_now: bool,
     ) -> None:
-        history = self._state.calls.get(intent.tool_call_id)
-        if history is None or intent.attempt in history.outcomes:  # a wrap walked away from this attempt
-            if status != "unknown":
-                await self._session.record_late(intent, passed=status == "passed")
-            return
-        entries = self._session.concluded(intent, status, reason, reported=call.slot.reported)
-        if record_now:
-            await self._session.commit(*entries)
+        conclusion = Conclusion(intent, status, reason, call.slot.reported)
+        if not self._session.awaits(intent):  # a wrap walked away from this attempt
+            await self._session.record_late(conclusion)
+        elif record_now:
+            await self._session.commit(conclusion)
         else:
-            call.unrecorded += entries
+            call.unrecorded.append(conclusion)
 
     async def defer(self, call: Call, args: Mapping[str, Any], signal: Signal, *first: Entry) -> NoReturn:
         """Make the call wait because its tool, or a hook, asked for that."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
+from turnbuckle._record import Record
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UserError
 from turnbuckle.host._family import child_id, lifted, read_children, unreported
@@ -27,6 +28,18 @@ _RESULT_LOST = {
     "passed": "The call ran and succeeded, but its result was lost. Do not repeat it.",
     "failed": "The call ran and failed.",
 }
+
+
+class Conclusion(Record, frozen=True):
+    """How an attempt ended. The first to be committed becomes its outcome and its one receipt."""
+
+    intent: Intent
+    status: Literal["passed", "failed", "unknown"]
+    reason: str = ""
+    reported: bool = False
+
+
+Writable: TypeAlias = Entry | Receipt | Conclusion
 
 
 class Session:
@@ -110,7 +123,7 @@ class Session:
         """Learn what the latest turn's handoffs did before this writer came."""
         self.children = await read_children(self.store, self.id, self.state) | self.children
 
-    async def commit(self, *entries: Entry | Receipt, spend: Sequence[GrantUse] = ()) -> None:
+    async def commit(self, *entries: Writable, spend: Sequence[GrantUse] = ()) -> None:
         """Write the entries as one, with each receipt chained to the last.
 
         After one failure every commit fails, so a hook that swallows the error cannot carry on unrecorded.
@@ -119,39 +132,61 @@ class Session:
             try:
                 if self._failure:
                     raise self._failure
-                await self._journal.append(self._sealed(entries), spend)
+                sealed, late = self._sealed(entries)
+                await self._journal.append(sealed, spend)
             except journal.GrantSpent:
                 raise
             except StoreError as error:
                 self._failure = error
                 if isinstance(error, SessionBusyError):
-                    await self._record_as_late(entries)
+                    await self.record_late(*entries)
                 raise
             except Exception as error:
                 self._failure = StoreError(f"Session {self.id!r} could not be written: {error}")
                 raise self._failure from error
+        if late:
+            await self.record_late(*late)
 
-    def _sealed(self, entries: Sequence[Entry | Receipt]) -> list[Entry]:
+    def _sealed(self, entries: Sequence[Writable]) -> tuple[list[Entry], list[Conclusion]]:
+        """What to append, and the conclusions of attempts that already have one."""
         sealed: list[Entry] = []
+        late: list[Conclusion] = []
+        concluded: set[tuple[str, int]] = set()
         previous = self.state.last_receipt
         for entry in entries:
+            if isinstance(entry, Conclusion):
+                attempt = entry.intent.tool_call_id, entry.intent.attempt
+                if attempt in concluded:
+                    continue
+                if not self.awaits(entry.intent):
+                    late.append(entry)
+                    continue
+                concluded.add(attempt)
+                sealed.append(journal.Outcome(*attempt, entry.status))
+                entry = self._receipt_for(entry)
             if isinstance(entry, Receipt):
                 previous = seal(entry, previous, self._key)
                 entry = journal.Receipted(previous)
             sealed.append(entry)
-        return sealed
+        return sealed, late
 
-    async def _record_as_late(self, entries: Sequence[Entry | Receipt]) -> None:
+    def awaits(self, intent: Intent) -> bool:
+        """Whether the attempt has yet to get its receipt."""
+        call = self.state.calls.get(intent.tool_call_id)
+        return call is not None and intent.attempt not in call.outcomes
+
+    async def record_late(self, *entries: Writable) -> None:
+        """Note how attempts really ended after they were given up on. This needs no lease."""
         for entry in entries:
-            if isinstance(entry, journal.Outcome) and entry.status in ("passed", "failed"):
-                intent = self.state.calls[entry.tool_call_id].intents[entry.attempt - 1]
-                await self.record_late(intent, passed=entry.status == "passed")
-
-    async def record_late(self, intent: Intent, *, passed: bool) -> None:
-        late = journal.LateOutcome(
-            intent.tool_call_id, intent.attempt, intent.tool_name, "passed" if passed else "failed", now()
-        )
-        await self.store.record_late(self.id, late)
+            if isinstance(entry, Conclusion) and entry.status != "unknown":
+                call_id, attempt, name = (
+                    entry.intent.tool_call_id,
+                    entry.intent.attempt,
+                    entry.intent.tool_name,
+                )
+                await self.store.record_late(
+                    self.id, journal.LateOutcome(call_id, attempt, name, entry.status, now())
+                )
 
     def receipt(self, tool_call_id: str, tool_name: str, status: ReceiptStatus, **facts: Any) -> Receipt:
         turn = self.state.turn
@@ -167,39 +202,28 @@ class Session:
             **facts,
         )
 
-    def receipt_for(self, intent: Intent, status: ReceiptStatus, reason: str = "", **facts: Any) -> Receipt:
+    def _receipt_for(self, conclusion: Conclusion) -> Receipt:
+        intent = conclusion.intent
         return self.receipt(
             intent.tool_call_id,
             intent.tool_name,
-            status,
+            conclusion.status,
             runtime=intent.runtime,
             effects=intent.effects,
             targets=intent.targets,
             args=intent.args,
             allowed_by=intent.allowed_by,
-            reason=reason,
-            **facts,
+            reason=conclusion.reason,
+            reported=conclusion.reported,
         )
-
-    def concluded(
-        self, intent: Intent, status: Literal["passed", "failed", "unknown"], reason: str = "", **facts: Any
-    ) -> tuple[journal.Outcome, Receipt]:
-        """An attempt's outcome and receipt, which are always committed together."""
-        outcome = journal.Outcome(intent.tool_call_id, intent.attempt, status)
-        return outcome, self.receipt_for(intent, status, reason, **facts)
-
-    def given_up(self, calls: Sequence[CallState], reason: str) -> list[Entry | Receipt]:
-        """Concludes as unknown each attempt of these calls that has no outcome."""
-        attempts = (intent for call in calls for intent in call.unfinished)
-        return [entry for intent in attempts for entry in self.concluded(intent, "unknown", reason)]
 
     async def recover(self) -> None:
         """Record what a crash left in doubt. The writer calls this before it does anything else."""
         if not self.state.calls:
             return
-        entries = [
+        entries: list[Writable] = [
             *doubts(self.state, self.children),
-            *self.given_up([*self.state.calls.values()], "The process ended."),
+            *given_up(self.state.calls.values(), "The process ended."),
         ]
         outer = {REPLY, *(call.tool_call_id for call in open_calls(self.state))}
         for call_id, call in self.state.calls.items():
@@ -240,7 +264,9 @@ class Session:
     ) -> None:
         """End the turn, giving each open call a result so that the history stays valid."""
         state = self.state
-        entries = self.given_up([*state.calls.values()], f"The turn was {status}.") if state.calls else []
+        entries: list[Writable] = (
+            [*given_up(state.calls.values(), f"The turn was {status}.")] if state.calls else []
+        )
         if calls := open_calls(state):
             results = [last_word(call, state.calls.get(call.tool_call_id)) for call in calls]
             entries.append(journal.MessageAdded(ModelRequest(results, run_id=state.messages[-1].run_id)))
@@ -256,6 +282,11 @@ def check_session_id(id: object) -> None:
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def given_up(calls: Iterable[CallState], reason: str) -> list[Conclusion]:
+    """Concludes as unknown each attempt of these calls that has no outcome."""
+    return [Conclusion(intent, "unknown", reason) for call in calls for intent in call.unfinished]
 
 
 def open_calls(state: SessionState) -> list[ToolCallPart]:

@@ -28,6 +28,13 @@ class CallState(msgspec.Struct):
     asked_after: int = 0
     """How many attempts came before `questions`."""
     result: ToolResultPart | None = None
+    inner: list[CallState] = []
+    """The calls that its tool made. The id of each is this one's, a slash and a name."""
+
+    @property
+    def inner_calls(self) -> list[CallState]:
+        """At any depth."""
+        return [call for each in self.inner for call in (each, *each.inner_calls)]
 
     @property
     def unfinished(self) -> list[journal.Intent]:
@@ -154,4 +161,6 @@ class SessionState:
     def _call(self, tool_call_id: str) -> CallState:
         if (call := self.calls.get(tool_call_id)) is None:
             call = self.calls[tool_call_id] = CallState()
+            if "/" in tool_call_id and (outer := self.calls.get(tool_call_id.rpartition("/")[0])):
+                outer.inner.append(call)
         return call
