@@ -60,3 +60,15 @@ async def test_an_inner_call_that_its_tool_walks_away_from_has_a_receipt():
     tasks[0].cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
     assert {r.tool_name: r.status for r in result.receipts} == {"outer": "passed", "refund": "unknown"}
+
+
+@pytest.mark.parametrize("point", ["tool_execute", "node_run"])
+@pytest.mark.parametrize(("deny", "status"), [([], "suspended"), (["payments.*"], "completed")])
+async def test_a_wrap_may_call_its_handler_in_a_task_group(point, deny, status):
+    async def grouped(ctx, *, handler, **given):
+        async with asyncio.TaskGroup():
+            return await handler(given.get("args") or given["node"])
+
+    agent = Shop().agent(policy=Policy(deny=deny), capabilities=[Hooks(**{point: grouped})])
+    result = await agent.run("go")
+    assert (result.status, statuses(result)) == (status, ["denied"] * len(deny))

@@ -212,6 +212,9 @@ class ToolStep:
             raise
         except (Exception, asyncio.CancelledError) as error:
             failure = error
+        except BaseExceptionGroup:  # a wrap's task group puts `Stopped` in one
+            if call.stopped is None:
+                raise
 
         if call.deciding.locked():  # a wrap has walked away from an attempt that is about to start
             async with call.deciding:

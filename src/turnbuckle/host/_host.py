@@ -175,7 +175,7 @@ class TurnHost:
                         self._context.model_ref, await self.prepare_step(), streaming=steps.events.streaming
                     )
                 await self._take(await self._runner.run_turn(await self._current_context()))
-        except Suspension:
+        except* Suspension:
             pass
         return self._result(steps.end.output if steps.end and not steps.suspended else None)
 
