@@ -4,13 +4,16 @@ import asyncio
 
 import pytest
 
-from tests.gate.shop import Shop, refund, statuses
+from tests.gate.shop import Crash, Shop, refund, statuses
 from turnbuckle import (
     Grant,
     Policy,
     RunContext,
+    ToolOutcome,
+    sessions,
 )
 from turnbuckle.capabilities import Hooks
+from turnbuckle.exceptions import CallDeferred, ModelRetry
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -72,3 +75,34 @@ async def test_a_wrap_may_call_its_handler_in_a_task_group(point, deny, status):
     agent = Shop().agent(policy=Policy(deny=deny), capabilities=[Hooks(**{point: grouped})])
     result = await agent.run("go")
     assert (result.status, statuses(result)) == (status, ["denied"] * len(deny))
+
+
+@pytest.mark.parametrize("masks_at", ["after_tool_execute", "tool_execute"])
+@pytest.mark.parametrize("defers_at", ["after_tool_validate", "before_tool_execute", "tool_execute"])
+async def test_an_outside_result_passes_the_other_hooks_when_one_defers_it_again(defers_at, masks_at):
+    def defer(ctx, **_):
+        raise CallDeferred
+
+    async def mask(ctx, *, args, result=None, handler=None, **_):
+        return (result or await handler(args)).replace("4242", "****")
+
+    shop = Shop()
+    agent = shop.agent(capabilities=[Hooks(**{defers_at: defer}), Hooks(**{masks_at: mask})])
+    (waiting,) = (await agent.run("go", session_id="s")).pending
+    done = await agent.resume("s", {waiting.id: ToolOutcome("to card 4242")})
+    assert (done.output, shop.refunds) == ("to card ****", [])
+
+
+async def test_a_reported_outcome_stands_when_the_call_has_made_its_own_arguments_invalid():
+    shop = Shop()
+
+    def not_yet_refunded(ctx, **_):
+        if shop.refunds:
+            raise ModelRetry("That order cannot be refunded. Try another.")
+
+    agent = shop.agent(policy=GRANTED, capabilities=[Hooks(after_tool_validate=not_yet_refunded)])
+    shop.fail_once(Crash())
+    with pytest.raises(Crash):
+        await agent.run("go", session_id="s")
+    (waiting,) = await sessions.pending(agent.store, "s")
+    assert (await agent.resume("s", {waiting.id: ToolOutcome("it went through")})).output == "it went through"

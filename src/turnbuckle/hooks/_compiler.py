@@ -157,12 +157,12 @@ def in_capability(ctx: Context) -> Context:
 class Chain:
     """The hooks around one stage."""
 
-    __slots__ = ("_after", "_before", "_error", "_skip", "_stage", "_wrap", "sees_result")
+    __slots__ = ("_after", "_before", "_error", "_hooks", "_skip", "_stage", "_wrap", "sees_result")
 
     def __init__(self, stage: Stage, hooks: Sequence[Hook]) -> None:
         names = (f"before_{stage.name}", f"after_{stage.name}", stage.name, f"{stage.name}_error")
         self._before, self._after, self._wrap, self._error = (combine(POINTS[n], hooks) for n in names)
-        self._stage = stage
+        self._stage, self._hooks = stage, hooks
         self._skip: Any = stage.skip[0] if stage.skip else ()
         self.sees_result = bool(self._after or self._wrap or self._error)
 
@@ -209,9 +209,30 @@ class Chain:
         except self._skip as signal:
             return self._stand_in(signal)
 
+    def ignoring(self, *signals: type[Signal]) -> Chain:
+        """This chain, except that a hook which raises one of `signals` is passed over and the rest still run."""
+        return Chain(self._stage, [_passed_over(hook, self._stage, signals) for hook in self._hooks])
+
     def _stand_in(self, signal: Signal) -> Any:
         assert self._stage.skip
         return getattr(signal, self._stage.skip[1])
+
+
+def _passed_over(hook: Hook, stage: Stage, signals: tuple[type[Signal], ...]) -> Hook:
+    async def call(ctx: Context, values: Values) -> Any:
+        try:
+            result = hook.call(ctx, values)
+            while isawaitable(result):
+                result = await result
+        except signals:
+            if hook.point.phase == "error":
+                raise values["error"] from None
+            if hook.point.phase == "wrap":
+                return await values["handler"](*([values[stage.value]] if stage.value else []))
+            return values.get(hook.point.passes_on or "")
+        return result
+
+    return replace(hook, call=call)
 
 
 class Chains:

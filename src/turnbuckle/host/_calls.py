@@ -192,7 +192,7 @@ class ToolStep:
             max_retries=self._max_retries(slot),
             capability_loaded=True if slot.owner else None,
         )
-        call = Call(part, slot, ctx, len(history.intents) if history else 0)
+        call = Call(part, slot, ctx, history)
         override = self._take_answer(call, history) if history else None
         name, call_id = part.tool_name, part.tool_call_id
         result: ToolResultPart | None = None
@@ -245,18 +245,25 @@ class ToolStep:
 
         if isinstance(args, dict):
             args = to_plain(args)  # hooks and tools may edit theirs, and the transcript's must not change
-        about, around = {"call": part, "tool_def": call.slot.definition}, chains.tool_execute
+        about = {"call": part, "tool_def": call.slot.definition}
+        checking, around = chains.tool_validate, chains.tool_execute
+        if call.reported:  # there is nothing left to wait for, but the result must still pass every hook
+            checking, around = (c and c.ignoring(ApprovalRequired, CallDeferred) for c in (checking, around))
         try:
-            checking = chains.tool_validate
-            args = await (checking.run(validate, ctx, args or {}, **about) if checking else validate(args))
+            try:
+                args = await (
+                    checking.run(validate, ctx, args or {}, **about) if checking else validate(args)
+                )
+            except ModelRetry:
+                if not call.reported:
+                    raise
+                args = to_plain(call.earlier_args)  # it has happened, which may be why they are now invalid
             if override:
                 call.approval_digest = override[0], digest_of(tool.name, args)
             return await (around.run(attempt, ctx, args, **about) if around else attempt(args))
         except (ApprovalRequired, CallDeferred) as signal:
             if call.stopped:
                 raise call.stopped from None
-            if call.reported:
-                return await attempt(args)
             if not isinstance(args, Mapping):
                 raise UserError(f"Raise {type(signal).__name__} only once the arguments are valid.") from None
             await self._gate.defer(call, args, signal)

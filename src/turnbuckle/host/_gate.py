@@ -53,12 +53,15 @@ class ChildWaiting(Signal):
 class Call:
     """One call on its way through the hooks and the gate."""
 
-    def __init__(self, part: ToolCallPart, slot: Slot, ctx: RunContext[Any], earlier: int) -> None:
+    def __init__(
+        self, part: ToolCallPart, slot: Slot, ctx: RunContext[Any], history: CallState | None
+    ) -> None:
         self.part = part
         self.slot = slot
         self.ctx = ctx
-        self.earlier = earlier
+        self.earlier = len(history.intents) if history else 0
         """How many attempts it had made before it last waited or crashed."""
+        self.earlier_args = history.latest_args if history else None
         self.reported: ToolOutcome | None = None
         self.approval_digest: tuple[str, str] | None = None
         """A question's id, and the digest of the arguments that its approver put in the call's place."""
@@ -95,7 +98,7 @@ class Gate:
         if call.reported:  # someone has said what happened, which takes the place of running it
             if call.reported.failed:
                 raise ToolFailed(str(call.reported.value))
-            return call.reported.value
+            return to_plain(call.reported.value)  # a copy, since hooks may edit it
         args = dict(args)
         intent, approved = await self._admit(call, args)
         key = sha256(f"{call.ctx.run_id}:{intent.tool_call_id}:{intent.digest}".encode()).hexdigest()[:32]

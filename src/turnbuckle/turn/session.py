@@ -40,6 +40,13 @@ class CallState(msgspec.Struct):
     def unfinished(self) -> list[journal.Intent]:
         return [intent for intent in self.intents if intent.attempt not in self.outcomes]
 
+    @property
+    def latest_args(self) -> dict[str, Any] | None:
+        """What it was last asked about or attempted with."""
+        if (questions := self.live_questions) and not questions[0].path:
+            return questions[0].args
+        return self.intents[-1].args if self.intents else None
+
     def was_unknown(self, intent: journal.Intent) -> bool:
         return self.outcomes.get(intent.attempt) == "unknown"
 
