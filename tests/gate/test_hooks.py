@@ -13,7 +13,7 @@ from turnbuckle import (
     sessions,
 )
 from turnbuckle.capabilities import Hooks
-from turnbuckle.exceptions import CallDeferred, ModelRetry
+from turnbuckle.exceptions import ApprovalRequired, CallDeferred, ModelRetry, OutcomeUnknown
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -106,3 +106,25 @@ async def test_a_reported_outcome_stands_when_the_call_has_made_its_own_argument
         await agent.run("go", session_id="s")
     (waiting,) = await sessions.pending(agent.store, "s")
     assert (await agent.resume("s", {waiting.id: ToolOutcome("it went through")})).output == "it went through"
+
+
+async def test_an_approver_is_told_when_a_hook_asks_about_a_call_that_has_run():
+    def review(ctx, *, result, **_):
+        raise ApprovalRequired
+
+    agent = Shop().agent(policy=GRANTED, capabilities=[Hooks(after_tool_execute=review)])
+    (waiting,) = (await agent.run("go", session_id="s")).pending
+    assert "already ran" in waiting.reason
+    assert "did run" in (await agent.resume("s", {waiting.id: False})).output
+
+
+async def test_an_approver_is_told_when_a_hook_asks_about_a_call_that_is_in_doubt():
+    def ask(ctx, **_):
+        raise ApprovalRequired
+
+    shop = Shop()
+    shop.fail_once(OutcomeUnknown("The line dropped."))
+    agent = shop.agent(policy=GRANTED)
+    await agent.run("go", session_id="s")
+    again = await agent.run("go", session_id="s", capabilities=[Hooks(before_tool_execute=ask)])
+    assert "may already have taken effect" in again.pending[0].reason

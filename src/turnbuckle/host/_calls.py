@@ -221,7 +221,7 @@ class ToolStep:
                 pass
         stopped, call.stopped = call.stopped, Stopped("The call is over.")
         if stopped and stopped.denial:
-            result = ToolReturnPart(name, stopped.denial, call_id, "denied")
+            result = _denied(part, stopped.denial, self._state.calls.get(call_id))
         if stopped is None or stopped.denial:
             if result is None:
                 await self._session.commit(*call.unrecorded)
@@ -295,7 +295,7 @@ class ToolStep:
             text = f"{INTERRUPTED} It was not run again. {message}"
             await self.finish(ToolReturnPart(part.tool_name, text, part.tool_call_id, "interrupted"))
         else:
-            denied = ToolReturnPart(part.tool_name, message, part.tool_call_id, "denied")
+            denied = _denied(part, message, history)
             await self.finish(denied, self._receipt(question, "denied", reason=reason))
         return True
 
@@ -359,6 +359,12 @@ class ToolStep:
         receipts = (self._receipt(q, "denied", reason=reason) for q in questions[:1])
         await self.finish(result, *receipts)
         return result
+
+
+def _denied(call: ToolCallPart, message: str, history: CallState | None) -> ToolReturnPart:
+    if history and history.ran:
+        message += " An earlier attempt at this call did run."
+    return ToolReturnPart(call.tool_name, message, call.tool_call_id, "denied")
 
 
 def _returned(call: ToolCallPart, value: Any) -> ToolReturnPart:

@@ -31,6 +31,7 @@ from turnbuckle.turn.run_context import RunContext
 from turnbuckle.turn.session import CallState
 
 _FRESH = CallState()
+_IN_DOUBT = "An identical call in this session was interrupted, and may already have taken effect."
 _HOST_TOOL = Decision(
     verdict="allow", reason="It is one of the host's own tools.", allowed_by="host", spend=()
 )
@@ -226,7 +227,7 @@ class Gate:
     def _doubt(self, call: Call, history: CallState, facts: Facts, same: list[Intent]) -> str | None:
         """Why a call must ask whatever the policy says, if it must."""
         if call.slot.tool.effects and facts.digest in self._session.in_doubt:
-            return "An identical call in this session was interrupted, and may already have taken effect."
+            return _IN_DOUBT
         if any(i.attempt <= call.earlier and history.outcomes.get(i.attempt) != "deferred" for i in same):
             return "This call already ran with these arguments before the turn had to wait."
         if asked := [question for question in history.asked if not question.path]:
@@ -282,9 +283,13 @@ class Gate:
             await self._wait(call, signal.questions, *first)
         facts = await self._facts(call, args)
         if isinstance(signal, ApprovalRequired):
-            question = self._question(
-                call, facts, "approval", "The tool or one of its hooks asks for approval."
-            )
+            reason = "The tool or one of its hooks asks for approval."
+            # An approval outranks every doubt, so whoever gives it must hear of them.
+            if self._state.calls.get(call.part.tool_call_id, _FRESH).ran:
+                reason += " This call already ran, and approving runs it again."
+            elif call.slot.tool.effects and facts.digest in self._session.in_doubt:
+                reason += f" {_IN_DOUBT}"
+            question = self._question(call, facts, "approval", reason)
         else:
             question = self._question(call, facts, "external", "Its result comes from outside the agent.")
         await self._wait(

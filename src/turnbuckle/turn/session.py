@@ -41,6 +41,11 @@ class CallState(msgspec.Struct):
         return [intent for intent in self.intents if intent.attempt not in self.outcomes]
 
     @property
+    def ran(self) -> list[journal.Intent]:
+        """The attempts that have ended and may have had an effect."""
+        return [i for i in self.intents if self.outcomes.get(i.attempt, "deferred") != "deferred"]
+
+    @property
     def latest_args(self) -> dict[str, Any] | None:
         """What it was last asked about or attempted with."""
         if (questions := self.live_questions) and not questions[0].path:
