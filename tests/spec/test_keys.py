@@ -196,14 +196,15 @@ def test_load_agent_from_python(write, tmp_path, monkeypatch, reference):
     assert agent.source == (f"{tmp_path}/shop.py:agent" if ".py" in reference else reference)
 
 
-def test_load_agent_overrides_keep_the_other_runtime_options(write):
+def test_load_agent_overrides_keep_the_other_runtime_options(write, tmp_path):
     path = write("""
         model: gpt-4o
         runtime: {preferred_runtime: reduced, required_capabilities: [native_hooks], metadata: {cwd: here}}
     """)
     agent = load_agent(path, model="test", runtime="native")
     assert agent.model == "test"
-    assert agent.runtime == RuntimeConfig(["native_hooks"], "native", False, metadata={"cwd": "here"})
+    metadata = {"cwd": str(tmp_path / "here")}
+    assert agent.runtime == RuntimeConfig(["native_hooks"], "native", False, metadata=metadata)
 
 
 @pytest.mark.parametrize(
@@ -224,3 +225,18 @@ def test_load_agent_errors(write, tmp_path, monkeypatch, reference, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SpecError, match=message):
         load_agent(reference)
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("bin/codex --fast", ["{folder}/bin/codex", "--fast"]),
+        ("[./codex, a/b]", ["{folder}/codex", "a/b"]),
+        ("npx -y @openai/codex", "npx -y @openai/codex"),
+        ("/opt/my tools/codex", "/opt/my tools/codex"),
+    ],
+)
+def test_the_paths_of_an_agent_cli_start_at_the_spec(load, tmp_path, written, read):
+    agent = load(f"runtime:\n  preferred_runtime: codex\n  metadata: {{cwd: work, command: {written}}}")
+    command = read if isinstance(read, str) else [word.format(folder=tmp_path) for word in read]
+    assert agent.runtime.metadata == {"cwd": str(tmp_path / "work"), "command": command}

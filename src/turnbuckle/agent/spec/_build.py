@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -153,6 +156,8 @@ def _keywords(values: dict[str, Any], place: Place) -> dict[str, Any]:
         values["runtime"] = _runtime(
             values.get("runtime"), values.pop("models", {}), values.pop("providers", {})
         )
+        if isinstance(config := values["runtime"], RuntimeConfig):
+            values["runtime"] = replace(config, metadata=_located(config.metadata, place.folder))
     for key, make in _MAKERS.items():
         if key in values:
             with (place / key).blamed():
@@ -172,6 +177,19 @@ def _runtime(given: Any, models: Mapping[str, Any], providers: Mapping[str, Any]
         **config.providers
     }
     return config
+
+
+def _located(metadata: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Start an agent CLI's workspace and program at the spec. The runtime refuses a bad value."""
+    located = dict(metadata)
+    if isinstance(cwd := metadata.get("cwd"), str):
+        located["cwd"] = str(_references.locate(cwd, folder))
+    command = metadata.get("command")
+    with suppress(ValueError):
+        match shlex.split(command) if isinstance(command, str) else command:
+            case [str(program), *arguments] if "/" in program and not program.startswith(("/", "~")):
+                located["command"] = [str(_references.locate(program, folder)), *arguments]
+    return located
 
 
 def _tools(entries: Sequence[Any], place: Place) -> list[Tool]:
