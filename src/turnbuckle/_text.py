@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
@@ -50,8 +50,23 @@ def _well_formed(value: Any) -> Any:
     return [_well_formed(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _in_order(value: Any) -> Any:
+    """`value` in JSON types, with every set sorted: its own order differs from one process to the next."""
+    if isinstance(value, Set):
+        return sorted(map(_in_order, value), key=_encode_sorted)
+    if isinstance(value, list | tuple):
+        return [_in_order(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(to_plain(key)): _in_order(item) for key, item in value.items()}
+    if hasattr(type(value), "model_fields"):
+        return _in_order(dict(value))
+    if names := getattr(value, "__struct_fields__", None) or getattr(value, "__dataclass_fields__", None):
+        return {name: _in_order(getattr(value, name, None)) for name in names}
+    return to_plain(value)
+
+
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
-_encode_sorted = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
+_encode_sorted = msgspec.json.Encoder(enc_hook=_in_order, order="sorted").encode
 
 
 def to_json(value: Any) -> bytes:
@@ -71,5 +86,5 @@ def canonical_json(value: Any) -> bytes:
     """JSON that is the same for equal values in every process: keys and sets are sorted."""
     try:
         return _encode_sorted(value)
-    except (TypeError, UnicodeEncodeError):  # keys that are not text, or lone surrogates
-        return _encode_sorted(to_plain(value))
+    except (TypeError, UnicodeEncodeError):  # keys that are not text, sets with no order, lone surrogates
+        return _encode_sorted(_in_order(value))
