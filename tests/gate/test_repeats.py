@@ -3,12 +3,18 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass, field
+from uuid import UUID, uuid4
 
 import pytest
+from pydantic import BaseModel, Field, SecretStr
 
+from tests.gate.shop import calling
 from turnbuckle import (
+    Agent,
     Grant,
     Policy,
+    tool,
 )
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
@@ -47,3 +53,36 @@ def test_a_call_with_sets_in_its_arguments_is_the_same_call_in_another_process(p
         for seed in "12"
     )
     assert (len(first), first) == (2, second)
+
+
+class Line(BaseModel):
+    sku: str
+    id: UUID = Field(default_factory=uuid4)
+    token: SecretStr = Field(default_factory=lambda: SecretStr("canary"))
+
+
+@dataclass
+class Order:
+    lines: list[Line]
+    id: UUID = field(default_factory=uuid4)
+
+
+@pytest.mark.parametrize("alone", [True, False])
+async def test_a_default_that_is_new_each_time_keeps_the_value_that_was_approved(alone):
+    placed = []
+
+    def place(order: Order) -> None:
+        placed.append(order)
+
+    def place_with_note(order: Order, note: str = "") -> None:
+        placed.append(order)
+
+    order = {"lines": [{"sku": "K1"}]}
+    placing = tool(name="place", effects="order")(place if alone else place_with_note)
+    agent = Agent(calling(("place", order if alone else {"order": order})), tools=[placing])
+    (waiting,) = (await agent.run("go", session_id="s")).pending
+    assert (await agent.resume("s", {waiting.id: True})).status == "completed"
+
+    shown, (line,) = waiting.args["order"], placed[0].lines
+    assert (str(placed[0].id), str(line.id)) == (shown["id"], shown["lines"][0]["id"])
+    assert line.token.get_secret_value() == "canary"

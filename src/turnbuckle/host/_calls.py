@@ -237,7 +237,7 @@ class ToolStep:
 
         async def validate(raw: Any) -> dict[str, Any]:
             nonlocal args
-            args = tool.validate(raw)
+            args = tool.validate(raw, call.earlier_args)
             return args  # type: ignore[no-any-return]
 
         async def attempt(final: Mapping[str, Any]) -> Any:

@@ -18,6 +18,7 @@ from typing_extensions import ParamSpec, TypeVar
 
 from turnbuckle._text import did_you_mean, to_json, to_plain
 from turnbuckle.exceptions import UserError
+from turnbuckle.tools._defaults import pinned
 from turnbuckle.tools._reading import parse_json
 from turnbuckle.tools._signature import Signature, function_signature, layers, schema_signature
 from turnbuckle.turn.definitions import ToolDefinition
@@ -221,16 +222,26 @@ class Tool(Generic[P, R]):
     def description(self) -> str | None:
         return self.definition.description
 
-    def validate(self, args: str | Mapping[str, Any] | None) -> dict[str, Any]:
+    def validate(
+        self, args: str | Mapping[str, Any] | None, earlier: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         """What the function is to get, by parameter name and with defaults. Raises `ModelRetry`.
 
-        The result validates again to the same, as it is or after a round trip through JSON.
+        The result validates again to the same, as it is or after a round trip through JSON. A default
+        that is new each time is taken from `earlier`, the JSON of an earlier result for the same call.
         """
         value: Any = args
         for _ in range(2):  # some servers encode the arguments twice
             if isinstance(value, str):
                 value = parse_json(value) if value.strip() else None
-        validated: dict[str, Any] = self._signature.arguments.validate_python({} if value is None else value)
+        value = {} if value is None else value
+        convert = self._signature.arguments.validate_python
+        if earlier:
+            forms: list[Any] = [earlier, to_plain(convert(value)), to_plain(convert(value))]
+            if (whole := self._signature.flattened) and list(value) != [whole]:
+                forms = [form.get(whole) for form in forms]
+            value = pinned(value, *forms)
+        validated: dict[str, Any] = convert(value)
         return validated
 
     def targets(self, args: Mapping[str, Any]) -> tuple[str, ...]:
