@@ -4,18 +4,20 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from itertools import count
 from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from tests.gate.shop import calling
+from tests.gate.shop import Crash, Shop, calling
 from turnbuckle import (
     Agent,
     Grant,
     Policy,
     tool,
 )
+from turnbuckle.capabilities import Hooks
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -86,3 +88,33 @@ async def test_a_default_that_is_new_each_time_keeps_the_value_that_was_approved
     shown, (line,) = waiting.args["order"], placed[0].lines
     assert (str(placed[0].id), str(line.id)) == (shown["id"], shown["lines"][0]["id"])
     assert line.token.get_secret_value() == "canary"
+
+
+async def test_an_idempotent_call_asks_if_it_would_run_again_under_another_key():
+    shop, amounts = Shop(idempotent=True), count(50)
+    drift = Hooks(before_tool_execute=lambda ctx, *, args, **_: {**args, "amount": next(amounts)})
+    agent = shop.agent(policy=GRANTED, capabilities=[drift])
+    shop.fail_once(Crash())
+    with pytest.raises(Crash):
+        await agent.run("go", session_id="s")
+    again = await agent.resume("s")
+    assert shop.refunds == [("A-17", 50)]
+    assert "with other arguments" in again.pending[0].reason
+
+
+@pytest.mark.parametrize("change", [{"target": "amount"}, {"effects": ["payments.refund", "mail.send"]}])
+@pytest.mark.parametrize("allowed_by", ["approval", "earlier attempt"])
+async def test_what_allowed_a_call_does_not_cover_new_targets_or_effects(change, allowed_by):
+    shop, answers = Shop(idempotent=True), {}
+    before = shop.agent(policy=Policy(grants=[Grant("payments.refund", targets=["A-*"])]))
+    if allowed_by == "approval":
+        before.policy = None
+        answers = {(await before.run("go", session_id="s")).pending[0].id: True}
+    else:
+        shop.fail_once(Crash())
+        with pytest.raises(Crash):
+            await before.run("go", session_id="s")
+
+    shop.refund, shop.refunds = shop.refund.replace(**change), []
+    result = await shop.agent(policy=before.policy, store=before.store).resume("s", answers)
+    assert (result.status, shop.refunds) == ("suspended", [])

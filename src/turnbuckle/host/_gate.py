@@ -188,8 +188,11 @@ class Gate:
                 continue
             if answer.expires_at and answer.expires_at <= now():
                 continue
-            as_asked = (question.digest, question.targets) == (facts.digest, facts.targets)
-            as_overridden = call.approval_digest == (question.id, facts.digest)
+            as_asked = _is_about(question, call, facts)
+            as_overridden = (
+                call.approval_digest == (question.id, facts.digest)
+                and question.effects == call.slot.tool.effects
+            )
             if as_asked if answer.override_args is None else as_overridden:
                 return question.id
         return None
@@ -216,22 +219,25 @@ class Gate:
         if approval:
             by = f"approval:{self._state.answers[approval].by or 'unnamed'}"
             return Decision(verdict="allow", reason="It was approved.", allowed_by=by, spend=decision.spend)
-        same = [intent for intent in history.intents if intent.digest == facts.digest]
+        same = [intent for intent in history.intents if _is_about(intent, call, facts)]
         if same and tool.idempotent and same[-1].idempotent and _cut_short(call, history, same[-1]):
             reason = "It was allowed before it was cut short, and is idempotent."
             return Decision(verdict="allow", reason=reason, allowed_by=same[-1].allowed_by, spend=())
-        if doubt := self._doubt(call, history, facts, same):
+        if doubt := self._doubt(call, history, facts):
             return Decision(verdict="ask", reason=doubt, allowed_by=None, spend=())
         return decision
 
-    def _doubt(self, call: Call, history: CallState, facts: Facts, same: list[Intent]) -> str | None:
+    def _doubt(self, call: Call, history: CallState, facts: Facts) -> str | None:
         """Why a call must ask whatever the policy says, if it must."""
         if call.slot.tool.effects and facts.digest in self._session.in_doubt:
             return _IN_DOUBT
-        if any(i.attempt <= call.earlier and history.outcomes.get(i.attempt) != "deferred" for i in same):
+        before = [intent.digest for intent in history.ran if intent.attempt <= call.earlier]
+        if facts.digest in before:
             return "This call already ran with these arguments before the turn had to wait."
+        if before and call.slot.tool.effects and len(history.intents) == call.earlier:
+            return "This call already ran with other arguments, and may have taken effect."
         if asked := [question for question in history.asked if not question.path]:
-            if any((q.digest, q.targets) == (facts.digest, facts.targets) for q in asked):
+            if any(_is_about(question, call, facts) for question in asked):
                 return "An approval is good for one attempt, and this one is used or has expired."
             return "The arguments have changed since they were approved, or what they act on has."
         return None
@@ -332,6 +338,15 @@ class Gate:
             )
         )
         raise call.stopped
+
+
+def _is_about(record: Intent | PendingCall, call: Call, facts: Facts) -> bool:
+    """The same arguments may act on something else by now, or the tool may have been changed."""
+    return (record.digest, record.targets, record.effects) == (
+        facts.digest,
+        facts.targets,
+        call.slot.tool.effects,
+    )
 
 
 def _cut_short(call: Call, history: CallState, intent: Intent) -> bool:
