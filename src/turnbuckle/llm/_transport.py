@@ -298,9 +298,9 @@ class _Pool:
             yield
         finally:
             _pools.pop(self.loop, None)
-            for connection in self._lingering:
+            await self._connector.close()  # first, since it alone copes with a loop that is closed
+            for connection in tuple(self._lingering):
                 connection.close()
-            await self._connector.close()
 
     def route(self, endpoint: Endpoint) -> _Route:
         if (route := self._routes.get(endpoint)) is None:
