@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from uuid import UUID, uuid4
@@ -10,14 +11,16 @@ from uuid import UUID, uuid4
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from tests.gate.shop import Crash, Shop, calling
+from tests.gate.shop import Crash, Shop, calling, refund
 from turnbuckle import (
     Agent,
     Grant,
     Policy,
+    RunContext,
     tool,
 )
 from turnbuckle.capabilities import Hooks
+from turnbuckle.exceptions import OutcomeUnknown
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -118,3 +121,22 @@ async def test_what_allowed_a_call_does_not_cover_new_targets_or_effects(change,
     shop.refund, shop.refunds = shop.refund.replace(**change), []
     result = await shop.agent(policy=before.policy, store=before.store).resume("s", answers)
     assert (result.status, shop.refunds) == ("suspended", [])
+
+
+@pytest.mark.parametrize("ending", [Crash(), OutcomeUnknown("It timed out.")], ids=["crash", "timeout"])
+async def test_what_an_interrupted_tool_had_called_is_not_silently_called_again(ending):
+    endings = [ending]
+
+    @tool(idempotent=True)
+    async def script(ctx: RunContext) -> str:
+        result = await ctx.turn.call_tool(ctx, *refund())
+        if endings:
+            raise endings.pop()
+        return result.outcome
+
+    shop = Shop()
+    agent = shop.agent(("script", {}), tools=[script], policy=GRANTED)
+    with suppress(Crash):
+        await agent.run("go", session_id="s")
+    again = await (agent.resume("s") if isinstance(ending, Crash) else agent.run("go", session_id="s"))
+    assert (again.output, len(shop.refunds)) == ("denied", 1)

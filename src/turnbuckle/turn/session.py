@@ -164,11 +164,14 @@ class SessionState:
                 self.values[entry.key] = entry.value
 
     def _weigh(self, call: CallState, outcome: journal.Outcome) -> None:
-        for intent in call.intents:
-            if intent.attempt == outcome.attempt and outcome.status == "unknown":
-                self.in_doubt.add(intent.digest)
-            elif intent.idempotent and outcome.status == "passed" and call.was_unknown(intent):
-                self.in_doubt.discard(intent.digest)  # run again under the same key, and now known
+        digests = {intent.digest for intent in call.intents if intent.attempt == outcome.attempt}
+        if outcome.status == "unknown":  # and nobody has heard what the calls inside it did
+            inner = (intent for each in call.inner_calls for intent in each.intents)
+            self.in_doubt.update(digests, (intent.digest for intent in inner if intent.effects))
+        elif outcome.status == "passed":  # run again under the same key, and now known
+            self.in_doubt -= digests & {
+                i.digest for i in call.intents if i.idempotent and call.was_unknown(i)
+            }
 
     def _call(self, tool_call_id: str) -> CallState:
         if (call := self.calls.get(tool_call_id)) is None:
