@@ -12,7 +12,13 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from turnbuckle import LLM, Agent
-from turnbuckle.exceptions import ModelAPIError, ModelConnectionError, ModelHTTPError, ModelTimeoutError
+from turnbuckle.exceptions import (
+    ModelAPIError,
+    ModelConnectionError,
+    ModelHTTPError,
+    ModelTimeoutError,
+    UserError,
+)
 
 ANSWER = json.dumps({"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}).encode()
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -176,3 +182,11 @@ async def test_tls_is_verified_against_the_authorities_that_the_environment_name
             stdout=asyncio.subprocess.PIPE,
         )
         assert (await child.communicate())[0].strip() == b"hi"
+
+
+async def test_none_lifts_a_timeout_and_text_is_refused(api):
+    api.add("hi")
+    model = LLM("vllm:m", connect_timeout=None, idle_timeout=None, settings={"timeout": None})
+    assert (await Agent(model).run("hello")).output == "hi"
+    with pytest.raises(UserError, match="idle_timeout is a number of seconds"):
+        LLM("vllm:m", idle_timeout="30")

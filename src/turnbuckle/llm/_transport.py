@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import math
 import os
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
@@ -332,7 +333,7 @@ class _Pool:
 def _within(seconds: float) -> ClientTimeout:
     from aiohttp import ClientTimeout
 
-    return ClientTimeout(connect=seconds)
+    return ClientTimeout(connect=seconds if math.isfinite(seconds) else None)
 
 
 _pools: dict[asyncio.AbstractEventLoop, _Pool] = {}

@@ -51,8 +51,8 @@ class LLM(Model):
         settings: ModelSettings | None = None,
         dialect: ChatDialect | None = None,
         context_window: int | None = None,
-        connect_timeout: float = 10.0,
-        idle_timeout: float = 600.0,
+        connect_timeout: float | None = 10.0,
+        idle_timeout: float | None = 600.0,
     ) -> None:
         provider, self.model_name, self._address = _locate(model, api_base)
         self.model = model
@@ -64,7 +64,10 @@ class LLM(Model):
         self._settings = merge_settings(settings) if settings else None
         self._dialect = _checked(dialect, provider) if dialect else ()
         self._declared_window = context_window
-        self._timeouts = (connect_timeout, idle_timeout)
+        self._timeouts = (
+            _seconds("connect_timeout", connect_timeout),
+            _seconds("idle_timeout", idle_timeout),
+        )
 
     def __repr__(self) -> str:
         return f"LLM({self.model!r})"
@@ -94,8 +97,8 @@ class LLM(Model):
         """Ask the model. Raises `UserError` before anything is sent, or a `ModelAPIError` after."""
         if self._settings:
             settings = merge_settings(self._settings, settings)
-        seconds = settings.get("timeout", _DEFAULT_TIMEOUT)
-        patience = Patience(*self._timeouts, asyncio.get_running_loop().time() + (seconds or math.inf))
+        seconds = _seconds("timeout", settings.get("timeout", _DEFAULT_TIMEOUT))
+        patience = Patience(*self._timeouts, asyncio.get_running_loop().time() + seconds)
         if type(messages) is not MessageList:
             messages = MessageList(messages)
         try:
@@ -191,6 +194,13 @@ class LLM(Model):
                 failure.retryable = False
         advice = f"{'Check the key' if self._key else 'No key was sent'}: {self._key_advice}."
         return failure.public(self.model_name, secrets, advice)
+
+
+def _seconds(name: str, value: float | None) -> float:
+    """None or 0 lifts a limit."""
+    if value is not None and not (isinstance(value, int | float) and value >= 0):
+        raise UserError(f"{name} is a number of seconds, or None for no limit, not {value!r:.80}.")
+    return value or math.inf
 
 
 def _pause(failure: Failure, attempt: int, deadline: float) -> float | None:
