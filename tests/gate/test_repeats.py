@@ -1,5 +1,6 @@
 """What counts as the same call, and the less direct ways in which an effect could happen twice."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from uuid import UUID, uuid4
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from tests.gate.shop import Crash, Shop, calling, refund
+from tests.gate.shop import Crash, Shop, calling, refund, statuses
 from turnbuckle import (
     Agent,
     Grant,
@@ -140,3 +141,15 @@ async def test_what_an_interrupted_tool_had_called_is_not_silently_called_again(
         await agent.run("go", session_id="s")
     again = await (agent.resume("s") if isinstance(ending, Crash) else agent.run("go", session_id="s"))
     assert (again.output, len(shop.refunds)) == ("denied", 1)
+
+
+async def test_a_timeout_is_unknown_even_if_the_tool_fails_as_it_is_stopped():
+    async def hang():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise ConnectionError("closed while a request was out")
+
+    shop = Shop(timeout=0.001)
+    shop.after_refund = hang
+    assert statuses(await shop.agent(policy=GRANTED).run("go")) == ["unknown"]

@@ -261,7 +261,7 @@ class Gate:
         try:
             async with deadline:
                 return await running
-        except TimeoutError:
+        except Exception:  # a tool that is being stopped may raise anything
             if deadline.expired():
                 raise OutcomeUnknown(f"It timed out. No result came within {tool.timeout:g} s.") from None
             raise
