@@ -18,10 +18,11 @@ from turnbuckle import (
     Grant,
     Policy,
     RunContext,
+    sessions,
     tool,
 )
 from turnbuckle.capabilities import Hooks
-from turnbuckle.exceptions import OutcomeUnknown
+from turnbuckle.exceptions import CallDeferred, OutcomeUnknown
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -153,3 +154,18 @@ async def test_a_timeout_is_unknown_even_if_the_tool_fails_as_it_is_stopped():
     shop = Shop(timeout=0.001)
     shop.after_refund = hang
     assert statuses(await shop.agent(policy=GRANTED).run("go")) == ["unknown"]
+
+
+@pytest.mark.parametrize("ending", ["denied", "cancelled"])
+async def test_a_tool_that_ran_and_whose_outside_result_never_came_is_unknown(ending):
+    shop = Shop()
+    shop.fail_once(CallDeferred())
+    agent = shop.agent(policy=GRANTED)
+    (waiting,) = (await agent.run("go", session_id="s")).pending
+    await (
+        agent.resume("s", {waiting.id: False}) if ending == "denied" else sessions.cancel(agent.store, "s")
+    )
+
+    (receipt,) = await sessions.receipts(agent.store, "s")
+    assert (receipt.status, receipt.allowed_by) == ("unknown", f"grant:{GRANTED.grants[0].id}")
+    assert (await agent.run("go", session_id="s")).pending[0].kind == "approval"

@@ -25,7 +25,7 @@ from turnbuckle.host._authority import Authority
 from turnbuckle.host._events import Events
 from turnbuckle.host._gate import Call, Gate, Stopped, digest_of
 from turnbuckle.host._kit import Slot
-from turnbuckle.host._session import INTERRUPTED, Session, Writable, given_up, last_word
+from turnbuckle.host._session import INTERRUPTED, Conclusion, Session, Writable, given_up, last_word
 from turnbuckle.messages import (
     FunctionToolCallEvent,
     FunctionToolResultEvent,
@@ -296,7 +296,7 @@ class ToolStep:
             await self.finish(ToolReturnPart(part.tool_name, text, part.tool_call_id, "interrupted"))
         else:
             denied = _denied(part, message, history)
-            await self.finish(denied, self._receipt(question, "denied", reason=reason))
+            await self.finish(denied, self._refusal(history, reason))
         return True
 
     def _take_answer(self, call: Call, history: CallState) -> tuple[str, Any] | None:
@@ -323,6 +323,12 @@ class ToolStep:
         return [
             self._receipt(question, "failed" if outcome.failed else "passed", allowed_by=allowed_by, **facts)
         ]
+
+    def _refusal(self, history: CallState, reason: str) -> Writable:
+        """The record of a question that is not granted. Work that the tool has sent out may go on regardless."""
+        if history.sent_out:
+            return Conclusion(history.sent_out, "unknown", reason)
+        return self._receipt(history.asked[-1], "denied", reason=reason)
 
     def _receipt(self, question: PendingCall, status: Any, **facts: Any) -> Receipt:
         return self._session.receipt(
@@ -355,9 +361,7 @@ class ToolStep:
             "It would have to wait for an answer, which a call inside another tool cannot. Call it directly."
         )
         result = ToolReturnPart(part.tool_name, f"The call was denied. {reason}", part.tool_call_id, "denied")
-        questions = self._state.calls[part.tool_call_id].live_questions
-        receipts = (self._receipt(q, "denied", reason=reason) for q in questions[:1])
-        await self.finish(result, *receipts)
+        await self.finish(result, self._refusal(self._state.calls[part.tool_call_id], reason))
         return result
 
 

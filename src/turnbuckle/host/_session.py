@@ -173,7 +173,7 @@ class Session:
     def awaits(self, intent: Intent) -> bool:
         """Whether the attempt has yet to get its receipt."""
         call = self.state.calls.get(intent.tool_call_id)
-        return call is not None and intent.attempt not in call.outcomes
+        return call is not None and (intent.attempt not in call.outcomes or intent is call.sent_out)
 
     async def record_late(self, *entries: Writable) -> None:
         """Note how attempts really ended after they were given up on. This needs no lease."""
@@ -267,6 +267,9 @@ class Session:
         entries: list[Writable] = (
             [*given_up(state.calls.values(), f"The turn was {status}.")] if state.calls else []
         )
+        for call in state.calls.values():
+            if call.sent_out:
+                entries.append(Conclusion(call.sent_out, "unknown", "Its result never came."))
         if calls := open_calls(state):
             results = [last_word(call, state.calls.get(call.tool_call_id)) for call in calls]
             entries.append(journal.MessageAdded(ModelRequest(results, run_id=state.messages[-1].run_id)))

@@ -46,6 +46,12 @@ class CallState(msgspec.Struct):
         return [i for i in self.intents if self.outcomes.get(i.attempt, "deferred") != "deferred"]
 
     @property
+    def sent_out(self) -> journal.Intent | None:
+        """The attempt that ran and then left its result to come from outside."""
+        external = any(q.kind == "external" and not q.path for q in self.live_questions)
+        return self.intents[-1] if external and self.outcomes.get(len(self.intents)) == "deferred" else None
+
+    @property
     def latest_args(self) -> dict[str, Any] | None:
         """What it was last asked about or attempted with."""
         if (questions := self.live_questions) and not questions[0].path:
