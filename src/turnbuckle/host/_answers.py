@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from msgspec.structs import replace
+import msgspec
 
 from turnbuckle._text import did_you_mean, to_plain
 from turnbuckle.exceptions import UserError
@@ -39,8 +39,7 @@ def match_answers(
         if question is None:
             raise UserError(f"Nothing in this session waits on {key!r}. {did_you_mean(key, waiting)}")
         if earlier := taken.get(question.id) or state.answers.get(question.id):
-            is_new_reply = question.kind == "handoff" and _value(earlier) != _value(answer)
-            if type(earlier) is not type(answer) or is_new_reply:
+            if _substance(earlier) != _substance(answer):
                 raise UserError(f"{key!r} already has its answer, {type(earlier).__name__}, which stands.")
         elif question.id not in waiting:
             raise UserError(f"{key!r} no longer waits: it expired, or its turn ended.")
@@ -53,8 +52,11 @@ def match_answers(
     return [Answered(id, answer, now()) for id, answer in taken.items()]
 
 
-def _value(answer: Answer) -> object:
-    return answer.value if isinstance(answer, ToolOutcome) else None
+def _substance(answer: Answer) -> object:
+    """What two answers must share for the second to be a repeat of the first."""
+    if isinstance(answer, ToolOutcome):
+        return ToolOutcome, answer.value, answer.failed
+    return type(answer), getattr(answer, "override_args", None)
 
 
 def _first_about(tool_call_id: str, questions: Sequence[PendingCall]) -> PendingCall | None:
@@ -68,23 +70,32 @@ def _first_about(tool_call_id: str, questions: Sequence[PendingCall]) -> Pending
 
 def answer_pairs(answers: Answers | None) -> Iterator[tuple[str, Answer]]:
     if isinstance(answers, DeferredToolResults):
-        results = {k: v if isinstance(v, Answer) else ToolOutcome(v) for k, v in answers.calls.items()}
+        results = {key: _as_answer(value) for key, value in answers.calls.items()}
         answers = {**answers.approvals, **results}
     if not isinstance(answers, Mapping | None):
         raise UserError("Answers are a mapping from a pending call's id, such as {call.id: ToolApproved()}.")
     for key, answer in (answers or {}).items():
-        match answer:
-            case bool():
-                yield key, ToolApproved() if answer else ToolDenied()
-            case ToolOutcome(value):
-                yield key, replace(answer, value=to_plain(value))
-            case ToolApproved(expires_at=moment) if moment and moment.tzinfo is None:
-                raise UserError("ToolApproved(expires_at=) needs a time zone, such as datetime.now(UTC).")
-            case ToolApproved():
-                yield key, replace(answer, override_args=to_plain(answer.override_args))
-            case ToolDenied():
-                yield key, answer
-            case _:
-                raise UserError(
-                    f"The answer to {key!r} is {answer!r:.80}, not ToolApproved, ToolDenied or ToolOutcome."
-                )
+        yield key, _checked(key, answer)
+
+
+def _as_answer(result: object) -> Answer:
+    if isinstance(result, Exception):
+        return ToolOutcome(str(result), failed=True)
+    return result if isinstance(result, Answer) else ToolOutcome(result)
+
+
+def _checked(key: str, answer: object) -> Answer:
+    """A private copy, as a store would give it back."""
+    if isinstance(answer, bool):
+        return ToolApproved() if answer else ToolDenied()
+    if not isinstance(answer, Answer):
+        raise UserError(
+            f"The answer to {key!r} is {answer!r:.80}, not ToolApproved, ToolDenied or ToolOutcome."
+        )
+    try:
+        copy: Answer = msgspec.convert(to_plain(answer), type(answer))
+    except msgspec.ValidationError as error:
+        raise UserError(f"The {type(answer).__name__} for {key!r} is malformed: {error}.") from None
+    if isinstance(copy, ToolApproved) and copy.expires_at and copy.expires_at.tzinfo is None:
+        raise UserError("ToolApproved(expires_at=) needs a time zone, such as datetime.now(UTC).")
+    return copy
