@@ -6,6 +6,7 @@ from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.host._answers import match_answers
 from turnbuckle.host._family import read_children
 from turnbuckle.host._session import Session, doubts
+from turnbuckle.policy import Policy
 from turnbuckle.turn.journal import Receipted, Store
 from turnbuckle.turn.pending import Answers, DeferredToolRequests
 from turnbuckle.turn.receipt import Receipt
@@ -51,10 +52,11 @@ async def answer(store: Store, session_id: str, answers: Answers) -> DeferredToo
 async def cancel(store: Store, session_id: str, *, receipt_key: bytes | None = None) -> bool:
     """End a turn that waits or has crashed, and say whether there was one. No tool runs.
 
-    A call that was left running gets an `unknown` receipt, so pass the agent's `Policy.receipt_key`.
+    A call that was left running gets an `unknown` receipt, so pass the agent's `Policy.receipt_key`
+    unless that is `TURNBUCKLE_RECEIPT_KEY`.
     Raises `SessionBusyError` if the turn is running.
     """
-    session = await Session.open(store, session_id, receipt_key=receipt_key)
+    session = await Session.open(store, session_id, receipt_key=Policy(receipt_key=receipt_key).receipt_key)
     try:
         state = session.state
         if state.turn is None:

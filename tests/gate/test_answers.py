@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gate.shop import Shop, statuses
+from tests.gate.shop import Crash, Shop, statuses
 from turnbuckle import (
     Grant,
     Policy,
@@ -13,6 +13,7 @@ from turnbuckle import (
     sessions,
 )
 from turnbuckle.exceptions import CallDeferred, ModelRetry
+from turnbuckle.policy import verify
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -61,3 +62,14 @@ async def test_an_exception_given_as_an_outside_result_is_a_failure():
     pending = (await agent.run("go", session_id="s")).pending
     done = await agent.resume("s", pending.build_results(calls={pending[0].id: ModelRetry("Card expired.")}))
     assert (done.output, statuses(done)) == ("Card expired.", ["failed"])
+
+
+async def test_cancelling_signs_with_the_key_in_the_environment(monkeypatch):
+    monkeypatch.setenv("TURNBUCKLE_RECEIPT_KEY", "k")
+    shop = Shop()
+    shop.fail_once(Crash())
+    agent = shop.agent(policy=Policy(grants=GRANTED.grants))
+    with pytest.raises(Crash):
+        await agent.run("go", session_id="s")
+    await sessions.cancel(agent.store, "s")
+    assert verify(await sessions.receipts(agent.store, "s"), "k").count == 1
