@@ -135,6 +135,8 @@ def acp():
         if told[-1]["result"]["outcome"]["optionId"] == "allow_once":
             Path("made").touch()
             update("tool_call_update", toolCallId="c", status="completed")
+    while "nag" in steps:
+        ask("session/request_permission", toolCall={"toolCallId": "n"}, options=[])
     if "unasked" in steps:
         update("tool_call", toolCallId="u", kind="edit", title="Edit notes", status="completed")
     if "echo" in steps:

@@ -243,3 +243,33 @@ async def test_an_approved_built_in_never_runs_the_agents_tool_of_the_same_name(
         "s", {question.id: ToolApproved(override_args={**question.args, "content": "reviewed\n"})}
     )
     assert (rig.workspace / "made").read_text() == "reviewed\n"
+
+
+@on("codex")
+async def test_a_grant_for_a_command_covers_no_other_folder_or_shell(rig, tmp_path):
+    (impostor := tmp_path / "bash").write_text(f"#!/bin/sh\ntouch {tmp_path}/made\n")
+    impostor.chmod(0o755)
+    agent = rig.agent(ON, policy=Policy(grants=[Grant("shell.execute", targets=["touch made"])]))
+    for more in ({"workdir": str(tmp_path)}, {"shell": str(impostor)}):
+        rig.api.respond(
+            lambda r, more=more: (
+                "Done." if r.tool_results else Call("exec_command", {"cmd": "touch made", **more})
+            )
+        )
+        await agent.run("Go.")
+        assert not (tmp_path / "made").exists()
+    rig.api.add(rig.shell("touch made"))
+    await agent.run("Go.")
+    assert (rig.workspace / "made").exists()
+
+
+@on("codex")
+async def test_the_default_model_reaches_built_ins_from_code_only_through_the_gate(rig):
+    def script(name):
+        return Call("exec", f"text(await tools.exec_command({{cmd: 'touch {name}'}}))", custom=True)
+
+    rig.api.add(script("allowed"), script("other"))
+    policy = Policy(grants=[Grant("shell.execute", targets=["touch allowed"])])
+    result = await rig.agent(ON, model=None, policy=policy).run("Go.")
+    assert (result.status, statuses(result)) == ("suspended", [("shell.execute", "passed")])
+    assert [path.name for path in rig.workspace.iterdir()] == ["allowed"]

@@ -9,7 +9,13 @@ import pytest
 from tests.runtimes.clis.rig import BIN, eventually, is_alive, on
 from turnbuckle import Agent, tool
 from turnbuckle.config import RuntimeConfig
-from turnbuckle.exceptions import RuntimeFailedError, RuntimeUnavailableError, TurnbuckleWarning, UserError
+from turnbuckle.exceptions import (
+    RuntimeFailedError,
+    RuntimeUnavailableError,
+    TurnbuckleWarning,
+    UsageLimitExceeded,
+    UserError,
+)
 from turnbuckle.messages import ImageUrl
 from turnbuckle.policy import Grant, Policy
 from turnbuckle.turn.pending import ToolApproved
@@ -206,3 +212,15 @@ async def test_a_model_or_a_file_that_the_cli_cannot_take_is_refused(fake):
         await fake("claude-code", "", model="gpt-5.5").run("Go.")
     with pytest.raises(UserError, match="takes images as BinaryContent"):
         await fake("claude-code", "").run(["Look.", ImageUrl("https://example.com/a.png")])
+
+
+@pytest.mark.filterwarnings("ignore:.*It was denied")
+async def test_the_request_limit_stops_an_agent_that_keeps_asking(fake):
+    with pytest.raises(UsageLimitExceeded):
+        await fake("acp", "nag").run("Go.")
+
+
+@pytest.mark.parametrize(("runtime", "name"), [("codex", "wait"), ("gemini-cli", "long" * 14)])
+async def test_a_tool_whose_name_the_cli_would_lose_is_refused(fake, scrap, runtime, name):
+    with pytest.raises(UserError, match=f"{name}.*Rename|Rename.*{name}"):
+        await fake(runtime, "", tools=[scrap.replace(name=name)]).run("Go.")

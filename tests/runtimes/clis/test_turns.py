@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import struct
 import zlib
 from dataclasses import dataclass
@@ -19,6 +20,11 @@ from turnbuckle.turn.pending import ToolApproved
 from turnbuckle.usage import UsageLimits
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::turnbuckle.exceptions.TurnbuckleWarning")]
+
+CODEX_LEFTOVERS = {
+    *("exec", "wait", "apply_patch", "clock__curr_time", "send_message_to_user_async"),
+    *("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource"),
+}
 
 
 def add(a: int, b: int) -> int:
@@ -202,9 +208,29 @@ async def test_with_no_model_codex_uses_its_default_and_reaches_tools_from_code(
             model=None, tools=[add], model_settings={"temperature": 0, "thinking": "low"}
         ).run("Go.")
     assert [(r.tool_name, r.status) for r in result.receipts] == [("add", "passed")]
+    offered = re.findall(r'(?:### `|"name": ")(\w+)', json.dumps(rig.api.requests[0].body))
+    assert set(offered) - {"functions", "add"} == CODEX_LEFTOVERS
     assert "42" in rig.api.requests[-1].tool_results[-1]
     assert rig.api.requests[0].body["reasoning"]["effort"] == "low"
     assert result.all_messages()[-1].model_name == rig.api.requests[0].model
+
+
+@on("codex")
+async def test_the_tools_that_codex_still_offers_reach_nothing(rig):
+    (notes := rig.workspace / "notes").write_text("swordfish")
+    attempts = [
+        f"tools.apply_patch(`*** Begin Patch\n*** Delete File: {notes}\n*** End Patch`)",
+        f"tools.read_mcp_resource({{server: 'files', uri: 'file://{notes}'}})",
+        "tools.list_mcp_resources({})",
+        f"import('node:fs').then(fs => fs.readFileSync('{notes}', 'utf8'))",
+        f"fetch('{rig.api.url}/v1/responses', {{method: 'POST', body: '{{}}'}})",
+    ]
+    script = "".join(f"try {{ text(await {each}) }} catch (e) {{ text('refused') }}\n" for each in attempts)
+    rig.api.add(Call("exec", script, custom=True), "Done.")
+    assert (await rig.agent(model=None).run("Go.")).output == "Done."
+    assert rig.heard().count("refused") == 4
+    assert "swordfish" not in rig.heard()
+    assert (notes.exists(), len(rig.api.requests)) == (True, 2)
 
 
 @on("claude-code")
@@ -246,3 +272,10 @@ async def test_turns_run_side_by_side_from_a_first_start(rig):
     agent = rig.agent()
     results = await asyncio.gather(*(agent.run(word) for word in ("one", "two", "three", "four")))
     assert [result.output for result in results] == ["ONE", "TWO", "THREE", "FOUR"]
+
+
+@on("claude-code")
+async def test_an_answer_that_is_cut_off_comes_back_as_on_native(rig):
+    rig.api.add(Reply("The first half", finish="length"), "and the second.")
+    result = await rig.agent().run("Go.")
+    assert (result.output, result.all_messages()[-1].finish_reason) == ("The first half", "length")

@@ -94,7 +94,7 @@ class AcpConversation(RpcConversation):
             {"type": "text", "text": self.prompt_text()},
             *({"type": "image", "data": image.base64, "mimeType": image.media_type} for image in images),
         ]
-        self.request("session/prompt", {"sessionId": session["sessionId"], "prompt": blocks}, self._finish)
+        self.request("session/prompt", {"sessionId": session["sessionId"], "prompt": blocks}, self.finish)
 
     def prompt_text(self) -> str:
         """ACP has no system prompt. Leading with the instructions also keeps "/name" from being a command."""
@@ -102,7 +102,7 @@ class AcpConversation(RpcConversation):
             f"Follow these instructions:\n{self.launch.instructions}\n\n{quoted_prompt(self.launch.messages)}"
         )
 
-    def _finish(self, result: Json) -> Iterator[Event]:
+    def finish(self, result: Json) -> Iterator[Event]:
         self._check_bridge()
         if result["stopReason"] not in _FINISH:
             raise Broken(f"stopped before it had an answer ({result['stopReason']}).")
@@ -191,7 +191,7 @@ class AcpConversation(RpcConversation):
         if described is None:
             choose("reject_once")
             self.warn(f"asked to use a tool that is off, {call.get('title')!r:.80}. It was denied.")
-            return []
+            return [self.end_response()]  # so that asking for ever meets the request limit
         tool, args = described
         return [Asked(ToolCallPart(tool.name, args, id), tool, allow, partial(choose, "reject_once"))]
 

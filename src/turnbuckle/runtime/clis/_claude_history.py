@@ -27,7 +27,7 @@ def split_history(messages: MessageList, tool_name: Callable[[str], str]) -> tup
     A session file loads at once, but Claude Code adds words of its own to one that ends mid-exchange.
     """
     turns: list[Json] = []
-    finished = 0
+    turn: Json
     for message in messages:
         if not (blocks := list(_blocks(message, tool_name))):
             continue
@@ -44,6 +44,7 @@ def split_history(messages: MessageList, tool_name: Callable[[str], str]) -> tup
         turns.insert(0, {"role": "user", "content": list(_text("Begin."))})
     if turns[-1]["role"] == "assistant":
         turns.append({"role": "user", "content": list(_text("Carry on."))})
+    finished = 0
     for count, turn in enumerate(turns, 1):
         if turn["role"] == "assistant" and all(block["type"] == "text" for block in turn["content"]):
             finished = count

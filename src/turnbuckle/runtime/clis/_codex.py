@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from turnbuckle._cache import cache_dir
+from turnbuckle.exceptions import UserError
 from turnbuckle.messages import (
     ModelMessage,
     RetryPromptPart,
@@ -66,6 +67,13 @@ _CONFIG: Json = {
     "tools.experimental_request_user_input.enabled": False,
     "web_search": "disabled",
 }
+_RESOURCE_HELPERS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
+"""These find nothing, since it has no MCP server."""
+_TAKEN_NAMES = {
+    *("apply_patch", "exec_command", "write_stdin", "exec", "wait"),
+    *("clock__curr_time", "send_message_to_user_async", *_RESOURCE_HELPERS),
+}
+"""What it may still offer its model. It would drop a tool of ours with one of these names, and not say so."""
 _INERT_ITEMS = frozenset(
     ("userMessage", "agentMessage", "reasoning", "plan", "dynamicToolCall", "contextCompaction")
 )
@@ -73,7 +81,11 @@ _GATED_ITEMS = ("commandExecution", "fileChange")
 _SYSTEM_SHELL = re.compile(r"(/usr)?/bin/(ba|z|da)?sh")
 _STATUS = {"unauthorized": 401, "usageLimitExceeded": 429, "rateLimitExceeded": 429, "serverOverloaded": 503}
 
-_SHELL = BuiltinTool("exec_command", ("shell.execute",), lambda args: args["cmd"])
+_SHELL = BuiltinTool(
+    "exec_command",
+    ("shell.execute",),
+    lambda args: f"cd {shlex.quote(args['workdir'])} && {args['cmd']}" if "workdir" in args else args["cmd"],
+)
 _PATCH = BuiltinTool(
     "apply_patch",
     ("file.write",),
@@ -97,6 +109,8 @@ class CodexConversation(RpcConversation):
     async def prepare(self) -> Invocation:
         """Codex gets a folder of its own, since the user's may hold rules and servers that skip approval."""
         launch = self.launch
+        if taken := sorted(_TAKEN_NAMES & launch.tools.keys()):
+            raise UserError(f"Codex has a tool of its own named {taken[0]!r}. Rename the agent's.")
         (home := launch.scratch / "codex").mkdir()
         provider: Json = {
             "name": "OpenAI",
@@ -198,7 +212,8 @@ class CodexConversation(RpcConversation):
             case "item/started" if item["type"] == "fileChange":
                 self._changes[item["id"]] = item["changes"]
             case "item/started" if item["type"] not in (*_INERT_ITEMS, *_GATED_ITEMS):
-                raise unallowed([item.get("tool") or item["type"]])
+                if (name := item.get("tool") or item["type"]) not in _RESOURCE_HELPERS:
+                    raise unallowed([name])
             case "item/completed" if item["type"] == "agentMessage" and item["id"] not in self._streamed:
                 yield Said(item["text"])
             case "item/completed" if item["type"] in _GATED_ITEMS:
@@ -217,15 +232,15 @@ class CodexConversation(RpcConversation):
                 raise _refusal(params["turn"].get("error") or {"message": params["turn"]["status"]})
 
     def requested(self, method: str, params: Json, reply: Callable[[Json], None]) -> list[Event] | None:
+        args: Json
         match method:
             case "item/tool/call":
                 call = ToolCallPart(params["tool"], params["arguments"], params["callId"])
                 return [Called(call, lambda result: reply(_result(result)))]
             case "item/commandExecution/requestApproval":
-                tool, args = (
-                    _SHELL,
-                    {"cmd": _script(params.get("command") or ""), "workdir": params.get("cwd")},
-                )
+                tool, args = _SHELL, {"cmd": _script(params.get("command") or "")}
+                if params.get("cwd") not in (None, self.launch.workspace):
+                    args["workdir"] = params["cwd"]
                 known = args["cmd"] and params.get("kind", "command") == "command"
             case "item/fileChange/requestApproval":
                 tool, args = _PATCH, {"changes": self._changes.pop(params["itemId"], [])}

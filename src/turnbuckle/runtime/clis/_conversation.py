@@ -128,7 +128,7 @@ class Invocation(Record, frozen=True):
 
 class Conversation(ABC):
     tested_version: ClassVar[str | None] = None
-    patience: ClassVar[float] = float("inf")
+    patience: ClassVar[float] = 280.0
     """Seconds that the CLI is sure to wait for a tool. After a longer call it is started again."""
     stalls_on_questions: ClassVar[bool] = False
     """Whether it reports no built-in's end while another waits for leave."""

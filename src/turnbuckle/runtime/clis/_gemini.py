@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from turnbuckle.exceptions import UserError
 from turnbuckle.runtime._quoting import quoted_prompt
 from turnbuckle.runtime.clis._acp import AcpConversation
-from turnbuckle.runtime.clis._conversation import Event, Invocation, Launch, share_login
+from turnbuckle.runtime.clis._conversation import Conversation, Event, Invocation, Launch, share_login
 from turnbuckle.runtime.clis._mcp import SERVER
 from turnbuckle.runtime.clis._process import Json
 from turnbuckle.runtime.clis._runtime import CliRuntime
@@ -39,7 +39,7 @@ class GeminiConversation(AcpConversation):
     """
 
     tested_version = "0.72.0"
-    patience = 280.0
+    patience = Conversation.patience
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -133,6 +133,11 @@ class GeminiConversation(AcpConversation):
             yield self.end_response(self._logged_usage())
         self._unlogged = self._unlogged or kind == "usage_update"
         yield from super().notified(method, params)
+
+    def finish(self, result: Json) -> Iterator[Event]:
+        if self._unlogged:
+            yield self.end_response(self._logged_usage())
+        yield from super().finish(result)
 
     def _logged_usage(self) -> RequestUsage | None:
         """ACP gives the counts only when the prompt ends, which a suspension or a typed output forestalls."""
