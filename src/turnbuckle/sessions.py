@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.host._answers import match_answers
-from turnbuckle.host._family import read_children
+from turnbuckle.host._family import attempted, read_children
 from turnbuckle.host._session import Session, doubts
 from turnbuckle.policy import Policy
 from turnbuckle.turn.journal import Receipted, Store
@@ -65,8 +65,7 @@ async def cancel(store: Store, session_id: str, *, receipt_key: bytes | None = N
             return False
         await session.find_children()
         # As after a crash, nobody was told what the turn did, so an identical call must ask.
-        attempted = (digest for each in (state, *session.children.values()) for digest in each.attempted)
-        await session.end("cancelled", in_doubt=tuple(attempted))
+        await session.end("cancelled", in_doubt=tuple(attempted(state, session.children)))
         return True
     finally:
         await session.close()

@@ -23,6 +23,7 @@ from turnbuckle.hooks._compiler import Chains, in_capability
 from turnbuckle.host._answers import match_answers
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._events import Events
+from turnbuckle.host._family import unheard
 from turnbuckle.host._gate import Call, Gate, Stopped, digest_of
 from turnbuckle.host._kit import Slot
 from turnbuckle.host._session import INTERRUPTED, Conclusion, Session, Writable, given_up, last_word
@@ -346,7 +347,9 @@ class ToolStep:
         """Commit a call's result, after `first`, and give up on whatever it has left running."""
         if history := self._state.calls.get(result.tool_call_id):
             first += tuple(given_up((history, *history.inner_calls), "Its caller did not wait for it."))
-        await self._session.commit(*first, CallFinished(result))
+        await self._session.commit(
+            *first, CallFinished(result, unheard(self._state, self._session.children, result))
+        )
         self._announced.discard(result.tool_call_id)
         if self._events.listening:
             self._events.emit(FunctionToolResultEvent(result))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 
 from msgspec.structs import replace
 
+from turnbuckle.messages import ToolResultPart, ToolReturnPart
 from turnbuckle.turn.journal import Store, TurnStarted
 from turnbuckle.turn.pending import PendingCall
 from turnbuckle.turn.session import SessionState
@@ -38,6 +39,24 @@ def unreported(child: SessionState) -> set[str]:
     """Digests of what a child may have done without its caller ever being told."""
     gave_up = child.ended is not None and child.ended.status != "completed"
     return child.in_doubt.union(child.attempted) if gave_up else child.in_doubt
+
+
+def unheard(
+    state: SessionState, children: Mapping[str, SessionState], result: ToolResultPart
+) -> tuple[str, ...]:
+    """Digests of what a call's child did, unless `result` brings its answer back."""
+    child = children.get(child_id(state.turn, result.tool_call_id)) if children and state.turn else None
+    if child is None or (child.ended and type(result) is ToolReturnPart and result.outcome == "success"):
+        return ()
+    return tuple(attempted(child, children))
+
+
+def attempted(state: SessionState, children: Mapping[str, SessionState]) -> Iterator[str]:
+    """Digests of the calls with effects in a session's latest turn and the handoffs under it."""
+    yield from state.attempted
+    for id, child in children.items():
+        if state.turn and id.startswith(_prefix(state.turn)):
+            yield from attempted(child, children)
 
 
 def _prefix(turn: TurnStarted) -> str:

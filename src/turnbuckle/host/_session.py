@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 from turnbuckle._record import Record
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UserError
-from turnbuckle.host._family import child_id, lifted, read_children, unreported
+from turnbuckle.host._family import attempted, child_id, lifted, read_children, unheard, unreported
 from turnbuckle.messages import ModelRequest, ModelResponse, ToolCallPart, ToolResultPart, ToolReturnPart
 from turnbuckle.policy import seal
 from turnbuckle.turn import journal
@@ -250,8 +250,7 @@ class Session:
         if self.waiting:
             raise TurnSuspended(self.id, state.pending)
         # The caller never learned what the crashed turn did, and is likely to be asking for it again.
-        attempted = (digest for each in (state, *self.children.values()) for digest in each.attempted)
-        await self.end("failed", in_doubt=tuple(attempted))
+        await self.end("failed", in_doubt=tuple(attempted(state, self.children)))
         self.children = {}
 
     @property
@@ -273,6 +272,9 @@ class Session:
         if calls := open_calls(state):
             results = [last_word(call, state.calls.get(call.tool_call_id)) for call in calls]
             entries.append(journal.MessageAdded(ModelRequest(results, run_id=state.messages[-1].run_id)))
+            in_doubt += tuple(
+                digest for result in results for digest in unheard(state, self.children, result)
+            )
         for child in self.children.values():
             in_doubt += tuple(unreported(child))
         await self.commit(*entries, journal.TurnEnded(status, output, in_doubt))

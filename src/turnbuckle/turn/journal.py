@@ -94,6 +94,8 @@ class CallFinished(_Entry, frozen=True, tag="call_finished"):
     """A call's result as the hooks left it."""
 
     result: ToolResultPart
+    in_doubt: tuple[str, ...] = ()
+    """Digests of calls that its handoff made but never reported on. An identical call asks."""
 
 
 class Asked(_Entry, frozen=True, tag="asked"):

@@ -150,6 +150,7 @@ class SessionState:
                 self.last_receipt = receipt
             case journal.CallFinished(result):
                 self._call(result.tool_call_id).result = result
+                self.in_doubt.update(entry.in_doubt)
             case journal.TurnStarted():
                 self.turn, self.ended, self.turn_start = entry, None, len(self.messages)
                 self.receipts, self.attempted, self.runtime = [], [], entry.runtime

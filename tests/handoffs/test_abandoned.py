@@ -1,0 +1,52 @@
+"""A handoff that its caller gives up on: its effects stay in doubt, and its session is closed."""
+
+import asyncio
+
+import pytest
+
+from tests.gate.shop import Shop
+from tests.handoffs.support import call, caller, scripted
+from turnbuckle import (
+    Agent,
+    Grant,
+    Handoff,
+    Policy,
+)
+from turnbuckle.capabilities import HandleDeferredToolCalls
+
+GRANTED = Policy(grants=[Grant("payments.refund")])
+
+
+REFUND = call("refund", order_id="A-17", amount=50)
+
+
+def billing(shop, *steps, **options):
+    return Agent(scripted(REFUND, *steps), name="billing", tools=[shop.refund], **options)
+
+
+async def test_what_a_waiting_target_had_done_is_in_doubt_once_its_caller_is_cancelled():
+    def cancel(ctx, requests):
+        raise asyncio.CancelledError
+
+    shop = Shop()
+    target = billing(shop, call("refund", order_id="B-1", amount=50))
+    boss = caller(target, policy=Policy(grants=[Grant("payments.refund", targets=["A-*"])]))
+    with pytest.raises(asyncio.CancelledError):
+        await boss.run("go", session_id="s", capabilities=[HandleDeferredToolCalls(cancel)])
+    again = await boss.run("go", session_id="s")
+    assert (shop.refunds, again.pending[0].targets) == ([("A-17", 50)], ("A-17",))
+
+
+@pytest.mark.parametrize(
+    "ending", [ConnectionError(), asyncio.CancelledError()], ids=["fails", "is cancelled"]
+)
+async def test_what_a_target_did_is_in_doubt_if_its_answer_never_reached_the_caller(ending):
+    def lose():
+        raise ending
+
+    shop = Shop()
+    boss = caller(Handoff(billing(shop), on_complete=lose), policy=GRANTED)
+    with pytest.raises(type(ending)):
+        await boss.run("go", session_id="s")
+    boss.handoffs = [billing(shop)]
+    assert ((await boss.run("go", session_id="s")).status, len(shop.refunds)) == ("suspended", 1)
