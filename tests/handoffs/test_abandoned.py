@@ -1,16 +1,18 @@
 """A handoff that its caller gives up on: its effects stay in doubt, and its session is closed."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from tests.gate.shop import Shop
+from tests.gate.shop import Crash, Shop
 from tests.handoffs.support import call, caller, scripted
 from turnbuckle import (
     Agent,
     Grant,
     Handoff,
     Policy,
+    sessions,
 )
 from turnbuckle.capabilities import HandleDeferredToolCalls
 
@@ -50,3 +52,20 @@ async def test_what_a_target_did_is_in_doubt_if_its_answer_never_reached_the_cal
         await boss.run("go", session_id="s")
     boss.handoffs = [billing(shop)]
     assert ((await boss.run("go", session_id="s")).status, len(shop.refunds)) == ("suspended", 1)
+
+
+@pytest.mark.parametrize("target", ["waits", "crashed"])
+async def test_cancelling_a_session_ends_its_handoffs_and_receipts_what_they_left_running(target):
+    shop = Shop()
+    shop.fail_once(Crash())
+    boss = caller(billing(shop), policy=GRANTED if target == "crashed" else None)
+    with suppress(Crash):
+        await boss.run("go", session_id="s")
+    await sessions.cancel(boss.store, "s")
+
+    (child,) = await boss.store.sessions(parent_id="s")
+    receipts = await sessions.receipts(boss.store, child.id)
+    assert (child.status, [receipt.status for receipt in receipts]) == (
+        "cancelled",
+        ["unknown"] * len(shop.refunds),
+    )

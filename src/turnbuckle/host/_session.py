@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any, Literal, TypeAlias
@@ -278,6 +279,20 @@ class Session:
         for child in self.children.values():
             in_doubt += tuple(unreported(child))
         await self.commit(*entries, journal.TurnEnded(status, output, in_doubt))
+        for id in [id for id, child in self.children.items() if child.turn and not child.ended]:
+            with suppress(SessionBusyError):  # it is still running, and will end itself
+                await self._end_child(id)
+
+    async def _end_child(self, id: str) -> None:
+        """Nothing can carry this handoff on now, so it must not go on waiting or keep a call unreceipted."""
+        child = await Session.open(self.store, id, receipt_key=self._key, parent=self)
+        try:
+            last = child.state.last_receipt
+            has_its_key = self._key is not None or last is None or not last.keyed
+            if has_its_key and not child.state.ended:
+                await child.end("cancelled")
+        finally:
+            await child.close()
 
 
 def check_session_id(id: object) -> None:
