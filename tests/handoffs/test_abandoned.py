@@ -15,6 +15,7 @@ from turnbuckle import (
     sessions,
 )
 from turnbuckle.capabilities import HandleDeferredToolCalls
+from turnbuckle.exceptions import OutcomeUnknown
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -69,3 +70,12 @@ async def test_cancelling_a_session_ends_its_handoffs_and_receipts_what_they_lef
         "cancelled",
         ["unknown"] * len(shop.refunds),
     )
+
+
+async def test_a_targets_handler_cannot_agree_to_repeat_a_call_that_is_in_doubt():
+    shop = Shop()
+    shop.fail_once(OutcomeUnknown("The line dropped."))
+    yes = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+    boss = caller(billing(shop, capabilities=[yes]), policy=GRANTED)
+    await boss.run("go", session_id="s")
+    assert ((await boss.run("go", session_id="s")).status, len(shop.refunds)) == ("suspended", 1)

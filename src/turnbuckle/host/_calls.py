@@ -161,6 +161,10 @@ class ToolStep:
         """A child's hooks may not approve what its caller would have had to ask about."""
         if self._authority.parent is None or question.kind == "external":
             return True
+        if question.kind == "outcome_unknown" or (
+            question.effects and question.digest in self._session.in_doubt
+        ):
+            return False
         action = Action(
             tool_name=question.tool_name,
             effects=question.effects,
