@@ -136,3 +136,18 @@ def test_a_bad_token_is_refused_without_being_repeated(fields):
 def test_a_server_that_could_not_work_is_refused(names, options, message):
     with pytest.raises(UserError, match=message):
         AgentServer([Agent("test", name=name) for name in names], **{"tokens": TOKENS.values(), **options})
+
+
+@pytest.mark.slow
+async def test_odd_answers_to_a_real_call_are_taken_or_refused_and_leave_it_readable(client):
+    """A fuzzer cannot guess a pending call's id, so it never gets this far."""
+    values = ("NaN", "1e999", "9" * 400, r'"\u0000"', r'"\ud800"', r'{"\ud800": 1}', "[" * 200 + "]" * 200)
+    answers = [f'{{"kind": "outcome", "value": {value}}}' for value in values]
+    answers += [f'{{"kind": "denied", "message": {text}}}' for text in (r'"\u0000"', r'"\ud800"')]
+    for number, answer in enumerate(answers):
+        [call] = (await client.turn("refund A", str(number)))["pending"]
+        body = f'{{"session_id": "{number}", "wait": true, "answers": {{"{call["id"]}": {answer}}}}}'
+        headers = {"Content-Type": "application/json"}
+        async with client.request("POST", "/v1/answers", data=body, headers=headers) as response:
+            status = (await client.events(str(number)))[-1].data["status"]
+            assert (response.status, status) in ((200, "completed"), (422, "suspended")), answer

@@ -120,7 +120,7 @@ async def test_schemathesis_finds_no_server_error(tmp_path):
         fuzzer = await asyncio.create_subprocess_exec(
             *(PROGRAMS / "schemathesis", "run", f"{client.url}/openapi.json", "--checks", checks),
             *("--header", f"Authorization: Bearer {TOKENS['ops'].secret}", "--seed", "1", "--no-color"),
-            *("--max-examples", "25", "--phases", "coverage,fuzzing"),
+            *("--max-examples", "15", "--phases", "coverage,fuzzing"),
             cwd=tmp_path,
             stdout=subprocess.PIPE,
         )

@@ -222,3 +222,11 @@ async def test_the_runtime_table(client):
     assert table["native"]["matrix"]["runner"]["id"] == "native"
     assert "native_hooks" not in table["plugin-harness"]["features"]
     assert "command" in table["acp"]["problem"]
+
+
+async def test_a_store_that_cannot_be_read_is_a_503(serve, tmp_path):
+    (tmp_path / "broken.db").write_text("This is not a database. " * 100)
+    client = await serve(Shop(store=tmp_path / "broken.db").agent)
+    assert "broken.db" not in (await client.send("GET", "/health", 503, by=None))["message"]
+    assert (await client.turn("say hi", expect=503))["error"] == "unavailable"
+    assert (await client.get("pending", expect=503))["error"] == "unavailable"

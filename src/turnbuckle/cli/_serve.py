@@ -5,25 +5,19 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-from collections.abc import Callable
 from ipaddress import ip_address
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from turnbuckle._sync import run_sync
-from turnbuckle.agent.spec._references import resolve
-from turnbuckle.cli._options import StoreOption, Where, load, read_text
+from turnbuckle.cli._options import StoreOption, Where, read_text
+from turnbuckle.cli._serving import connect, deps_function, load_named, log_to_terminal
 from turnbuckle.cli._terminal import say
 from turnbuckle.exceptions import UserError
-from turnbuckle.policy import redact_text
 from turnbuckle.server import AgentServer, Limits, Token
 from turnbuckle.server._access import SCOPES, read_tokens
 from turnbuckle.server._listening import Listener, allow_open_files, bind
-
-if TYPE_CHECKING:
-    from turnbuckle.temporal import TemporalClient
 
 TOKENS_VARIABLE = "TURNBUCKLE_TOKENS"
 
@@ -68,25 +62,22 @@ def serve(
         raise UserError("Name an agent to serve, as in: turnbuckle serve agent.yaml")
     given = _given_tokens(tokens)
     made = None if given else Token("owner", secrets.token_urlsafe(24), SCOPES)
-    loaded = [load(reference) for reference in agents]
-    for reference, agent in zip(agents, loaded, strict=True):
-        agent.name = agent.name or Path(reference.rpartition(".py:")[0] or reference).stem
+    loaded = load_named(agents)
     own = {agent.store: agent for agent in loaded if agent._store is not None}
     if store is None and len(own) > 1:
         raise UserError("Served agents share one store, and these name several. Choose one with --store.")
+    client = temporal and run_sync(connect(temporal, namespace=namespace, task_queue=task_queue, tls=tls))
     app = AgentServer(
         loaded,
         tokens=[made] if made else given,
         store=Where.choose(store, next(iter(own.values()), None)).store,
-        deps=_function(deps) if deps else None,
+        deps=deps_function(deps) if deps else None,
         hosts=[*(allow_host or ()), *([] if host in _WILDCARDS else [host])],
         limits=Limits(body_bytes=max_body, turns=max_turns, streams=max_streams, grace_seconds=grace),
-        temporal=_connect(temporal, namespace=namespace, task_queue=task_queue, tls=tls)
-        if temporal
-        else None,
+        temporal=client,
     )
     allow_open_files()
-    _log_to_terminal()
+    log_to_terminal({"turnbuckle.server": logging.INFO, "uvicorn": logging.WARNING})
     with bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         shown = "localhost" if host in _WILDCARDS else f"[{address}]" if ":" in address else address
@@ -106,27 +97,3 @@ def _given_tokens(file: str | None) -> list[Token]:
     if tokens := read_tokens(read_text(file) if file else text or ""):
         return tokens
     raise UserError(f"{file or TOKENS_VARIABLE} holds no token. Write each as NAME:SCOPES:SECRET.")
-
-
-def _function(reference: str) -> Callable[..., Any]:
-    function: object = resolve(reference, Path.cwd())
-    if not callable(function):
-        raise UserError(f"--deps names a function, and {reference} is a {type(function).__name__}.")
-    return function
-
-
-def _connect(address: str, **options: Any) -> TemporalClient:
-    from turnbuckle.temporal import TemporalClient
-
-    return run_sync(TemporalClient.connect(address, api_key=os.environ.get("TEMPORAL_API_KEY"), **options))
-
-
-class _Terminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(redact_text(self.format(record)))
-
-
-def _log_to_terminal() -> None:
-    for name, level in (("turnbuckle.server", logging.INFO), ("uvicorn", logging.WARNING)):
-        logging.getLogger(name).addHandler(_Terminal())
-        logging.getLogger(name).setLevel(level)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 import socket
 from contextlib import suppress
 from types import FrameType
@@ -51,7 +52,9 @@ class Listener(uvicorn.Server):
         self._app = app
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first signal starts the grace period, and a second ends it."""
+        """The first signal starts the grace period, a second ends it, and a third ends the process."""
+        if self.should_exit:
+            signal.signal(sig, signal.SIG_DFL)
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
