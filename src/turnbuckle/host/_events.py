@@ -135,4 +135,5 @@ class _Pump:
         finally:
             drained.cancel()
         if self.task.done():
+            await asyncio.wait([drained])  # or it would outlive the turn
             self.task.result()

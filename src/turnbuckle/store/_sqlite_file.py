@@ -85,7 +85,7 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection | None:
         raise StoreError(f"The store {path} is not a file. Name one, such as {path / 'agent.db'}.")
     if path.stat().st_size == 1:  # SQLite would take this for an empty database, and write over it.
         raise StoreError(f"{path} is not a Turnbuckle store. Choose another path.")
-    connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         version = check_format(connection, path)
         if version == 0:

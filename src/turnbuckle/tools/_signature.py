@@ -138,9 +138,10 @@ def function_signature(function: Callable[..., Any], takes_ctx: bool | None) -> 
 
 def _docstring(chain: list[Any]) -> str | None:
     """The outermost function's, else a callable object's class's. A partial has none of its own."""
-    functions = [each for each in chain if inspect.isroutine(each)]
-    others = [each for each in chain if not isinstance(each, partial)]
-    return next((each.__doc__ for each in (*functions, *others) if each.__doc__), None)
+    written = [each for each in chain if not isinstance(each, partial)]
+    return next(
+        (each.__doc__ for each in (*filter(inspect.isroutine, written), *written) if each.__doc__), None
+    )
 
 
 def _is_context(parameter: Parameter, function: Any) -> bool:
