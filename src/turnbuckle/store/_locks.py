@@ -30,7 +30,7 @@ class _LockFile:
         if sys.platform == "win32":
             import msvcrt
 
-            os.lseek(self.descriptor, offset, os.SEEK_SET)
+            os.lseek(self.descriptor, offset >> 20, os.SEEK_SET)  # a seek may not pass the largest file size
             msvcrt.locking(self.descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
         else:
             import fcntl
