@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 from msgspec.structs import replace
+from typing_extensions import TypeVar
 
 from turnbuckle._sync import run_sync
 from turnbuckle._text import new_id
@@ -42,8 +43,25 @@ if TYPE_CHECKING:
     from turnbuckle.agent.spec import AgentSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
+D = TypeVar("D", default=Any)
 
 _ONE_RETRY = retry_limits(1)
+
+
+class _Parts(TypedDict, total=False):
+    """The constructor's keywords that do not bear on the agent's type."""
+
+    llm: Model | str | None
+    name: str | None
+    instructions: Instructions
+    tools: Iterable[Callable[..., Any]]
+    capabilities: Iterable[AgentCapability]
+    handoffs: Iterable[Agent[Any, Any] | Handoff]
+    runtime: RuntimeParam
+    model_settings: ModelSettings | None
+    retries: Retries
+    policy: Policy | None
+    store: Store | str | os.PathLike[str] | None
 
 
 class InstructionText(str):
@@ -51,6 +69,10 @@ class InstructionText(str):
 
     _add: Callable[[Instruction], None]
 
+    @overload
+    def __call__(self, function: F) -> F: ...
+    @overload
+    def __call__(self, function: None = None) -> Self: ...
     def __call__(self, function: F | None = None) -> Any:
         if function is None:
             return self
@@ -65,6 +87,24 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
     a feature that it needs.
     """
 
+    @overload
+    def __init__(
+        self,
+        model: Model | str | None = None,
+        *,
+        output_type: Callable[..., Awaitable[OutputT] | OutputT] = ...,
+        deps_type: type[AgentDepsT] | None = None,
+        **parts: Unpack[_Parts],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[D, Any],
+        model: Model | str | None = None,
+        *,
+        output_type: object,
+        deps_type: type[D] | None = None,
+        **parts: Unpack[_Parts],
+    ) -> None: ...
     def __init__(
         self,
         model: Model | str | None = None,
@@ -76,8 +116,8 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         capabilities: Iterable[AgentCapability] = (),
         handoffs: Iterable[Agent[Any, Any] | Handoff] = (),
         runtime: RuntimeParam = None,
-        output_type: type[OutputT] | Any = str,
-        deps_type: type[AgentDepsT] | None = None,
+        output_type: Any = str,
+        deps_type: type[Any] | None = None,
         model_settings: ModelSettings | None = None,
         retries: Retries = 1,
         policy: Policy | None = None,
