@@ -5,7 +5,8 @@ from __future__ import annotations
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.host._answers import match_answers
 from turnbuckle.host._family import attempted, read_children
-from turnbuckle.host._session import Session, doubts
+from turnbuckle.host._recovery import doubts
+from turnbuckle.host._session import Session
 from turnbuckle.policy import Policy
 from turnbuckle.turn.journal import Receipted, Store
 from turnbuckle.turn.pending import Answers, DeferredToolRequests

@@ -210,7 +210,7 @@ class Chain:
             return self._stand_in(signal)
 
     def ignoring(self, *signals: type[Signal]) -> Chain:
-        """This chain, except that a hook which raises one of `signals` is passed over and the rest still run."""
+        """This chain, but a hook that raises one of `signals` is passed over and the rest still run."""
         return Chain(self._stage, [_passed_over(hook, self._stage, signals) for hook in self._hooks])
 
     def _stand_in(self, signal: Signal) -> Any:

@@ -17,7 +17,8 @@ from turnbuckle._text import canonical_json, to_json
 from turnbuckle.exceptions import OutcomeUnknown, ToolFailed, TurnbuckleWarning
 from turnbuckle.host._calls import ToolStep
 from turnbuckle.host._kit import Slot, View
-from turnbuckle.host._session import Session, last_word
+from turnbuckle.host._results import last_word
+from turnbuckle.host._session import Session
 from turnbuckle.messages import ModelResponse, ToolCallPart, ToolReturnPart
 from turnbuckle.tools import Tool
 from turnbuckle.turn.journal import Asked

@@ -26,15 +26,14 @@ from turnbuckle.host._events import Events
 from turnbuckle.host._family import unheard
 from turnbuckle.host._gate import Call, Gate, Stopped, digest_of
 from turnbuckle.host._kit import Slot
-from turnbuckle.host._session import INTERRUPTED, Conclusion, Session, Writable, given_up, last_word
+from turnbuckle.host._results import INTERRUPTED, denied, last_word, returned
+from turnbuckle.host._session import Conclusion, Session, Writable, given_up
 from turnbuckle.messages import (
     FunctionToolCallEvent,
     FunctionToolResultEvent,
-    Media,
     RetryPromptPart,
     ToolCallPart,
     ToolResultPart,
-    ToolReturn,
     ToolReturnPart,
 )
 from turnbuckle.policy import Action
@@ -203,7 +202,7 @@ class ToolStep:
         result: ToolResultPart | None = None
         failure: BaseException | None = None
         try:
-            result = _returned(part, await self._through_hooks(call, chains, override))
+            result = returned(part, await self._through_hooks(call, chains, override))
         except Stopped:
             pass
         except ModelRetry as retry:
@@ -226,7 +225,7 @@ class ToolStep:
                 pass
         stopped, call.stopped = call.stopped, Stopped("The call is over.")
         if stopped and stopped.denial:
-            result = _denied(part, stopped.denial, self._state.calls.get(call_id))
+            result = denied(part, stopped.denial, self._state.calls.get(call_id))
         if stopped is None or stopped.denial:
             if result is None:
                 await self._session.commit(*call.unrecorded)
@@ -250,7 +249,7 @@ class ToolStep:
 
         if isinstance(args, dict):
             args = to_plain(args)  # hooks and tools may edit theirs, and the transcript's must not change
-        about = {"call": part, "tool_def": call.slot.definition}
+        about: dict[str, Any] = {"call": part, "tool_def": call.slot.definition}
         checking, around = chains.tool_validate, chains.tool_execute
         if call.reported:  # there is nothing left to wait for, but the result must still pass every hook
             checking, around = (c and c.ignoring(ApprovalRequired, CallDeferred) for c in (checking, around))
@@ -288,7 +287,7 @@ class ToolStep:
             return False
         if isinstance(answer, ToolOutcome):
             if slot is None:  # the tool is gone, but what happened still happened
-                await self.finish(_returned(part, answer.value), *self._report(question, history, answer))
+                await self.finish(returned(part, answer.value), *self._report(question, history, answer))
             return slot is None
         if isinstance(answer, ToolDenied):
             message, reason = answer.message, f"Denied by {answer.by or 'an approver'}: {answer.message}"
@@ -300,8 +299,7 @@ class ToolStep:
             text = f"{INTERRUPTED} It was not run again. {message}"
             await self.finish(ToolReturnPart(part.tool_name, text, part.tool_call_id, "interrupted"))
         else:
-            denied = _denied(part, message, history)
-            await self.finish(denied, self._refusal(history, reason))
+            await self.finish(denied(part, message, history), self._refusal(history, reason))
         return True
 
     def _take_answer(self, call: Call, history: CallState) -> tuple[str, Any] | None:
@@ -330,7 +328,7 @@ class ToolStep:
         ]
 
     def _refusal(self, history: CallState, reason: str) -> Writable:
-        """The record of a question that is not granted. Work that the tool has sent out may go on regardless."""
+        """The record of a question that is refused. Work that its tool sent out may go on regardless."""
         if history.sent_out:
             return Conclusion(history.sent_out, "unknown", reason)
         return self._receipt(history.asked[-1], "denied", reason=reason)
@@ -370,30 +368,3 @@ class ToolStep:
         result = ToolReturnPart(part.tool_name, f"The call was denied. {reason}", part.tool_call_id, "denied")
         await self.finish(result, self._refusal(self._state.calls[part.tool_call_id], reason))
         return result
-
-
-def _denied(call: ToolCallPart, message: str, history: CallState | None) -> ToolReturnPart:
-    if history and history.ran:
-        message += " An earlier attempt at this call did run."
-    return ToolReturnPart(call.tool_name, message, call.tool_call_id, "denied")
-
-
-def _returned(call: ToolCallPart, value: Any) -> ToolReturnPart:
-    if type(value) is str:
-        return ToolReturnPart(call.tool_name, value, call.tool_call_id)
-    extra: list[Any] = []
-    metadata = None
-    if isinstance(value, ToolReturn):
-        extra = [value.content] if isinstance(value.content, str) else list(value.content or ())
-        value, metadata = value.return_value, to_plain(value.metadata)
-    if isinstance(value, Media):
-        value, extra = "The result is the attached file.", [value, *extra]
-    elif isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value):
-        extra = [*(item for item in value if isinstance(item, Media)), *extra]
-        value = [
-            item for item in value if not isinstance(item, Media)
-        ] or "The results are the attached files."
-    texts = [item for item in extra if isinstance(item, str)]
-    files = tuple(item for item in extra if not isinstance(item, str))
-    content = to_plain([value, *texts] if texts else value)
-    return ToolReturnPart(call.tool_name, content, call.tool_call_id, files=files, metadata=metadata)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import UserError
-from turnbuckle.host._session import last_word
+from turnbuckle.host._results import last_word
 from turnbuckle.llm._encoding import readable
 from turnbuckle.messages import (
     Media,

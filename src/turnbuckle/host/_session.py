@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from datetime import UTC, datetime
-from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
 from turnbuckle._record import Record
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UserError
-from turnbuckle.host._family import attempted, child_id, lifted, read_children, unheard, unreported
-from turnbuckle.messages import ModelRequest, ModelResponse, ToolCallPart, ToolResultPart, ToolReturnPart
+from turnbuckle.host._family import attempted, read_children, unheard, unreported
+from turnbuckle.host._recovery import doubts, open_calls
+from turnbuckle.host._results import last_word
+from turnbuckle.messages import ModelRequest
 from turnbuckle.policy import seal
 from turnbuckle.turn import journal
 from turnbuckle.turn.journal import Entry, GrantUse, Intent, Journal, Store
-from turnbuckle.turn.pending import PendingCall
 from turnbuckle.turn.receipt import Receipt, ReceiptStatus
 from turnbuckle.turn.session import REPLY, CallState, SessionState
 
 MAX_SESSION_ID = 400
-
-INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
-_NOT_RUN = "The call was not run, because the turn ended first."
-_RESULT_LOST = {
-    "passed": "The call ran and succeeded, but its result was lost. Do not repeat it.",
-    "failed": "The call ran and failed.",
-}
 
 
 class Conclusion(Record, frozen=True):
@@ -307,57 +300,3 @@ def now() -> datetime:
 def given_up(calls: Iterable[CallState], reason: str) -> list[Conclusion]:
     """Concludes as unknown each attempt of these calls that has no outcome."""
     return [Conclusion(intent, "unknown", reason) for call in calls for intent in call.unfinished]
-
-
-def open_calls(state: SessionState) -> list[ToolCallPart]:
-    last = state.messages[-1] if state.messages else None
-    return last.tool_calls if isinstance(last, ModelResponse) else []
-
-
-def last_word(call: ToolCallPart, state: CallState | None) -> ToolResultPart:
-    """What the model is told about a call that will get no further."""
-    if state and state.result:
-        return state.result
-    name, call_id = call.tool_name, call.tool_call_id
-    if not state or not state.intents:
-        return ToolReturnPart(name, _NOT_RUN, call_id, "interrupted")
-    status = state.outcomes.get(len(state.intents))
-    if status in _RESULT_LOST:
-        return ToolReturnPart(
-            name, _RESULT_LOST[status], call_id, "success" if status == "passed" else "failed"
-        )
-    return ToolReturnPart(name, INTERRUPTED, call_id, "interrupted")
-
-
-def doubts(state: SessionState, children: Mapping[str, SessionState]) -> list[journal.Asked]:
-    """A question for each call that a dead writer left running and that may not simply run again.
-
-    A handoff may run again, but what its child left in doubt is asked first.
-    """
-    asked = []
-    for part in open_calls(state):
-        call = state.calls.get(part.tool_call_id)
-        if call is None or call.live_questions or call.result:
-            continue
-        assert state.turn is not None
-        if call.unfinished and (child := children.get(child_id(state.turn, part.tool_call_id))):
-            inner = [question for entry in doubts(child, children) for question in entry.questions]
-            if questions := [q for q in (*child.pending, *inner) if q.id not in state.answers]:
-                asked.append(journal.Asked(part.tool_call_id, lifted(child, questions)))
-        elif intent := next((intent for intent in call.unfinished if not intent.idempotent), None):
-            # The id is derived, so that a reader can name the question before any writer has stored it.
-            name = sha256(f"{state.turn.turn_id}:{intent.tool_call_id}:{intent.attempt}".encode()).hexdigest()
-            question = PendingCall(
-                id=f"ask_{name[:16]}",
-                kind="outcome_unknown",
-                tool_name=intent.tool_name,
-                tool_call_id=intent.tool_call_id,
-                args=intent.args,
-                reason="The process ended while this call ran, so it may or may not have taken effect.",
-                effects=intent.effects,
-                targets=intent.targets,
-                digest=intent.digest,
-                asked_at=now(),
-            )
-            asked.append(journal.Asked(intent.tool_call_id, (question,)))
-    return asked
