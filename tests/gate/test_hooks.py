@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from tests.gate.shop import Crash, Shop, refund, statuses
+from tests.gate.shop import Crash, Shop, calling, refund, statuses
 from turnbuckle import (
+    Agent,
     Grant,
     Policy,
     RunContext,
@@ -128,3 +129,21 @@ async def test_an_approver_is_told_when_a_hook_asks_about_a_call_that_is_in_doub
     await agent.run("go", session_id="s")
     again = await agent.run("go", session_id="s", capabilities=[Hooks(before_tool_execute=ask)])
     assert "may already have taken effect" in again.pending[0].reason
+
+
+@pytest.mark.parametrize(("failed", "told"), [(False, "ran and succeeded"), (True, "ran and failed")])
+async def test_the_model_hears_that_a_reported_call_happened_even_if_a_hook_fails_on_it(failed, told):
+    broken = Hooks(before_tool_execute=lambda ctx, **_: 1 / 0)
+    agent = Shop().agent()
+    (waiting,) = (await agent.run("go", session_id="s")).pending
+    with pytest.raises(ZeroDivisionError):
+        await agent.resume("s", {waiting.id: ToolOutcome("by hand", failed=failed)}, capabilities=[broken])
+    assert told in (await agent.resume("s")).output
+
+
+async def test_a_reported_failure_stays_one_when_its_tool_is_gone():
+    agent = Shop().agent()
+    (waiting,) = (await agent.run("go", session_id="s")).pending
+    bare = Agent(calling(), store=agent.store)
+    done = await bare.resume("s", {waiting.id: ToolOutcome("Declined.", failed=True)})
+    assert done.all_messages()[2].parts[0].outcome == "failed"

@@ -230,7 +230,7 @@ class ToolStep:
             if result is None:
                 await self._session.commit(*call.unrecorded)
                 call.unrecorded.clear()
-                result = last_word(part, self._state.calls.get(call_id))
+                result = last_word(part, self._state.calls.get(call_id), call.reported)
             await self.finish(result, *call.unrecorded)
         if failure and (stopped is None or isinstance(failure, asyncio.CancelledError)):
             raise failure
@@ -287,7 +287,10 @@ class ToolStep:
             return False
         if isinstance(answer, ToolOutcome):
             if slot is None:  # the tool is gone, but what happened still happened
-                await self.finish(returned(part, answer.value), *self._report(question, history, answer))
+                result = replace(
+                    returned(part, answer.value), outcome="failed" if answer.failed else "success"
+                )
+                await self.finish(result, *self._report(question, history, answer))
             return slot is None
         if isinstance(answer, ToolDenied):
             message, reason = answer.message, f"Denied by {answer.by or 'an approver'}: {answer.message}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from turnbuckle._text import to_plain
 from turnbuckle.messages import Media, ToolCallPart, ToolResultPart, ToolReturn, ToolReturnPart
+from turnbuckle.turn.pending import ToolOutcome
 from turnbuckle.turn.session import CallState
 
 INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
@@ -43,14 +44,19 @@ def returned(call: ToolCallPart, value: Any) -> ToolReturnPart:
     return ToolReturnPart(call.tool_name, content, call.tool_call_id, files=files, metadata=metadata)
 
 
-def last_word(call: ToolCallPart, state: CallState | None) -> ToolResultPart:
+def last_word(
+    call: ToolCallPart, state: CallState | None, reported: ToolOutcome | None = None
+) -> ToolResultPart:
     """What the model is told about a call that will get no further."""
     if state and state.result:
         return state.result
     name, call_id = call.tool_name, call.tool_call_id
-    if not state or not state.intents:
+    if reported:
+        status: str | None = "failed" if reported.failed else "passed"
+    elif state and state.intents:
+        status = state.outcomes.get(len(state.intents))
+    else:
         return ToolReturnPart(name, _NOT_RUN, call_id, "interrupted")
-    status = state.outcomes.get(len(state.intents))
     if status in _RESULT_LOST:
         return ToolReturnPart(
             name, _RESULT_LOST[status], call_id, "success" if status == "passed" else "failed"
