@@ -35,6 +35,8 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, str):
         return str.__str__(value)
+    if isinstance(value, list | tuple):  # met here only as a key, for which a list would be asked about again
+        return to_json(value).decode()
     if isinstance(value, Sequence):
         return list(value)
     if hasattr(value, "tolist"):
