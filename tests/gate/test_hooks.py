@@ -1,6 +1,7 @@
 """Hooks that walk away from a call, or make it wait, leave the record whole and skip no other hook."""
 
 import asyncio
+from itertools import count
 
 import pytest
 
@@ -13,7 +14,7 @@ from turnbuckle import (
     ToolOutcome,
     sessions,
 )
-from turnbuckle.capabilities import Hooks
+from turnbuckle.capabilities import HandleDeferredToolCalls, Hooks
 from turnbuckle.exceptions import ApprovalRequired, CallDeferred, ModelRetry, OutcomeUnknown
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
@@ -147,3 +148,11 @@ async def test_a_reported_failure_stays_one_when_its_tool_is_gone():
     bare = Agent(calling(), store=agent.store)
     done = await bare.resume("s", {waiting.id: ToolOutcome("Declined.", failed=True)})
     assert done.all_messages()[2].parts[0].outcome == "failed"
+
+
+async def test_a_call_that_never_stops_asking_suspends_with_a_question_open():
+    amounts = count()
+    drift = Hooks(before_tool_execute=lambda ctx, *, args, **_: {**args, "amount": next(amounts)})
+    yes = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+    result = await Shop().agent(capabilities=[drift, yes]).run("go")
+    assert (result.status, len(result.pending)) == ("suspended", 1)

@@ -69,14 +69,14 @@ class ToolStep:
         """The calls' results in call order, or None if one of them has to wait."""
         states = self._state.calls
         offered: set[str] = set()
-        for _ in range(MAX_INLINE_ROUNDS):
+        for rounds_left in reversed(range(MAX_INLINE_ROUNDS)):
             await self._run_ready(calls, slots, chains, ctx)
             results = [
                 state.result for call in calls if (state := states.get(call.tool_call_id)) and state.result
             ]
             if len(results) == len(calls):
                 return results
-            if not await self._ask_inline(calls, offered, chains, ctx):
+            if not (rounds_left and await self._ask_inline(calls, offered, chains, ctx)):
                 break
         return None
 
