@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+from turnbuckle._text import to_json
 from turnbuckle.agent._handoff import HandoffEntry, as_handoff
+from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits, clip
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.tools import Tool
@@ -30,6 +32,7 @@ class SubAgents(AbstractCapability[Any]):
         agents: Sequence[HandoffEntry],
         *,
         max_concurrent: int = 5,
+        max_output: int = MAX_OUTPUT,
         id: str | None = None,
         description: str | None = None,
         defer_loading: bool | None = None,
@@ -37,6 +40,7 @@ class SubAgents(AbstractCapability[Any]):
         super().__init__(id=id, description=description, defer_loading=defer_loading)
         if type(max_concurrent) is not int or max_concurrent < 1:
             raise UserError(f"max_concurrent is a whole number from 1 up, not {max_concurrent!r}.")
+        check_limits("SubAgents", max_output=max_output)
         if not isinstance(agents, Sequence) or not agents:
             raise UserError("SubAgents takes a list of one or more agents.")
         members = [replace(as_handoff(agent), context_policy="none") for agent in agents]
@@ -46,6 +50,7 @@ class SubAgents(AbstractCapability[Any]):
         if len(self._members) < len(members):
             raise UserError("The model picks a sub-agent by name, so give each its own name=.")
         self._max_concurrent = max_concurrent
+        self._max_output = max_output
         self._places: WeakKeyDictionary[TurnServices, asyncio.Semaphore] = WeakKeyDictionary()
 
     def get_toolset(self) -> FunctionToolset[Any]:
@@ -55,7 +60,9 @@ class SubAgents(AbstractCapability[Any]):
             member = self._members[agent]
             inherits = member.agent.model is None and member.agent.runtime is None
             async with self._places.setdefault(ctx.turn, asyncio.Semaphore(self._max_concurrent)):
-                return await member._run(ctx, task, ctx.model if inherits else None)
+                answer = await member._run(ctx, task, ctx.model if inherits else None)
+            text = answer if isinstance(answer, str) else to_json(answer).decode()
+            return answer if len(text) <= self._max_output else clip(text, self._max_output)
 
         delegate_task.__annotations__["agent"] = Literal[tuple(self._members)]
         roster = (f"- {name}: {member._purpose}".removesuffix(": ") for name, member in self._members.items())

@@ -58,7 +58,7 @@ def loader(parts: Sequence[Contribution]) -> Tool:
             id: The capability's id in the catalogue.
         """
         if id not in deferred:
-            raise ModelRetry(f"There is no deferred capability {id!r}. {did_you_mean(id, deferred)}")
+            raise ModelRetry(f"There is no deferred capability {id!r:.80}. {did_you_mean(id, deferred)}")
         if outer := [other for other in deferred[id].within if other not in ctx.loaded_capability_ids]:
             raise ModelRetry(f"{id!r} is part of {outer[0]!r}. Load that first.")
         texts = await render(instructions[id], in_capability(ctx))
