@@ -5,7 +5,7 @@ from collections import Counter, namedtuple
 
 import pytest
 
-from turnbuckle import Agent
+from turnbuckle import Agent, UserError
 
 Shelf = namedtuple("Shelf", "aisle level")
 
@@ -22,3 +22,11 @@ def test_a_tuple_as_a_key_becomes_text(value, sent):
         return value
 
     assert json.loads(Agent("test", tools=[count]).start("Count.")) == {"count": sent}
+
+
+def test_a_lazy_result_is_refused_and_not_sent_as_its_repr(tmp_path):
+    def reports():
+        return tmp_path.glob("*.csv")
+
+    with pytest.raises(UserError, match=r"'reports' returned a lazy \w+\. Return a list"):
+        Agent("test", tools=[reports]).start("Which are there?")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from inspect import isawaitable
 from typing import Any
 
 from turnbuckle.capabilities._thread_executor import current_executor
+from turnbuckle.exceptions import UserError
 from turnbuckle.tools import Tool
 from turnbuckle.turn.run_context import RunContext
 
@@ -57,6 +58,9 @@ async def in_thread(
 
 def _call(tool: Tool, ctx: RunContext[Any], args: dict[str, Any]) -> Any:
     try:
-        return tool.invoke(ctx, args)
+        result = tool.invoke(ctx, args)
     except StopIteration as error:  # a future cannot carry this one, and would never finish
         raise RuntimeError(f"The tool {tool.name!r} raised StopIteration.") from error
+    if isinstance(result, Iterator) and not isawaitable(result):  # the model would be sent its repr
+        raise UserError(f"The tool {tool.name!r} returned a lazy {type(result).__name__}. Return a list.")
+    return result
