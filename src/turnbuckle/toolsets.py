@@ -43,6 +43,16 @@ AgentToolset: TypeAlias = (
 """A toolset, or a function that gives one or None at each step."""
 
 
+class _Options(ToolOptions, total=False):
+    retries: int | None
+    """What PydanticAI's decorators call `max_retries`."""
+
+
+def _tool_of(function: Callable[..., Any], takes_ctx: bool | None, options: _Options) -> Tool:
+    named: dict[str, Any] = {"max_retries" if key == "retries" else key: v for key, v in options.items()}
+    return Tool(function, takes_ctx=takes_ctx, **named)
+
+
 class ToolDecorators(ABC):
     """Gives `@x.tool` and `@x.tool_plain` to a class that has `add_tool`. Both return the function."""
 
@@ -52,25 +62,25 @@ class ToolDecorators(ABC):
     def add_tool(self, tool: Tool) -> None: ...
 
     @overload
-    def tool(self, function: F, /, **options: Unpack[ToolOptions]) -> F: ...
+    def tool(self, function: F, /, **options: Unpack[_Options]) -> F: ...
     @overload
-    def tool(self, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
-    def tool(self, function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    def tool(self, /, **options: Unpack[_Options]) -> Callable[[F], F]: ...
+    def tool(self, function: Any = None, /, **options: Unpack[_Options]) -> Any:
         """Add a function whose first parameter is the `RunContext`."""
         register = partial(self._register_function, True, options)
         return register if function is None else register(function)
 
     @overload
-    def tool_plain(self, function: F, /, **options: Unpack[ToolOptions]) -> F: ...
+    def tool_plain(self, function: F, /, **options: Unpack[_Options]) -> F: ...
     @overload
-    def tool_plain(self, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
-    def tool_plain(self, function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    def tool_plain(self, /, **options: Unpack[_Options]) -> Callable[[F], F]: ...
+    def tool_plain(self, function: Any = None, /, **options: Unpack[_Options]) -> Any:
         """Add a function that takes no `RunContext`."""
         register = partial(self._register_function, False, options)
         return register if function is None else register(function)
 
-    def _register_function(self, takes_ctx: bool, options: ToolOptions, function: F) -> F:
-        self.add_tool(Tool.of(Tool(function, takes_ctx=takes_ctx, **options)))
+    def _register_function(self, takes_ctx: bool, options: _Options, function: F) -> F:
+        self.add_tool(Tool.of(_tool_of(function, takes_ctx, options)))
         return function
 
 
@@ -96,9 +106,9 @@ class FunctionToolset(AbstractToolset[AgentDepsT], ToolDecorators):
             listener()
 
     def add_function(
-        self, function: Callable[..., Any], takes_ctx: bool | None = None, **options: Unpack[ToolOptions]
+        self, function: Callable[..., Any], takes_ctx: bool | None = None, **options: Unpack[_Options]
     ) -> Tool:
-        made = Tool(function, takes_ctx=takes_ctx, **options)
+        made = _tool_of(function, takes_ctx, options)
         self.add_tool(made)
         return made
 
