@@ -13,3 +13,14 @@ def test_a_tool_decorator_takes_retries():
         return ctx.retry
 
     assert agent.start("Knock.") == '{"knock":3}'
+
+
+async def test_a_validator_that_skips_partial_outputs_sees_the_whole_one():
+    agent = Agent("test")
+
+    @agent.output_validator
+    def shout(ctx: RunContext, output: str) -> str:
+        return output if ctx.partial_output else output.upper()
+
+    async with agent.run_stream("Hello") as stream:
+        assert (await stream.get_output()).isupper()

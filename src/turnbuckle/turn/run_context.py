@@ -105,6 +105,11 @@ class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
         return self.retry >= self.max_retries
 
     @property
+    def partial_output(self) -> bool:
+        """Never true: an output validator is given only whole outputs, also in a streamed turn."""
+        return False
+
+    @property
     def active_capability_ids(self) -> frozenset[str]:
         return self.available_capability_ids
 
