@@ -108,8 +108,9 @@ class Guardrails(AbstractCapability[Any]):
     def _hooks(self, base: type = HookMethods) -> list[Hook]:
         hooks = super()._hooks(base)
 
-        def add(point: str, function: Callable[..., Any], *, holds_stream: bool = False) -> None:
-            hook = register(POINTS[point], function, observes_only=not holds_stream)
+        def add(point: str, function: Callable[..., Any], *, goes_first: bool = False) -> None:
+            """With `goes_first`, what the hook is given must reach no listener or model before it."""
+            hook = register(POINTS[point], function, observes_only=not goes_first)
             hooks.append(replace(hook, prompt_only=point == "before_node_run"))
 
         if self._input or "prompts" in self._masked:
@@ -122,13 +123,13 @@ class Guardrails(AbstractCapability[Any]):
         if self._budget or self._tool:
             add("before_tool_execute", self._guard_call)
         if "tool_results" in self._masked:
-            add("after_tool_execute", self._mask_result)
+            add("after_tool_execute", self._mask_result, goes_first=True)
             add("tool_execute", self._mask_failure)
         if "output" in self._masked:
             add("before_output_validate", self._mask_structured)
             add("before_output_process", self._mask_text)
         if self._output:
-            add("after_output_process", self._check_output, holds_stream=True)
+            add("after_output_process", self._check_output, goes_first=True)
         if self._stream_mask:
             add("run_event_stream", self._mask_events)
         return hooks
