@@ -174,6 +174,8 @@ class StreamedRunResult(_Listener, Generic[OutputT]):
 
     async def get_output(self) -> OutputT:
         """Wait for the turn's output. Raises `TurnSuspended` if it has to wait for an answer."""
+        if self._turn.cancelled():  # awaiting it would look as if the caller had been cancelled
+            raise UserError("The turn was cancelled. Await get_output() before leaving the `async with`.")
         result: AgentRunResult[OutputT] = await self._turn
         if result.status == "suspended":
             raise TurnSuspended(result.session_id or "", result.pending)
