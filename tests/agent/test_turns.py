@@ -358,3 +358,12 @@ async def test_agents_that_share_a_name_and_a_session_id_do_not_share_an_endpoin
     with ScriptedAPI(["second"]) as other:
         monkeypatch.setenv("OPENAI_BASE_URL", other.env["OPENAI_BASE_URL"])
         assert (await Agent(MODEL, name="support").run("hi", session_id="s")).output == "second"
+
+
+def test_an_edit_inside_the_extra_settings_applies_from_the_next_turn(api):
+    api.add("One.", "Two.")
+    agent = Agent("gpt-4o", model_settings={"extra_headers": {"x-ticket": "first"}})
+    agent.start("Hello")
+    agent.model_settings["extra_headers"]["x-ticket"] = "second"
+    agent.start("Hello")
+    assert [request.headers["x-ticket"] for request in api.requests] == ["first", "second"]

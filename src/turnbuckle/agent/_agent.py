@@ -25,7 +25,14 @@ from turnbuckle.messages import Emit, MessageList
 from turnbuckle.models import Model
 from turnbuckle.policy import Policy
 from turnbuckle.runtime._builder import Prompt, Snapshot, check, reference_to
-from turnbuckle.runtime._options import Retries, RunOptions, TurnOptions, check_options, retry_limits
+from turnbuckle.runtime._options import (
+    Retries,
+    RunOptions,
+    TurnOptions,
+    check_kind,
+    check_options,
+    retry_limits,
+)
 from turnbuckle.runtime._selection import RuntimeChoice, RuntimeParam, normalise, select, with_declared
 from turnbuckle.settings import ModelSettings, merge_settings
 from turnbuckle.store import open_store
@@ -127,6 +134,9 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
             raise UserError(f"model= and llm= are one setting, but were given {model!r} and {llm!r}.")
         if policy is not None and not isinstance(policy, Policy):
             raise UserError(f"policy= takes a Policy, not {type(policy).__name__}. See Policy.from_dict.")
+        for keyword, given in (("tools", tools), ("capabilities", capabilities), ("handoffs", handoffs)):
+            if type(given) not in (list, tuple):
+                check_kind(keyword, given)
         self.name = name
         self.tools = list(tools or ())
         self.capabilities = [as_capability(capability) for capability in capabilities or ()]
@@ -286,11 +296,13 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
 
         Handoffs call this too, and then the turn is in a session of its own.
         """
+        check_options(options, TurnOptions)
         if (child := handed_off.get()) and child.agent is self:
             return await child.achat(prompt, options)  # type: ignore[no-any-return]
         return self._output_of(await self.run(prompt, session_id=self.session_id, **options))
 
     def chat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
+        check_options(options, TurnOptions)
         return self._output_of(self.run_sync(prompt, session_id=self.session_id, **options))
 
     start = chat
@@ -337,7 +349,7 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
             capabilities=capabilities,
             output_type=self.output_type,
             validators=self._validators,
-            settings=self.model_settings and dict(self.model_settings),
+            settings=self.model_settings and merge_settings(self.model_settings),
             **(_ONE_RETRY if self.retries == 1 else retry_limits(self.retries)),  # type: ignore[arg-type]
         )
         if self._kit is None or self._kit.blueprint != blueprint or self._kit.stale:
