@@ -124,7 +124,7 @@ class Guardrails(AbstractCapability[Any]):
             add("before_tool_execute", self._guard_call)
         if "tool_results" in self._masked:
             add("after_tool_execute", self._mask_result, goes_first=True)
-            add("tool_execute", self._mask_failure)
+            add("tool_execute", self._mask_the_rest)
         if "output" in self._masked:
             add("before_output_validate", self._mask_structured)
             add("before_output_process", self._mask_text)
@@ -165,11 +165,12 @@ class Guardrails(AbstractCapability[Any]):
     def _mask_result(self, ctx: RunContext[Any], *, result: Any, **_: Any) -> Any:
         return self._mask.content(result)
 
-    async def _mask_failure(
+    async def _mask_the_rest(
         self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
+        """Failures, and results that an inner wrap makes up, pass no after hook."""
         try:
-            return await handler(args)
+            return self._mask.content(await handler(args))
         except (ModelRetry, ToolFailed) as failure:
             raise type(failure)(self._mask.text(failure.message)) from None
         except OutcomeUnknown as unknown:
