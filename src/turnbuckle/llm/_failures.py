@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -67,13 +67,8 @@ class Failure(Exception):
         """Signed reasoning stops verifying when the account, the tools or the history before it change."""
         return self.status == 400 and bool(re.search(_STALE_REASONING, self.body))
 
-    def public(self, model: str, secrets: Iterable[str], key_advice: str) -> ModelAPIError:
-        detail, body = self.detail, self.body
-        forms = {form for secret in secrets for form in (secret, secret.rpartition(" ")[2])}
-        forms |= {form.replace("/", "\\/") for form in forms}
-        for secret in sorted(forms, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                detail, body = detail.replace(secret, "[redacted]"), body.replace(secret, "[redacted]")
+    def public(self, model: str, secrets: Collection[str], key_advice: str) -> ModelAPIError:
+        detail, body = without(secrets, self.detail), without(secrets, self.body)
         detail = " ".join("".join(c if c.isprintable() else " " for c in detail[:_LONGEST_DETAIL]).split())
         message = f"{model} {detail}"
         if self.kind is ModelAuthenticationError:
@@ -88,6 +83,15 @@ class Failure(Exception):
             retryable=self.retryable,
             retry_after=self.retry_after,
         )
+
+
+def without(secrets: Collection[str], text: str) -> str:
+    forms = {form for secret in secrets for form in (secret, secret.rpartition(" ")[2])}
+    forms |= {form.replace("/", "\\/") for form in forms}
+    for secret in sorted(forms, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "[redacted]")
+    return text
 
 
 def from_status(status: int, headers: Mapping[str, str], data: bytes) -> Failure:

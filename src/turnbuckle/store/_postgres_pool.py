@@ -106,7 +106,8 @@ class Pool:
                 blocked = isinstance(error, errors.LockNotAvailable)
                 patience = self.address.retry + (self.address.lease + 1 if blocked else 0)
                 if not self._may_pass(error) or (failed_at and time.monotonic() - failed_at > patience):
-                    raise self._explain(error) from None
+                    failure = self._explain(error)
+                    break
                 failed_at = failed_at or time.monotonic()
                 if connection is not None and connection.closed:
                     self.rest()  # Whatever ended this one has most likely ended the others.
@@ -115,6 +116,7 @@ class Pool:
                     self._idle.append(connection)
             time.sleep(pause)
             pause = min(2 * pause + 0.02, 0.5)
+        raise failure  # Outside the handler, since psycopg's error carries the password.
 
     def _take(self) -> Connection:
         with suppress(IndexError):

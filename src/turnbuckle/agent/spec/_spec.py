@@ -41,7 +41,7 @@ class AgentSpec:
     output_schema: Mapping[str, Any] | None = None
     policy: Mapping[str, Any] | None = None
     store: str | None = None
-    _place: Place = field(default_factory=lambda: Place(Origin()), repr=False, compare=False)
+    _place: Place = field(default_factory=lambda: Place(Origin()), compare=False)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -62,6 +62,9 @@ class AgentSpec:
         keys = {key: value for key, value in data.items() if key != "$schema" and str(key)[:2] != "x-"}
         refuse_unknown(keys, list(SpecEntry.__annotations__), place)
         return cls(**keys, _place=place)
+
+    def __repr__(self) -> str:  # its values may hold keys
+        return f"AgentSpec({', '.join(f'{key}=...' for key in self.to_dict())})"
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key in SpecEntry.__annotations__ if (value := getattr(self, key)) is not None}

@@ -81,7 +81,7 @@ class ServerTools(AbstractToolset[Any]):
 
     def _tool(self, link: Link, listed: types.Tool, name: str) -> Tool:
         async def call(**arguments: Any) -> Any:
-            return tool_result(await link.call(listed.name, arguments), self.max_output)
+            return tool_result(await link.call(listed.name, arguments), self.max_output, link.server)
 
         server = link.server.name
         target = f"{server.replace('%', '%25').replace('/', '%2F')}/{listed.name}"

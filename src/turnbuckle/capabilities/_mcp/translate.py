@@ -12,7 +12,7 @@ import msgspec
 
 from turnbuckle._text import to_json
 from turnbuckle.capabilities._bounded import clip
-from turnbuckle.capabilities._mcp.servers import digest
+from turnbuckle.capabilities._mcp.servers import Server, digest
 from turnbuckle.exceptions import ToolFailed
 from turnbuckle.messages import BinaryContent, ToolReturn
 
@@ -52,7 +52,7 @@ def tool_name(prefix: str | None, name: str, all_prefixes: Collection[str]) -> s
     return f"{legal(wanted)[: MAX_NAME - len(suffix) - 1]}_{suffix}"
 
 
-def tool_result(result: types.CallToolResult, max_output: int) -> Any:
+def tool_result(result: types.CallToolResult, max_output: int, server: Server) -> Any:
     texts: list[str] = []
     images: list[BinaryContent] = []
     for block in result.content:
@@ -65,6 +65,7 @@ def tool_result(result: types.CallToolResult, max_output: int) -> Any:
     structured = result.structured_content
     if result.is_error:
         said = value or (structured and to_json(structured).decode())
+        said = said and server.resolved().scrubbed(said)  # it may quote the request, with its credentials
         raise ToolFailed(clip(said or "The tool failed, and its server did not say why.", max_output))
     # With other blocks, the structured form repeats their bytes in base64.
     if structured is not None and all(block.type == "text" for block in result.content):

@@ -24,7 +24,7 @@ from turnbuckle.exceptions import (
     UnsupportedSettingWarning,
     UserError,
 )
-from turnbuckle.llm._failures import Failure, from_status
+from turnbuckle.llm._failures import Failure, from_status, without
 from turnbuckle.llm.refs import split_ref
 from turnbuckle.runtime._base import Runtime
 from turnbuckle.runtime.clis._conversation import Conversation, Launch, Refused, Silent
@@ -46,6 +46,7 @@ BRIDGED_FEATURES = replace(
 )
 
 _DEFAULT_TIMEOUT = 1800.0
+_SECRET_NAME = re.compile("(?i)KEY|TOKEN|SECRET|PASSWORD|HEADERS|(HTTPS?|ALL)_PROXY")
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "TZ", "TMPDIR"),
@@ -122,7 +123,7 @@ class CliRuntime(Runtime):
                 events = await stack.enter_async_context(aclosing(cli.events(timeout)))
                 return await Driver(context.host, cli, events, offer, self.provider).run()
         except (Broken, Refused, Silent) as problem:
-            error = self._explain(problem, cli, timeout)
+            error = self._explain(problem, cli, options, timeout)
         raise error  # outside the handler, since what the CLI said may hold a key
 
     def _plan(
@@ -165,11 +166,9 @@ class CliRuntime(Runtime):
         except OSError as error:
             raise Broken(f"could not start {command[0]}: {error.strerror}. Reinstall it.") from None
 
-    def _explain(self, problem: Exception, cli: Conversation, timeout: float) -> Exception:
+    def _explain(self, problem: Exception, cli: Conversation, options: Options, timeout: float) -> Exception:
         env, model = cli.launch.env, f"{cli.model or 'The model'} on {self.id}"
-        secrets = [
-            value for name, value in env.items() if re.search("KEY|TOKEN|SECRET|PASSWORD|HEADERS", name)
-        ]
+        secrets = [value for name, value in env.items() if name in options.env or _SECRET_NAME.search(name)]
         if isinstance(problem, Silent):
             advice = "If it needs longer, raise the timeout in model_settings."
             return ModelTimeoutError(
@@ -185,8 +184,7 @@ class CliRuntime(Runtime):
         detail = str(problem)
         if isinstance(problem, Exited):
             noise = re.sub(r"\x1b\[[0-9;]*m", "", cli.process.noise.decode(errors="replace"))
-            for secret in filter(None, secrets):  # before it is cut, which could split one
-                noise = noise.replace(secret, "[redacted]")
+            noise = without(secrets, noise)  # before it is cut, which could split one
             detail = (
                 f"ended with status {cli.process.status} before the turn did. "
                 f"Check it with `turnbuckle doctor`. It last said: {noise[-800:].strip() or 'nothing'}"
