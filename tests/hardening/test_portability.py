@@ -15,8 +15,8 @@ import asyncio, os, select, signal, socket, sys, types  # these pick their platf
 for name in "fcntl termios tty pty resource pwd grp readline syslog".split():
     sys.modules[name] = None
 for module, names in {
-    os: "fork forkpty register_at_fork killpg setsid setpgid getpgid getuid geteuid getgid chown fchown fchmod "
-    "fdatasync mkfifo pread pwrite lockf sched_getaffinity waitid "
+    os: "fork forkpty register_at_fork killpg setsid setpgid getpgid getuid geteuid getgid chown fchown "
+    "fchmod fdatasync mkfifo pread pwrite lockf sched_getaffinity waitid "
     "O_CLOEXEC O_DIRECTORY O_NOFOLLOW O_NONBLOCK O_PATH WNOHANG",
     signal: "SIGKILL SIGSTOP SIGHUP SIGQUIT SIGPIPE SIGALRM SIGCHLD SIGUSR1 SIGWINCH alarm setitimer "
     "pthread_kill pthread_sigmask",
@@ -31,7 +31,8 @@ import turnbuckle.store._locks
 
 locks = []
 turnbuckle.store._locks.sys = types.SimpleNamespace(platform="win32")
-sys.modules["msvcrt"] = types.SimpleNamespace(LK_UNLCK=0, LK_NBLCK=2, locking=lambda _, how, n: locks.append(how))
+sys.modules["msvcrt"] = types.SimpleNamespace(LK_UNLCK=0, LK_NBLCK=2)
+sys.modules["msvcrt"].locking = lambda descriptor, how, size: locks.append(how)
 """
 
 SHOP = """

@@ -169,9 +169,10 @@ class AcpConversation(RpcConversation):
             return None
         call = self._merged(params["toolCall"])
         id = call["toolCallId"]
+        options = {each["kind"]: each["optionId"] for each in reversed(params["options"])}
 
         def choose(kind: str, _: object = None) -> None:
-            option = next((each["optionId"] for each in params["options"] if each["kind"] == kind), None)
+            option = options.get(kind)
             reply(
                 {
                     "outcome": {"outcome": "selected", "optionId": option}

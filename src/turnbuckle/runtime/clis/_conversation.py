@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mappin
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
+import msgspec
+
 from turnbuckle._record import Record
 from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.messages import (
@@ -82,8 +84,8 @@ Event: TypeAlias = Said | Retried | Responded | Called | Asked | Reported | Fini
 class Refused(Exception):
     """The CLI's model API failed, with this HTTP status if there was one."""
 
-    def __init__(self, status: int | None, detail: str) -> None:
-        self.status, self.detail = status, detail
+    def __init__(self, status: object, detail: object) -> None:
+        self.status, self.detail = status if isinstance(status, int) else None, str(detail)
 
 
 class Silent(Exception):
@@ -178,8 +180,10 @@ class Conversation(ABC):
 
     def _read_strictly(self, message: Json) -> list[Event]:
         try:
-            return list(self.read(message))
-        except (LookupError, TypeError, AttributeError) as error:
+            events = list(self.read(message))
+            _check_types(self.model, self.version, *events)
+            return events
+        except (LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
             raise Broken(f"sent a message that its protocol does not allow ({error!r}).") from error
 
     def end_response(
@@ -201,6 +205,24 @@ class Conversation(ABC):
 
     def warn(self, problem: str) -> None:
         warnings.warn(f"The runtime {self.launch.runtime!r} {problem}", TurnbuckleWarning, stacklevel=2)
+
+
+def _check_types(*values: object) -> None:
+    """Adapters pass a CLI's values on as they are. One of the wrong type would damage the journal."""
+    for value in values:
+        match value:
+            case Said() | Reported():
+                msgspec.convert(value.text, str)
+            case Responded():
+                _check_types(value.usage, *value.calls)
+            case Called() | Asked():
+                _check_types(value.call)
+            case Finished():
+                _check_types(value.total)
+            case Record():
+                msgspec.convert(msgspec.structs.asdict(value), type(value))
+            case _ if value is not None:
+                msgspec.convert(value, str)
 
 
 def unallowed(names: Iterable[str]) -> Broken:
