@@ -18,4 +18,8 @@ def decode_text(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = len((data[: error.start] + b".").splitlines())
         raise UserError(f"Line {line} is not {error.encoding.upper()} text. Save it as UTF-8.") from None
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return unix_lines(text.lstrip("\ufeff").rstrip("\x1a"))
+
+
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

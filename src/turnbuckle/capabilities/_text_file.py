@@ -10,6 +10,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from turnbuckle._decoding import unix_lines
 from turnbuckle._record import Record
 
 _MARKS = (
@@ -21,10 +22,6 @@ _MARKS = (
 )
 _LINE_END = re.compile(r"\r\n?|\n")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
-
-
-def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class TextFile(Record, frozen=True):

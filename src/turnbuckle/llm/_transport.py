@@ -232,7 +232,7 @@ def _network_failure(error: Exception, endpoint: Endpoint, patience: Patience) -
     return Failure(ModelConnectionError, f"{where} broke off the connection ({type(error).__name__}).")
 
 
-def _proxy_for(url: URL) -> str | None:
+def proxy_for(url: URL) -> str | None:
     """Looked up once per endpoint, since aiohttp's `trust_env` would visit a thread on every request."""
     import ipaddress
     import urllib.request
@@ -259,7 +259,7 @@ class _Route:
         from aiohttp import ClientRequest
         from yarl import URL
 
-        proxy = _proxy_for(url)
+        proxy = proxy_for(url)
         self.request = ClientRequest("POST", url, loop=loop, proxy=URL(proxy) if proxy else None)
         target = str(url) if proxy and url.scheme == "http" else url.raw_path_qs
         self._line = f"POST {target} HTTP/1.1\r\n"

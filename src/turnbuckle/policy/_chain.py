@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from turnbuckle._decoding import unix_lines
 from turnbuckle._record import Record
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import UserError
@@ -164,7 +165,7 @@ def from_json_lines(text: str | bytes) -> list[Receipt]:
         except UnicodeDecodeError as error:
             raise UserError(f"The receipts are not UTF-8 or UTF-16 text: {error}") from None
     receipts = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(unix_lines(text).split("\n"), 1):
         if line := line.removeprefix("\ufeff").strip():
             try:
                 receipts.append(_read(json.loads(line, object_pairs_hook=_without_repeats)))

@@ -89,12 +89,12 @@ async def _post(name: str, query: Query, login: Mapping[str, str], body: Mapping
     from yarl import URL
 
     from turnbuckle.capabilities._web._download import read_body
-    from turnbuckle.llm._transport import _proxy_for
+    from turnbuckle.llm._transport import proxy_for
 
     url = URL(query.address) / "search"
     try:
         async with (
-            aiohttp.ClientSession(auto_decompress=False, proxy=_proxy_for(url)) as session,
+            aiohttp.ClientSession(auto_decompress=False, proxy=proxy_for(url)) as session,
             session.post(
                 url,
                 json={field: value for field, value in body.items() if value},

@@ -11,8 +11,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from turnbuckle._decoding import unix_lines
 from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits, check_lists
-from turnbuckle.capabilities._text_file import TextFile, unix_lines
+from turnbuckle.capabilities._text_file import TextFile
 from turnbuckle.capabilities._workspace.root import (
     MAX_FILE_BYTES,
     Place,
