@@ -188,6 +188,15 @@ def test_plan_shows_a_server_s_grant_without_starting_it(cli, add_to_spec, stric
     assert ("brings a grant for mcp.call" in shown) != strict
 
 
+@pytest.mark.parametrize("on", [True, False])
+def test_plan_shows_what_an_agent_cli_s_own_tools_may_do(cli, add_to_spec, on):
+    metadata = f"{{command: /bin/sh, builtin_tools: {on}}}"
+    add_to_spec(f"runtime: {{preferred_runtime: codex, metadata: {metadata}}}\npolicy: {{deny: shell.*}}")
+    lines = [line.strip() for line in cli("plan", "agent.yaml").out.splitlines() if "runtime's own" in line]
+    fates = ["(file.read): runs", "(file.write): asks", "(shell.execute): is denied"]
+    assert lines == [f"the runtime's own {fate}" for fate in fates if on]
+
+
 def test_schema(cli):
     assert "capabilities" in cli("schema").json["properties"]
 

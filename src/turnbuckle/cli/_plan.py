@@ -14,6 +14,7 @@ from turnbuckle.host._host import TurnHost, TurnSetup
 from turnbuckle.host._kit import Slot
 from turnbuckle.policy import Action, Grant, Policy
 from turnbuckle.runtime import default_context_builder
+from turnbuckle.turn.context import PreparedTurnContext
 
 _VERDICTS = {"allow": "runs", "ask": "asks", "deny": "is denied"}
 
@@ -39,6 +40,7 @@ def plan(
         "name": summary["agent_id"],
         **{key: summary[key] for key in ("model_id", "provider", "runtime", "required_features")},
         "tools": [_tool(slot, setup) for slot in setup.kit.slots.values()],
+        "builtin_tools": _builtin_tools(setup) if _offers_its_own_tools(context, setup) else {},
         "capabilities": list(_capabilities(setup)),
         "policy": setup.policy.to_dict(),
         "instructions": summary["system_prompt"],
@@ -75,6 +77,16 @@ def _tool(slot: Slot, setup: TurnSetup) -> dict[str, Any]:
             setup,
         ),
     }
+
+
+def _offers_its_own_tools(context: PreparedTurnContext, setup: TurnSetup) -> bool:
+    return context.runtime_metadata.get("builtin_tools") is True and not setup.runner.uses_host_model
+
+
+def _builtin_tools(setup: TurnSetup) -> dict[str, str]:
+    """By effect, since which tools a CLI has is known only once it has started."""
+    effects = ("file.read", "file.write", "shell.execute")
+    return {effect: _fate(Action(tool_name="built-in", effects=(effect,)), setup) for effect in effects}
 
 
 def _fate(action: Action, setup: TurnSetup) -> str:
@@ -114,7 +126,10 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         "Required features": [
             f"{name}: {', '.join(why)}" for name, why in facts["required_features"].items()
         ],
-        "Tools": [_tool_line(tool) for tool in facts["tools"]],
+        "Tools": [
+            *map(_tool_line, facts["tools"]),
+            *(f"the runtime's own ({effect}): {fate}" for effect, fate in facts["builtin_tools"].items()),
+        ],
         "Capabilities": [_capability_line(capability) for capability in facts["capabilities"]],
         "Policy": list(_policy_lines(facts["policy"])),
     }
