@@ -72,7 +72,8 @@ def validate_capabilities(
 ) -> bool:
     """Return True, or raise `CapabilityValidationError` if `matrix` lacks a required feature."""
     available = matrix.to_capability_set()
-    if missing := {RuntimeCapability(feature) for feature in required} - available:
+    names = [required] if isinstance(required, str) else required
+    if missing := {RuntimeCapability(name) for name in names} - available:
         raise CapabilityValidationError(runtime_name, missing, available)
     return True
 

@@ -303,6 +303,10 @@ class SkipModelRequest(Signal):
     """Use `response` in place of asking the model."""
 
     def __init__(self, response: ModelResponse) -> None:
+        from turnbuckle.messages import ModelResponse  # which imports this module
+
+        if not isinstance(response, ModelResponse):
+            raise UserError(f"SkipModelRequest takes a ModelResponse([TextPart(...)]), not {response!r:.80}.")
         super().__init__()
         self.response = response
 

@@ -39,16 +39,33 @@ class ModelSettings(TypedDict, total=False):
     """Merged into the request as it is, for whatever only one provider takes."""
 
 
+_OUR_OWN: dict[str, type] = {"max_retries": int, "extra_headers": Mapping, "extra_body": Mapping}
+"""Settings that no provider sees, and so none can refuse."""
+
+
 def merge_settings(*layers: Mapping[str, Any] | None) -> ModelSettings:
     """Later layers win; `extra_body` and `extra_headers` merge key by key. Unknown names are refused."""
     merged: Any = {}
     for layer in layers:
-        for name, value in (layer or {}).items():
+        if not layer:
+            continue
+        if not isinstance(layer, Mapping):
+            raise UserError(
+                f"Model settings are a dict, not {layer!r:.80}. "
+                "For settings that vary, return a function from a capability's get_model_settings."
+            )
+        for name, value in layer.items():
             if name not in ModelSettings.__optional_keys__:
                 raise UserError(
                     f"Unknown model setting {name!r}. {did_you_mean(name, ModelSettings.__optional_keys__)} "
                     "A provider's own settings go in 'extra_body'."
                 )
+            if name in _OUR_OWN:
+                if value is None:
+                    continue
+                if not isinstance(value, _OUR_OWN[name]):
+                    wanted = _OUR_OWN[name].__name__
+                    raise UserError(f"The model setting {name!r} takes {wanted}, not {type(value).__name__}.")
             merged[name] = {**merged.get(name, {}), **value} if name.startswith("extra_") else value
     settings: ModelSettings = merged
     return settings

@@ -7,7 +7,7 @@ from decimal import Decimal
 import msgspec
 
 from turnbuckle._record import Record
-from turnbuckle.exceptions import UsageLimitExceeded
+from turnbuckle.exceptions import UsageLimitExceeded, UserError
 
 __all__ = ["RequestUsage", "RunUsage", "UsageLimits"]
 
@@ -96,6 +96,11 @@ class UsageLimits(Record, frozen=True, kw_only=True):
     input_tokens_limit: int | None = None
     output_tokens_limit: int | None = None
     total_tokens_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            if (limit := getattr(self, name)) is not None and not isinstance(limit, int | float):
+                raise UserError(f"{name} is a number, or None for no limit, not {limit!r:.80}.")
 
     def check_before_request(self, usage: RunUsage, steps: int = 0) -> None:
         """`steps` counts too, since a hook that answers in the model's place can loop as well."""

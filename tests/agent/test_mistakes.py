@@ -39,7 +39,6 @@ def hooked(edit):
         (lambda: UsageLimits(request_limit="2"), "request_limit is a number"),
         (lambda: SkipModelRequest("a cached answer"), "takes a ModelResponse"),
         (lambda: set_global_resolver(DefaultRuntimeResolver), "takes an instance"),
-        (lambda: hooked(lambda request: request.messages.pop()), "Make a new list"),
         (lambda: hooked(lambda request: setattr(request, "model", "gpt-4o")), "such as LLM"),
         (lambda: hooked(lambda request: setattr(request, "model_settings", {"sed": 1})), "mean 'seed'"),
     ],
@@ -47,6 +46,11 @@ def hooked(edit):
 def test_the_error_names_what_to_write(mistake, said):
     with pytest.raises(UserError, match=said):
         mistake()
+
+
+def test_editing_messages_in_place_says_what_to_do():
+    with pytest.raises(TypeError, match="Make a new list"):
+        hooked(lambda request: request.messages.pop())
 
 
 def test_what_is_clear_is_accepted(api):

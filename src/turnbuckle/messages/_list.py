@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import msgspec
 from msgspec.structs import replace
@@ -95,6 +95,13 @@ class MessageList(Sequence[ModelMessage]):
                     log.call_ids.add(part.tool_call_id)
         log.indexed = max(log.indexed, self._length)
         return tool_call_id in log.call_ids
+
+    if not TYPE_CHECKING:  # so that a type checker still says that there are no such methods
+
+        def append(self, *_: object) -> None:
+            raise TypeError("Messages cannot be changed in place. Make a new list: [*messages, message].")
+
+        extend = insert = pop = remove = clear = __setitem__ = __delitem__ = append
 
     def __len__(self) -> int:
         return self._length

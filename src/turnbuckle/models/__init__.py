@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from turnbuckle._record import Editable
+from turnbuckle.exceptions import UserError
 from turnbuckle.messages import Emit, MessageList, ModelMessage, ModelResponse, PartEndEvent, PartStartEvent
 from turnbuckle.native_tools import AbstractNativeTool
-from turnbuckle.settings import ModelSettings
+from turnbuckle.settings import ModelSettings, merge_settings
 from turnbuckle.turn.definitions import ModelRequestParameters
 
 __all__ = ["Model", "ModelRequestContext", "ModelRequestParameters"]
@@ -59,7 +60,13 @@ class ModelRequestContext(Editable, kw_only=True):
     streaming: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        msgspec.Struct.__setattr__(self, name, MessageList(value) if name == "messages" else value)
+        if name == "messages":
+            value = MessageList(value)
+        elif name == "model_settings":
+            value = merge_settings(value)
+        elif name == "model" and not isinstance(value, Model):
+            raise UserError(f"A request's model is a Model, such as LLM(...), not {value!r:.80}.")
+        msgspec.Struct.__setattr__(self, name, value)
 
     def __post_init__(self) -> None:
         if type(self.messages) is not MessageList:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec.structs import replace
@@ -14,6 +14,8 @@ from turnbuckle.capabilities.abstract import Instructions, as_instructions
 from turnbuckle.exceptions import UserError
 from turnbuckle.host._kit import Blueprint
 from turnbuckle.settings import ModelSettings, merge_settings
+from turnbuckle.turn.context import DeliveryChannels
+from turnbuckle.usage import RunUsage, UsageLimits
 
 if TYPE_CHECKING:
     from turnbuckle.capabilities._process_event_stream import EventStreamHandler
@@ -21,8 +23,7 @@ if TYPE_CHECKING:
     from turnbuckle.models import Model
     from turnbuckle.runtime._selection import RuntimeParam
     from turnbuckle.toolsets import AbstractToolset
-    from turnbuckle.turn.context import DeliveryChannels, RuntimeMode, SessionCorrelation
-    from turnbuckle.usage import RunUsage, UsageLimits
+    from turnbuckle.turn.context import RuntimeMode, SessionCorrelation
 
 Retries = int | Mapping[str, int]
 
@@ -73,10 +74,27 @@ class BuildOptions(RunOptions, total=False):
     async_callbacks: Sequence[Callable[..., Any]] | None
 
 
+_LIST = (Iterable, "a list")
+_KINDS: dict[str, tuple[type, str]] = {
+    **dict.fromkeys(("tools", "toolsets", "capabilities", "handoffs", "message_history"), _LIST),
+    "usage_limits": (UsageLimits, "UsageLimits(...)"),
+    "usage": (RunUsage, "a RunUsage"),
+    "delivery": (DeliveryChannels, "DeliveryChannels(...)"),
+}
+
+
 def check_options(options: Mapping[str, Any], kind: Any) -> None:
-    if not kind.__optional_keys__.issuperset(options):
-        name = next(name for name in options if name not in kind.__optional_keys__)
-        raise UserError(f"Unknown keyword {name!r}. {did_you_mean(name, kind.__optional_keys__)}")
+    for name, value in options.items():
+        if name not in kind.__optional_keys__:
+            raise UserError(f"Unknown keyword {name!r}. {did_you_mean(name, kind.__optional_keys__)}")
+        if name in _KINDS:
+            check_kind(name, value)
+
+
+def check_kind(name: str, value: object) -> None:
+    kind, wanted = _KINDS[name]
+    if value is not None and not isinstance(value, kind):
+        raise UserError(f"{name}= takes {wanted}, not {value!r:.80}.")
 
 
 def retry_limits(retries: Retries) -> dict[str, int]:

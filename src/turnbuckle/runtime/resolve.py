@@ -207,6 +207,8 @@ def is_resolvable(model_ref: str) -> bool:
 def set_global_resolver(resolver: RuntimeResolver | None) -> None:
     """Ask `resolver` first from the next turn on. None restores the default."""
     global _resolver
+    if isinstance(resolver, type) or not (resolver is None or hasattr(resolver, "supports_model")):
+        raise UserError(f"set_global_resolver takes an instance of a RuntimeResolver, not {resolver!r:.80}.")
     _resolver = resolver or _default
     clear_runtime_cache()
 
