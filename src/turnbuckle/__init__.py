@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         AudioUrl,
         BinaryContent,
         DocumentUrl,
+        FilePart,
         FinalResultEvent,
         FunctionToolCallEvent,
         FunctionToolResultEvent,
@@ -44,7 +45,11 @@ if TYPE_CHECKING:
         ModelMessage,
         ModelMessagesTypeAdapter,
         ModelRequest,
+        ModelRequestPart,
         ModelResponse,
+        ModelResponsePart,
+        NativeToolCallPart,
+        NativeToolReturnPart,
         PartDeltaEvent,
         PartEndEvent,
         PartStartEvent,
@@ -58,6 +63,7 @@ if TYPE_CHECKING:
         ToolCallPartDelta,
         ToolReturn,
         ToolReturnPart,
+        UserContent,
         UserPromptPart,
         VideoUrl,
     )
@@ -103,13 +109,15 @@ else:
             "SkipToolValidation ToolFailed TurnSuspended "
             "UnexpectedModelBehavior UsageLimitExceeded UserError",
             "turnbuckle.llm": "LLM",
-            "turnbuckle.messages": "AgentStreamEvent AudioUrl BinaryContent DocumentUrl "
+            "turnbuckle.messages": "AgentStreamEvent AudioUrl BinaryContent DocumentUrl FilePart "
             "FinalResultEvent FunctionToolCallEvent FunctionToolResultEvent "
             "ImageUrl ModelMessage ModelMessagesTypeAdapter ModelRequest "
-            "ModelResponse PartDeltaEvent PartEndEvent PartStartEvent "
-            "RetryPromptPart SystemPromptPart TextPart TextPartDelta "
-            "ThinkingPart ThinkingPartDelta ToolCallPart ToolCallPartDelta "
-            "ToolReturn ToolReturnPart UserPromptPart VideoUrl",
+            "ModelRequestPart ModelResponse ModelResponsePart "
+            "NativeToolCallPart NativeToolReturnPart PartDeltaEvent "
+            "PartEndEvent PartStartEvent RetryPromptPart SystemPromptPart "
+            "TextPart TextPartDelta ThinkingPart ThinkingPartDelta ToolCallPart "
+            "ToolCallPartDelta ToolReturn ToolReturnPart UserContent "
+            "UserPromptPart VideoUrl",
             "turnbuckle.models": "ModelRequestContext",
             "turnbuckle.native_tools": "CodeExecutionTool ImageGenerationTool MCPServerTool WebFetchTool "
             "WebSearchTool XSearchTool",
@@ -146,6 +154,7 @@ __all__ = [
     "DeferredToolResults",
     "DocumentUrl",
     "End",
+    "FilePart",
     "FinalResultEvent",
     "FunctionToolCallEvent",
     "FunctionToolResultEvent",
@@ -162,10 +171,14 @@ __all__ = [
     "ModelRequest",
     "ModelRequestContext",
     "ModelRequestNode",
+    "ModelRequestPart",
     "ModelResponse",
+    "ModelResponsePart",
     "ModelRetry",
     "ModelSettings",
     "NativeOutput",
+    "NativeToolCallPart",
+    "NativeToolReturnPart",
     "PartDeltaEvent",
     "PartEndEvent",
     "PartStartEvent",
@@ -205,6 +218,7 @@ __all__ = [
     "UnexpectedModelBehavior",
     "UsageLimitExceeded",
     "UsageLimits",
+    "UserContent",
     "UserError",
     "UserPromptNode",
     "UserPromptPart",

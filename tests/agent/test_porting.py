@@ -1,6 +1,11 @@
 """Programs as they are written for PydanticAI, with only the import changed."""
 
+from typing import get_args
+
+import turnbuckle
 from turnbuckle import Agent, ModelRetry, RunContext
+from turnbuckle.models.fallback import FallbackModel
+from turnbuckle.testing import Error
 
 
 def test_a_tool_decorator_takes_retries():
@@ -24,3 +29,13 @@ async def test_a_validator_that_skips_partial_outputs_sees_the_whole_one():
 
     async with agent.run_stream("Hello") as stream:
         assert (await stream.get_output()).isupper()
+
+
+def test_the_fallback_model_is_among_the_models(api):
+    api.add(Error(503, "busy"), "From the second.")
+    assert Agent(FallbackModel("gpt-4o", "claude-sonnet-4-5")).start("Hello") == "From the second."
+
+
+def test_every_kind_of_part_is_named_by_the_package():
+    for part in get_args(turnbuckle.ModelRequestPart | turnbuckle.ModelResponsePart):
+        assert getattr(turnbuckle, part.__name__) is part

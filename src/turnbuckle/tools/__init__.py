@@ -9,9 +9,10 @@ from turnbuckle.turn.pending import (
     ToolDenied,
     ToolOutcome,
 )
-from turnbuckle.turn.run_context import RunContext
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
 __all__ = [
+    "AgentDepsT",
     "DeferredToolRequests",
     "DeferredToolResults",
     "RunContext",
