@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from turnbuckle._sync import run_sync
-from turnbuckle._text import new_id
+from turnbuckle._text import did_you_mean, new_id
 from turnbuckle.agent._handoff_turn import handed_off
 from turnbuckle.agent._stream import AgentEventStream, Start, StreamedRunResult
 from turnbuckle.agent._turn import resume_turn, start_turn
@@ -53,6 +53,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 D = TypeVar("D", default=Any)
 
 _ONE_RETRY = retry_limits(1)
+_ELSEWHERE = {
+    **dict.fromkeys(("system_prompt", "role", "goal", "backstory"), "instructions="),
+    "toolsets": "capabilities=[Capability(toolsets=...)]",
+    "history_processors": "capabilities=[ProcessHistory(...)]",
+    "instrument": "capabilities=[Instrumentation()]",
+    "output_retries": "retries={'output': n}",
+}
+"""Other libraries' parameters, and what does their job here."""
 
 
 class _Parts(TypedDict, total=False):
@@ -129,7 +137,13 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         retries: Retries = 1,
         policy: Policy | None = None,
         store: Store | str | os.PathLike[str] | None = None,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            stray = next(iter(unknown))
+            known = _Parts.__optional_keys__ | {"model", "output_type", "deps_type"}
+            advice = f"Use {_ELSEWHERE[stray]}." if stray in _ELSEWHERE else did_you_mean(stray, known)
+            raise UserError(f"Agent has no parameter {stray!r}. {advice}")
         if model is not None and llm is not None and model != llm:
             raise UserError(f"model= and llm= are one setting, but were given {model!r} and {llm!r}.")
         if policy is not None and not isinstance(policy, Policy):
