@@ -17,7 +17,7 @@ from tests.temporal.processes import Workers
 from tests.temporal.server import TemporalServer
 from turnbuckle.temporal import TemporalClient
 
-WORKERS, IN_FLIGHT = 3, 50
+WORKERS, IN_FLIGHT = 3, 20
 
 AGENT = """
 from turnbuckle import Agent, tool
@@ -82,7 +82,7 @@ async def measure(folder, temporal, url, turns):
         print(f"Cores: {os.cpu_count()}. Load average: {os.getloadavg()[0]:.1f}")
 
 
-def main(turns=1000):
+def main(turns=300):
     with (
         tempfile.TemporaryDirectory() as folder,
         TemporalServer() as temporal,
