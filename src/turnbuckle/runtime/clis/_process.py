@@ -7,10 +7,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import msgspec
 
@@ -76,7 +77,7 @@ class Process:
 
     @property
     def status(self) -> int | None:
-        """The exit status, once it has been stopped."""
+        """The exit status, once a failure has ended it."""
         return self._child.returncode
 
     def send(self, message: Json) -> None:
@@ -94,7 +95,10 @@ class Process:
             raise message
         return message
 
-    async def stop(self) -> None:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         """End it and its descendants. Its input closes last, or it might take a lost answer for consent."""
         pid = self._child.pid
         groups = _reaper.groups_under(pid)
@@ -110,7 +114,10 @@ class Process:
             for pipe in self._pipes:
                 self._loop.remove_reader(pipe.fileno())
                 pipe.close()
-            await asyncio.to_thread(self._child.wait)
+            if failure:
+                await asyncio.to_thread(self._child.wait)
+            else:  # it can do nothing more, and freeing its memory takes longer than an answer should wait
+                threading.Thread(target=self._child.wait, daemon=True).start()
 
     def _write(self) -> None:
         try:
