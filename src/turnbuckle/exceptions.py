@@ -327,17 +327,17 @@ class SkipToolExecution(Signal):
         self.result = result
 
 
-class ApprovalRequired(Signal):
+class _Wait(Signal):
+    def __init__(self, metadata: dict[str, Any] | None = None) -> None:
+        if not isinstance(metadata, Mapping | None):
+            raise UserError(f"{type(self).__name__} takes a dict, such as {{'reason': {metadata!r:.80}}}.")
+        super().__init__()
+        self.metadata = metadata
+
+
+class ApprovalRequired(_Wait):
     """Ask before this call runs. Once approved it runs from the start, with `ctx.tool_call_approved`."""
 
-    def __init__(self, metadata: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self.metadata = metadata
 
-
-class CallDeferred(Signal):
+class CallDeferred(_Wait):
     """The result comes from outside: the turn waits for a `ToolOutcome`."""
-
-    def __init__(self, metadata: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self.metadata = metadata

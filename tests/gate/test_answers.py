@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.gate.shop import Crash, Shop, statuses
+from tests.gate.shop import Crash, Shop, calling, statuses
 from turnbuckle import (
+    Agent,
     Grant,
     Policy,
     ToolApproved,
@@ -12,7 +13,7 @@ from turnbuckle import (
     UserError,
     sessions,
 )
-from turnbuckle.exceptions import CallDeferred, ModelRetry
+from turnbuckle.exceptions import ApprovalRequired, CallDeferred, ModelRetry
 from turnbuckle.policy import verify
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
@@ -73,3 +74,14 @@ async def test_cancelling_signs_with_the_key_in_the_environment(monkeypatch):
         await agent.run("go", session_id="s")
     await sessions.cancel(agent.store, "s")
     assert verify(await sessions.receipts(agent.store, "s"), "k").count == 1
+
+
+@pytest.mark.parametrize("signal", [ApprovalRequired, CallDeferred])
+async def test_metadata_that_is_no_mapping_is_refused_and_leaves_nothing_in_doubt(signal, tmp_path):
+    def scrap() -> None:
+        raise signal("ask the manager")
+
+    agent = Agent(calling(("scrap", {})), tools=[scrap], store=tmp_path / "a.db")
+    with pytest.raises(UserError, match="takes a dict"):
+        await agent.run("go", session_id="s")
+    assert await sessions.pending(agent.store, "s") == []
