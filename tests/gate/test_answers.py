@@ -85,3 +85,12 @@ async def test_metadata_that_is_no_mapping_is_refused_and_leaves_nothing_in_doub
     with pytest.raises(UserError, match="takes a dict"):
         await agent.run("go", session_id="s")
     assert await sessions.pending(agent.store, "s") == []
+
+
+async def test_an_approvers_invalid_arguments_go_back_to_the_approver():
+    agent = Shop().agent()
+    (waiting,) = (await agent.run("go", session_id="s")).pending
+    with pytest.raises(UserError, match=r"(?s)override_args.*order_id"):
+        await agent.resume("s", {waiting.id: ToolApproved(override_args={"amount": 20})})
+    answer = ToolApproved(override_args={**waiting.args, "amount": 20})
+    assert (await agent.resume("s", {waiting.id: answer})).output == "refunded 20"

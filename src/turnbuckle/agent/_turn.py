@@ -8,7 +8,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from turnbuckle.exceptions import UserError
-from turnbuckle.host._answers import match_answers
+from turnbuckle.host._answers import check_overrides, match_answers
 from turnbuckle.host._host import TurnHost, add_usage, result_of
 from turnbuckle.host._session import Session
 from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of, reference_to
@@ -92,11 +92,12 @@ async def resume_in(
     if missing := Counter(state.turn.capabilities) - Counter(kit.names):
         raise UserError(
             f"The turn in session {session.id!r} began with {', '.join(missing)}, which this agent lacks. "
-            "Pass each again with resume(..., capabilities=[...])."
+            "Pass each again with resume(..., capabilities=[...]), or give the turn up with sessions.cancel."
         )
     await session.recover()
     await session.adopt_answers()
     if answered := match_answers(state, answers):
+        check_overrides(state, answered, kit)
         await session.commit(*answered)
     return await host.run(context, session, host.setup.runner, resume=True)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 
 from turnbuckle._text import did_you_mean, to_plain
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.host._kit import Kit
 from turnbuckle.host._replies import check_reply
 from turnbuckle.host._session import now
 from turnbuckle.turn.journal import Answered
@@ -50,6 +51,22 @@ def match_answers(
                 check_reply(state, question, answer)
             taken[question.id] = answer
     return [Answered(id, answer, now()) for id, answer in taken.items()]
+
+
+def check_overrides(state: SessionState, answered: Sequence[Answered], kit: Kit) -> None:
+    """Refuse an approver's arguments that are known to be invalid, or the model would be blamed for them."""
+    if kit.view(()).chains.tool_validate:  # a hook may yet put them right
+        return
+    for entry in answered:
+        question, args = state.questions[entry.question_id], getattr(entry.answer, "override_args", None)
+        if args is not None and not question.path and (slot := kit.slots.get(question.tool_name)):
+            try:
+                slot.tool.validate(args)
+            except ModelRetry as invalid:
+                raise UserError(
+                    f"The override_args for {question.tool_name} replace all its arguments, and are not valid. "
+                    f"{invalid.message}"
+                ) from None
 
 
 def _substance(answer: Answer) -> object:
