@@ -79,3 +79,16 @@ async def test_a_targets_handler_cannot_agree_to_repeat_a_call_that_is_in_doubt(
     boss = caller(billing(shop, capabilities=[yes]), policy=GRANTED)
     await boss.run("go", session_id="s")
     assert ((await boss.run("go", session_id="s")).status, len(shop.refunds)) == ("suspended", 1)
+
+
+async def test_a_target_whose_session_was_deleted_while_it_waited_does_not_start_again():
+    shop = Shop()
+    target = billing(shop, call("refund", order_id="B-1", amount=50))
+    boss = caller(target, policy=Policy(grants=[Grant("payments.refund", targets=["A-*"])]))
+    (waiting,) = (await boss.run("go", session_id="s")).pending
+    (child,) = await boss.store.sessions(parent_id="s")
+    await boss.store.delete(child.id)
+
+    done = await boss.resume("s", {waiting.id: True})
+    assert shop.refunds == [("A-17", 50)]
+    assert "deleted" in done.output

@@ -163,6 +163,10 @@ class Handoff:
         async with ChildTurn.open(self.agent, caller, ctx.tool_call_id or "", options) as child:
             state, was_done = child.state, child.state.status == "completed"
             if state.turn is None:
+                if any(
+                    question.path for question in caller.session.state.calls[ctx.tool_call_id or ""].asked
+                ):
+                    raise OutcomeUnknown("The other agent's session was deleted while it waited.")
                 history, prompt = await self._opening(ctx, task, chain)
                 await _call(self.on_handoff, ctx, task)
             else:
