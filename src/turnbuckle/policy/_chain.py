@@ -26,6 +26,8 @@ from turnbuckle.turn.receipt import Receipt
 Problem: TypeAlias = Literal["altered", "removed", "reordered", "unkeyed", "needs-key"]
 _Fault: TypeAlias = tuple[Problem, int, str]
 
+MAX_DEPTH = 100
+
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -175,9 +177,16 @@ def from_json_lines(text: str | bytes) -> list[Receipt]:
 
 
 def _read(data: Any) -> Receipt:
+    if _is_deeper(data, MAX_DEPTH):
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     receipt = msgspec.convert(data, Receipt)
     unknown = {name: value for name, value in data.items() if name not in Receipt.__struct_fields__}
     return _Padded(**msgspec.structs.asdict(receipt), unknown_fields=unknown) if unknown else receipt
+
+
+def _is_deeper(data: Any, levels: int) -> bool:
+    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return levels < 0 or any(_is_deeper(item, levels - 1) for item in items)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
