@@ -66,6 +66,9 @@ def merge_settings(*layers: Mapping[str, Any] | None) -> ModelSettings:
                 if not isinstance(value, _OUR_OWN[name]):
                     wanted = _OUR_OWN[name].__name__
                     raise UserError(f"The model setting {name!r} takes {wanted}, not {type(value).__name__}.")
+            if name == "stop_sequences" and isinstance(value, str):  # only OpenAI takes one by itself
+                merged[name] = [value]
+                continue
             merged[name] = {**merged.get(name, {}), **value} if name.startswith("extra_") else value
     settings: ModelSettings = merged
     return settings

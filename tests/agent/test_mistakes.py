@@ -68,3 +68,9 @@ async def test_asking_a_stream_that_was_left_for_its_output_does_not_cancel_the_
         pass
     with pytest.raises(UserError, match="before leaving"):
         await stream.get_output()
+
+
+def test_one_stop_sequence_is_sent_as_a_list(api):
+    api.add("Hello.")
+    Agent("claude-sonnet-4-5", model_settings={"stop_sequences": "END"}).start("Hello")
+    assert api.requests[0].body["stop_sequences"] == ["END"]
