@@ -3,6 +3,7 @@
 import pytest
 
 from turnbuckle import (
+    LLM,
     Agent,
     RuntimeCapabilityMatrix,
     SkipModelRequest,
@@ -38,6 +39,7 @@ def hooked(edit):
         (lambda: run(usage_limits={"request_limit": 2}), "usage_limits= takes UsageLimits"),
         (lambda: run(delivery=print), "delivery= takes DeliveryChannels"),
         (lambda: run(model_settings={"max_retries": "2"}), "'max_retries' takes int, not str"),
+        (lambda: LLM("vllm:m", api_key=b"dummy"), "takes the key as text"),
         (lambda: UsageLimits(request_limit="2"), "request_limit is a number"),
         (lambda: SkipModelRequest("a cached answer"), "takes a ModelResponse"),
         (lambda: set_global_resolver(DefaultRuntimeResolver), "takes an instance"),
@@ -74,3 +76,9 @@ def test_one_stop_sequence_is_sent_as_a_list(api):
     api.add("Hello.")
     Agent("claude-sonnet-4-5", model_settings={"stop_sequences": "END"}).start("Hello")
     assert api.requests[0].body["stop_sequences"] == ["END"]
+
+
+def test_a_header_name_that_would_break_the_request_is_refused_unseen(api):
+    with pytest.raises(UserError, match="header name") as caught:
+        Agent(LLM("vllm:m", headers={"Authorization: Bearer canary": ""})).start("Hello")
+    assert ("canary" in str(caught.value), api.requests) == (False, [])

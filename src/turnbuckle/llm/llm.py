@@ -30,6 +30,7 @@ _DEFAULT_TIMEOUT = 1800.0
 _DEFAULT_RETRIES = 2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
 _LONGEST_RETRY_AFTER = 60.0
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OPENAI_ADDRESS = re.compile(r"https://(\w+\.)?api\.openai\.com(/|$)")
 
 
@@ -54,6 +55,8 @@ class LLM(Model):
         connect_timeout: float | None = 10.0,
         idle_timeout: float | None = 600.0,
     ) -> None:
+        if not isinstance(api_key, str | None):
+            raise UserError(f"api_key= takes the key as text, not a {type(api_key).__name__}.")
         provider, self.model_name, self._address = _locate(model, api_base)
         self.model = model
         self.provider = provider.id
@@ -174,6 +177,10 @@ class LLM(Model):
         headers = wire.headers(self._key, parameters)
         for extra in (self._headers, settings.get("extra_headers", {})):
             for name, value in extra.items():
+                if not _HEADER_NAME.fullmatch(name):  # it is not shown: it may be a whole line, with a key
+                    raise UserError(
+                        f"A header name for {self.model} is not valid. Write {{'Name': 'value'}}."
+                    )
                 headers[name.lower()] = value
         for name, value in headers.items():
             if not (isinstance(value, str) and (line := name + value).isprintable() and line.isascii()):
