@@ -64,8 +64,8 @@ def check_overrides(state: SessionState, answered: Sequence[Answered], kit: Kit)
                 slot.tool.validate(args)
             except ModelRetry as invalid:
                 raise UserError(
-                    f"The override_args for {question.tool_name} replace all its arguments, and are not valid. "
-                    f"{invalid.message}"
+                    f"The override_args for {question.tool_name} replace all its arguments, "
+                    f"and are not valid. {invalid.message}"
                 ) from None
 
 
