@@ -23,5 +23,6 @@ def draw(results, highlight, leave_out):
                 f'<text x="{left + LABELS + width + 5:.1f}" y="{y}">{show(seconds)}</text>',
             ]
     size = f'width="{2 * PANEL + 16}" height="{height * ((len(results) + 1) // 2) + 10}"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#1f2328">'
+    font = 'font-family="sans-serif" font-size="12" fill="#1f2328"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
     return "\n".join([opening, f'<rect {size} fill="#fff"/>', *shapes, "</svg>\n"])

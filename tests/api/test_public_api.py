@@ -19,8 +19,9 @@ PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 INNER = ("turnbuckle.cli", "turnbuckle.hooks", "turnbuckle.host", "turnbuckle.turn")
 INTRODUCTION = """# API reference
 
-Every public name, by module. Anything that is not here may change; see [Compatibility](compatibility.md). Each name is
-described once, under the module nearest to its definition, and `help()` has the rest. `=` marks a parameter with a default.
+Every public name, by module. Anything else may change; see [Compatibility](compatibility.md). Each
+name is described once, under the module nearest to its definition, and `help()` has the rest. `=` marks
+a parameter that has a default.
 """
 
 
@@ -68,9 +69,7 @@ def reference():
     def home(name, value):
         exporters = [m for m in modules if name in m.__all__ and getattr(m, name) is value]
         defined = getattr(value, "__module__", "")
-        return max(
-            exporters, key=lambda m: (m is not turnbuckle, len(os.path.commonprefix([m.__name__, defined])))
-        )
+        return max(exporters, key=lambda m: (m is not turnbuckle, defined.startswith(m.__name__), m.__name__))
 
     sections = [INTRODUCTION]
     for module in modules:
