@@ -6,7 +6,7 @@ import tempfile
 import urllib.request
 import warnings
 from collections import deque
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import date
 from decimal import Decimal
 from functools import partial
@@ -141,7 +141,7 @@ def exports():
     yield policy.to_json_lines(Agent("test", tools=[stock]).run_sync("Hi").receipts)
 
 
-class Replay:
+class Replay(AbstractAsyncContextManager):
     """Stands in for a CLI's process, and says these lines whatever it is told."""
 
     noise, status = b"", 0
@@ -159,7 +159,7 @@ class Replay:
                     return message
         raise Exited
 
-    async def stop(self): ...
+    async def __aexit__(self, *exc_info): ...
 
 
 def cli(runtime, data):
