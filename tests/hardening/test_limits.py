@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from pkgutil import resolve_name
 
+import pytest
+
 PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
 
 ROWS = """
@@ -45,7 +47,7 @@ capabilities._memory MAX_NOTE
 capabilities._memory MAX_NAMESPACE
 capabilities._todo MAX_TASKS MAX_ID MAX_TITLE MAX_DEPENDENCIES
 """
-"""A line for each row of the fixed limits, in the page's order: a module, and the constants that it states."""
+"""For each row of the fixed limits, in order: a module, and the constants that the row states."""
 
 
 def figures(text):
@@ -53,6 +55,7 @@ def figures(text):
     return [int(number.replace(",", "")) * (2**20 if megabytes else 1) for number, megabytes in found]
 
 
+@pytest.mark.slow
 def test_each_fixed_limit_is_stated_as_it_is():
     fixed = PAGE.read_text(encoding="utf-8").partition("## Those that are fixed")[2]
     stated = re.findall(r"^\| ([^|]+) \| (\d[^|]*) \|", fixed, re.MULTILINE)
