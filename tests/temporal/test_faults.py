@@ -12,7 +12,7 @@ from tests.temporal.chaos import chaos, paid
 from tests.temporal.processes import Workers
 from tests.temporal.shop import Shop
 from turnbuckle import sessions
-from turnbuckle.temporal import TemporalWorker
+from turnbuckle.temporal import TemporalClient, TemporalWorker
 
 pytestmark = pytest.mark.slow
 
@@ -52,10 +52,12 @@ async def test_a_database_restart_mid_call_repeats_nothing(temporal, caplog, out
 async def test_sigterm_moves_turns_on_with_nothing_in_doubt(
     tmp_path, temporal, temporal_server, postgres_url
 ):
-    arguments = [AGENT, f"--deps={payouts.__file__}:ledger", f"--store={postgres_url}"]
+    arguments = [AGENT, f"--deps={payouts.__file__}:ledger", f"--store={postgres_url}?pool=1"]
     arguments += [f"--temporal={temporal_server.address}", f"--task-queue={temporal.task_queue}"]
     (tmp_path / "ledger").touch()
-    names = [await temporal.submit("payouts", f"t{number}") for number in range(8)]
+    # Temporal may hand a turn to a worker just as it stops polling, and then waits for its heartbeat.
+    client = TemporalClient(temporal.temporal, task_queue=temporal.task_queue, heartbeat_timeout=4)
+    names = [await client.submit("payouts", f"t{number}") for number in range(8)]
     with Workers(tmp_path, *arguments) as workers:
         first = await workers.start()
         while not paid(tmp_path):
