@@ -9,7 +9,7 @@ from fastapi import HTTPException
 
 from tests.server.shop import Shop
 from tests.server.support import APPROVE, status_is, until
-from turnbuckle import Agent, Policy
+from turnbuckle import Agent, Policy, sessions
 from turnbuckle.models.function import FunctionModel
 from turnbuckle.server import Limits
 
@@ -230,3 +230,16 @@ async def test_a_store_that_cannot_be_read_is_a_503(serve, tmp_path):
     assert "broken.db" not in (await client.send("GET", "/health", 503, by=None))["message"]
     assert (await client.turn("say hi", expect=503))["error"] == "unavailable"
     assert (await client.get("pending", expect=503))["error"] == "unavailable"
+
+
+async def test_a_repeated_answer_carries_on_only_a_turn_that_has_yet_to_act_on_it(client, shop):
+    store = shop.agent.store
+    [call] = (await client.turn("refund A"))["pending"]
+    await sessions.answer(store, "s", {call["id"]: True})  # as if a server had died just after
+    assert (await client.answer(call, by="lead"))["status"] == "completed"
+
+    await client.turn("say hi")
+    crashed = await store.open("crashed")
+    await crashed.append((await store.entries("s"))[:-2])
+    await crashed.close()
+    assert (await client.answer(call, session_id="crashed", by="lead"))["status"] == "open"

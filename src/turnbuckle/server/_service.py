@@ -136,9 +136,13 @@ class Service:
         return await self.show(session_id)
 
     async def answer(self, job: Job, answers: Answers) -> None:
-        """Goes on only once nothing is unanswered, or the running turn would lock out the next answer."""
+        """Goes on only once nothing is unanswered, or the running turn would lock out the next answer.
+
+        An answer that was acted on long ago carries nothing on, since that is for the scope `run`.
+        """
         await sessions.answer(self.store, job.session_id, answers)
-        if (await sessions.read(self.store, job.session_id)).status == "open":
+        state = await sessions.read(self.store, job.session_id)
+        if state.status == "open" and any(call.live_questions for call in state.calls.values()):
             job.accepted.set()
             await self.turns.resume(job)
 
