@@ -170,6 +170,8 @@ async def test_agents_are_chosen_by_name_and_then_by_session(serve, shop):
     [call] = (await stranger.agent.run("refund A", session_id="theirs")).pending
     assert (await client.get("pending"))["sessions"] == []
     assert (await client.answer({"id": call.id}, session_id="theirs", expect=409))["error"] == "other_agent"
+    await stranger.agent.resume("theirs", {call.id: False})
+    assert (await client.turn("say hi", "theirs", agent="shop", expect=409))["error"] == "other_agent"
 
 
 async def test_the_inbox_is_oldest_first_and_says_when_it_is_cut(client):

@@ -85,7 +85,7 @@ class Service:
             session = await self.show(session_id)
             if session.caller:
                 raise Refused(409, "handoff", f"This is a handoff's session. Use {session.caller!r} instead.")
-            if named is None and session.status != "empty" and session.agent not in self.agents:
+            if session.status != "empty" and session.agent not in self.agents:
                 if session.status == "running":
                     raise _busy(session_id)
                 raise Refused(409, "other_agent", f"This session's agent, {session.agent!r}, is not served.")
