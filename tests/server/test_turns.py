@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 from fastapi import HTTPException
@@ -245,3 +246,13 @@ async def test_a_repeated_answer_carries_on_only_a_turn_that_has_yet_to_act_on_i
     await crashed.append((await store.entries("s"))[:-2])
     await crashed.close()
     assert (await client.answer(call, session_id="crashed", by="lead"))["status"] == "open"
+
+
+async def test_an_approval_that_comes_too_late_is_refused(serve):
+    shop = Shop(policy=Policy(approval_ttl=timedelta(milliseconds=200)))
+    client = await serve(shop.agent)
+    [call] = (await shop.agent.run("refund A", session_id="s")).pending
+    await asyncio.sleep(0.2)  # the expiry itself
+    assert "too late" in (await client.answer({"id": call.id}, expect=422))["message"]
+    assert (await client.answer({"id": call.id}, {"kind": "denied"}))["status"] == "completed"
+    assert shop.done == []

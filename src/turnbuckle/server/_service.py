@@ -20,7 +20,7 @@ from turnbuckle.server._reading import Reader
 from turnbuckle.server._replies import Refused, Session, describe, log
 from turnbuckle.server._turns import Job, Turns, receipt_key
 from turnbuckle.turn.journal import Store
-from turnbuckle.turn.pending import Answers
+from turnbuckle.turn.pending import Answer, ToolApproved
 
 Work = Callable[[Job], Coroutine[Any, Any, None]]
 
@@ -135,11 +135,15 @@ class Service:
                 raise refusal(error)
         return await self.show(session_id)
 
-    async def answer(self, job: Job, answers: Answers) -> None:
+    async def answer(self, job: Job, answers: Mapping[str, Answer]) -> None:
         """Goes on only once nothing is unanswered, or the running turn would lock out the next answer.
 
         An answer that was acted on long ago carries nothing on, since that is for the scope `run`.
         """
+        for call in (await sessions.read(self.store, job.session_id)).pending:
+            answer = answers.get(call.id) or answers.get(call.tool_call_id)
+            if call.expired and isinstance(answer, ToolApproved):
+                raise UserError(f"It is too late to approve {call.tool_name}. Deny it, and the turn goes on.")
         await sessions.answer(self.store, job.session_id, answers)
         state = await sessions.read(self.store, job.session_id)
         if state.status == "open" and any(call.live_questions for call in state.calls.values()):
