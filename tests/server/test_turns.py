@@ -256,3 +256,13 @@ async def test_an_approval_that_comes_too_late_is_refused(serve):
     assert "too late" in (await client.answer({"id": call.id}, expect=422))["message"]
     assert (await client.answer({"id": call.id}, {"kind": "denied"}))["status"] == "completed"
     assert shop.done == []
+
+
+async def test_people_who_answer_a_call_each_at_once_are_all_heard(client, shop):
+    calls = (await client.turn("refund A B C D"))["pending"]
+    names = ["ops", "lead"] * 2
+    await asyncio.gather(*(client.answer(call, by=name) for call, name in zip(calls, names, strict=True)))
+    [chain] = (await client.get("receipts", session_id="s"))["chains"]
+    approvers = {receipt["args"]["order_id"]: receipt["allowed_by"] for receipt in chain["receipts"]}
+    assert approvers == {order: f"approval:{name}" for order, name in zip("ABCD", names, strict=True)}
+    assert sorted(shop.done) == list("ABCD")

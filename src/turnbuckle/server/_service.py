@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from inspect import isawaitable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from starlette.requests import Request
 
@@ -67,6 +68,7 @@ class Service:
         self.channels = Channels(store, limits.buffer_bytes)
         self.running: dict[str, asyncio.Task[None]] = {}
         self._limits, self._deps = limits, deps
+        self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._streams = 0
         self._stopping = False
 
@@ -98,6 +100,14 @@ class Service:
 
     async def launch(self, asked: TurnRequest, work: Work, *, wait: bool) -> Session:
         """Do `work` in a task that outlives the request. Return once it is accepted or, with `wait`, done."""
+        # One at a time until each is on record, so that two people can answer a call each at once.
+        async with self._arrivals.setdefault(asked.session_id, asyncio.Lock()):
+            task = await self._take_on(asked, work)
+        if wait:
+            await asyncio.wait([task])
+        return await self.show(asked.session_id)
+
+    async def _take_on(self, asked: TurnRequest, work: Work) -> asyncio.Task[None]:
         session_id = asked.session_id
         self._admit(session_id)
         deps = self._deps(asked) if self._deps else None
@@ -125,7 +135,7 @@ class Service:
         task.add_done_callback(ended)
         accepted = asyncio.create_task(job.accepted.wait())
         try:
-            await asyncio.wait([task] if wait else [task, accepted], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, accepted], return_when=asyncio.FIRST_COMPLETED)
         finally:
             accepted.cancel()
         if not job.accepted.is_set():
@@ -133,7 +143,7 @@ class Service:
                 raise Refused(409, "cancelled", "The turn was cancelled as it began.")
             if error := task.exception():
                 raise refusal(error)
-        return await self.show(session_id)
+        return task
 
     async def answer(self, job: Job, answers: Mapping[str, Answer]) -> None:
         """Goes on only once nothing is unanswered, or the running turn would lock out the next answer.
