@@ -266,3 +266,11 @@ async def test_people_who_answer_a_call_each_at_once_are_all_heard(client, shop)
     approvers = {receipt["args"]["order_id"]: receipt["allowed_by"] for receipt in chain["receipts"]}
     assert approvers == {order: f"approval:{name}" for order, name in zip("ABCD", names, strict=True)}
     assert sorted(shop.done) == list("ABCD")
+
+
+async def test_a_failure_is_shown_past_a_refused_request_and_not_on_a_later_turn(client, shop):
+    await client.turn("fail")
+    await client.answer({"id": "ask_0"}, expect=422)
+    assert (await client.get("session", session_id="s"))["error"] == "The model is down."
+    await shop.agent.run("refund A", session_id="s")
+    assert (await client.get("session", session_id="s"))["error"] is None

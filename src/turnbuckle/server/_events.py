@@ -54,12 +54,13 @@ class Channel:
         self._room = max_bytes
 
     def begin(self) -> None:
-        self.running, self.error, self.run_start = True, None, self.count
+        self.running, self.run_start = True, self.count
         self.wake()
 
     def end(self, error: str | None, *, accepted: bool) -> None:
-        self.running, self.error = False, error
-        self.accepted |= accepted
+        self.running = False
+        if accepted:
+            self.accepted, self.error = True, error
         self.wake()
 
     def publish(self, event: AgentStreamEvent) -> None:

@@ -60,7 +60,7 @@ class Reader:
             runtime=state.runtime or None,
             caller=turn.caller if turn else None,
             output=state.ended.output if state.ended and not running else None,
-            error=None if running or state.status == "completed" else error,
+            error=error if not running and state.status in ("failed", "open", "empty") else None,
             pending=[] if running else list(state.pending),
             usage=copy(self._usage),
         )
