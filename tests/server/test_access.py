@@ -55,7 +55,9 @@ async def test_other_hosts_and_origins_are_refused(serve, shop):
     for host in ("localhost:1", "[::1]:80", "agents.example", "AGENTS.example:443"):
         await client.send("GET", "/v1/me", headers={"Host": host, "Origin": f"https://{host}"})
     for host in ("other.example", "localhost.other.example", "localhost@other.example", "localhost:x"):
-        assert (await client.send("GET", "/", 403, headers={"Host": host}))["error"] == "wrong_host"
+        refusal = await client.send("GET", "/", 403, headers={"Host": host})
+        assert refusal["error"] == "wrong_host"
+        assert repr(host) in refusal["message"]
     for origin in ("https://other.example", "null", "http://127.0.0.1:1", f"{client.url}.other.example"):
         assert (await client.send("GET", "/v1/me", 403, headers={"Origin": origin}))[
             "error"
@@ -80,6 +82,7 @@ async def test_bad_bodies_are_refused_and_start_nothing(serve, shop):
     await post(b"{", 401, by=None)
     await post(b"[" * 40_000, 400)
     await post(b"\xff", 400)
+    assert "Content-Type" in (await client.send("POST", "/v1/turns", 422, data='{"prompt": "a"}'))["message"]
     for body in (
         b"",
         b"{",

@@ -106,9 +106,8 @@ class Guard:
     def _check_site(self, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         if _host_name(host) not in self._hosts:
-            raise Refused(
-                403, "wrong_host", "This server does not go by that name. Add it with --allow-host."
-            )
+            fix = "Add it with --allow-host, or AgentServer(hosts=)."
+            raise Refused(403, "wrong_host", f"This server does not go by the name {host!r:.100}. {fix}")
         if (origin := headers.get("origin")) and origin.lower() not in (f"http://{host}", f"https://{host}"):
             raise Refused(403, "wrong_origin", "Pages of another origin may not call this server.")
 

@@ -140,6 +140,10 @@ async def _explain(_: Request, error: Exception) -> Response:
     match error:
         case Refused():
             return error.response()
+        case RequestValidationError(body=bytes()):  # FastAPI did not take it for JSON
+            return Refused(
+                422, "invalid_request", "Send the header 'Content-Type: application/json'."
+            ).response()
         case RequestValidationError():
             faults = (
                 f"{'.'.join(map(str, each['loc'])):.200}: {each['msg']:.300}" for each in error.errors()[:5]
