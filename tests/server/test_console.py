@@ -57,6 +57,7 @@ async def test_a_refund_is_asked_for_approved_by_keyboard_and_receipted_under_a_
         await page.get_by_label("Prompt").fill("refund A-17")
         await page.keyboard.press("Enter")
         await expect(page.get_by_text("This token may not answer calls.")).to_be_visible()
+        await expect(page.get_by_label("Prompt")).to_be_hidden()
         await button(page, "Sign out").click()
 
         await page.get_by_label("Token").fill("not a token")
@@ -107,10 +108,10 @@ async def test_denying_with_a_reason_and_reporting_an_outcome(page, client, shop
     await expect(first.get_by_role("status")).to_have_text("Denied.")
 
     await button(second, "Report outcome…").click()
-    await page.keyboard.type("The bank has it.")
+    await page.keyboard.insert_text("The bank has it.\nRef 7")
     await button(second, "It succeeded").click()
     await expect(second.get_by_role("status")).to_have_text("Outcome reported.")
-    assert (await client.events("crashed"))[-1].data["output"] == "The bank has it."
+    assert (await client.events("crashed"))[-1].data["output"] == "The bank has it.\nRef 7"
 
     await first.get_by_role("link").click()
     await expect(page.locator(".said.model")).to_contain_text("Already refunded.")

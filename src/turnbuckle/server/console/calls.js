@@ -65,8 +65,7 @@ function card(me, session, call) {
     dispatchEvent(new Event("answered"));
   }
 
-  function ask(label, required, submit, ...buttons) {
-    const input = h("input", { required, autocomplete: "off" });
+  function ask(label, input, submit, ...buttons) {
     const back = () => choose().querySelector("button").focus();
     const element = form(
       "form.answer",
@@ -83,11 +82,16 @@ function card(me, session, call) {
   // The second click of a double click may land on a question that has only just appeared.
   const approve = (event) => event.detail < 2 && attempt(actions, () => send({ kind: "approved" }));
   const deny = () =>
-    ask("Reason, for the model", false, (text) => ({ kind: "denied", message: text || null }), h("button.danger", "Deny"));
+    ask(
+      "Reason, for the model",
+      h("input", { autocomplete: "off" }),
+      (text) => ({ kind: "denied", message: text || null }),
+      h("button.danger", "Deny"),
+    );
   const report = () =>
     ask(
-      "What happened, for the model",
-      true,
+      call.kind === "handoff" ? "The reply" : "What happened, for the model",
+      h("textarea", { required: true, rows: 3 }), // a pasted result keeps its lines
       (value, button) => ({ kind: "outcome", value, failed: button.name === "failed" }),
       h("button.primary", "It succeeded"),
       h("button", { name: "failed" }, "It failed"),

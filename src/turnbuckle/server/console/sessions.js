@@ -83,7 +83,7 @@ export function sessionPage({ me, signal, id }) {
     fill(controls, control("Resume", "resume", ["open", "failed"]), control("Cancel turn", "cancel", ["running", "open", "suspended"]));
     fill(failure, session.error && h("div.error", { role: "alert" }, prose(session.error)));
     calls.update([{ session_id: session.caller ?? id, calls: session.pending }]);
-    box.hidden = !mayRun;
+    box.hidden = !mayRun || session.status === "suspended"; // which would refuse a prompt
   }
 
   let latest;
