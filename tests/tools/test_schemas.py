@@ -157,7 +157,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("tp", "good", "value", "bad"), CASES, ids=lambda each: str(each)[:30])
+@pytest.mark.parametrize(
+    ("tp", "good", "value", "bad"),
+    CASES,
+    ids=lambda each: str(sorted(each) if isinstance(each, set) else each)[:30],
+)
 def test_types_as_outputs_and_as_arguments(tp, good, value, bad):
     def function(x, other=0): ...
 

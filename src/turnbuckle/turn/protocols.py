@@ -31,7 +31,7 @@ class BuiltinTool(Record, frozen=True):
     target: Target
     """What a call with these arguments acts on. A path must be absolute."""
     takes_edits: bool = False
-    """Whether it can run with other arguments than the model's. If not, a call that a hook edits is denied."""
+    """Whether it can run with edited arguments. If not, a call that a hook edits is denied."""
     holds_result: bool = False
     """Whether its model learns nothing new from it before the hooks have had their say."""
 
