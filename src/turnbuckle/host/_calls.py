@@ -22,9 +22,10 @@ from turnbuckle.exceptions import (
 from turnbuckle.hooks._compiler import Chains, in_capability
 from turnbuckle.host._answers import match_answers
 from turnbuckle.host._authority import Authority
+from turnbuckle.host._decision import Call, Stopped, digest_of
 from turnbuckle.host._events import Events
 from turnbuckle.host._family import unheard
-from turnbuckle.host._gate import Call, Gate, Stopped, digest_of
+from turnbuckle.host._gate import Gate
 from turnbuckle.host._kit import Slot
 from turnbuckle.host._results import INTERRUPTED, denied, last_word, returned
 from turnbuckle.host._session import Conclusion, Session, Writable, given_up

@@ -15,33 +15,17 @@ from typing import Any, Literal, NoReturn
 
 from msgspec.structs import replace
 
-from turnbuckle._record import Record
-from turnbuckle._text import canonical_json, new_id, to_plain
+from turnbuckle._text import new_id, to_plain
 from turnbuckle.exceptions import ApprovalRequired, CallDeferred, OutcomeUnknown, Signal, ToolFailed
 from turnbuckle.host._authority import Authority
+from turnbuckle.host._decision import Call, Facts, Stopped, caution, decide, digest_of, history_of
 from turnbuckle.host._events import Events
 from turnbuckle.host._execute import in_thread
-from turnbuckle.host._kit import Slot
-from turnbuckle.host._session import Conclusion, Session, Writable, now
-from turnbuckle.messages import GateDecisionEvent, ToolCallPart
-from turnbuckle.policy import Action, Decision
+from turnbuckle.host._session import Conclusion, Session, now
+from turnbuckle.messages import GateDecisionEvent
 from turnbuckle.turn.journal import Asked, Entry, GrantSpent, Intent, Outcome
-from turnbuckle.turn.pending import PendingCall, PendingKind, ToolApproved, ToolOutcome
+from turnbuckle.turn.pending import PendingCall, PendingKind
 from turnbuckle.turn.run_context import RunContext
-from turnbuckle.turn.session import CallState
-
-_FRESH = CallState()
-_IN_DOUBT = "An identical call in this session was interrupted, and may already have taken effect."
-_HOST_TOOL = Decision(
-    verdict="allow", reason="It is one of the host's own tools.", allowed_by="host", spend=()
-)
-
-
-class Stopped(BaseException):
-    """The call is denied, with a `denial` for the model, or else it waits."""
-
-    def __init__(self, denial: str | None = None) -> None:
-        self.denial = denial
 
 
 class ChildWaiting(Signal):
@@ -51,43 +35,9 @@ class ChildWaiting(Signal):
         self.questions = questions
 
 
-class Call:
-    """One call on its way through the hooks and the gate."""
-
-    def __init__(
-        self, part: ToolCallPart, slot: Slot, ctx: RunContext[Any], history: CallState | None
-    ) -> None:
-        self.part = part
-        self.slot = slot
-        self.ctx = ctx
-        self.earlier = len(history.intents) if history else 0
-        """How many attempts it had made before it last waited or crashed."""
-        self.earlier_args = history.latest_args if history else None
-        self.reported: ToolOutcome | None = None
-        self.approval_digest: tuple[str, str] | None = None
-        """A question's id, and the digest of the arguments that its approver put in the call's place."""
-        self.stopped: Stopped | None = None
-        self.deciding = asyncio.Lock()
-        self.unrecorded: list[Writable] = []
-        """Entries that wait to be committed with the result, since no hook can change it."""
-
-
-class Facts(Record, frozen=True):
-    """An attempt's arguments, as they are decided on and recorded."""
-
-    args: dict[str, Any]
-    digest: str
-    targets: tuple[str, ...]
-
-
-def digest_of(tool_name: str, args: Mapping[str, Any]) -> str:
-    return sha256(canonical_json([tool_name, args])).hexdigest()
-
-
 class Gate:
     def __init__(self, session: Session, authority: Authority, runtime: str, events: Events) -> None:
         self._session = session
-        self._state = session.state
         self._authority = authority
         self._runtime = runtime
         self._events = events
@@ -130,9 +80,8 @@ class Gate:
             while True:
                 if call.stopped:
                     raise call.stopped
-                history = self._state.calls.get(call_id, _FRESH)
-                approval = self._approval(call, history, facts) if history.asked else None
-                decision = self._decide(call, history, facts, spent, approval)
+                history = history_of(call, self._session)
+                decision, approval = decide(call, facts, self._session, self._authority, spent)
                 if self._events.listening or self._events.observers:
                     event = GateDecisionEvent(
                         tool.name, call_id, decision.verdict, decision.reason, tool.effects
@@ -173,74 +122,6 @@ class Gate:
         except Exception as error:
             reason = f"Its arguments or target could not be read ({type(error).__name__})."
             await self._deny(call, Facts({}, "", ()), reason)
-
-    def _approval(self, call: Call, history: CallState, facts: Facts) -> str | None:
-        """The id of a question whose approval is for these arguments and targets, unused and still good."""
-        used = {intent.approval for intent in history.intents}
-        for question in history.asked:
-            answer = self._state.answers.get(question.id)
-            if (
-                not isinstance(answer, ToolApproved)
-                or question.path
-                or question.id in used
-                or question.expired
-            ):
-                continue
-            if answer.expires_at and answer.expires_at <= now():
-                continue
-            as_asked = _is_about(question, call, facts)
-            as_overridden = (
-                call.approval_digest == (question.id, facts.digest)
-                and question.effects == call.slot.tool.effects
-            )
-            if as_asked if answer.override_args is None else as_overridden:
-                return question.id
-        return None
-
-    def _decide(
-        self, call: Call, history: CallState, facts: Facts, spent: set[str], approval: str | None
-    ) -> Decision:
-        tool = call.slot.tool
-        asks = tool.requires_approval or call.slot.definition.kind == "unapproved"
-        if tool.brings_grant and not tool.effects and not asks:
-            decision = _HOST_TOOL
-        else:
-            action = Action(
-                tool_name=tool.name,
-                effects=tool.effects,
-                targets=facts.targets,
-                requires_approval=asks,
-                brings_grant=tool.brings_grant,
-                session_ids=self._authority.session_ids,
-            )
-            decision = self._authority.decide(action, spent)
-        if decision.verdict == "deny" or (history is _FRESH and not self._session.in_doubt):
-            return decision
-        if approval:
-            by = f"approval:{self._state.answers[approval].by or 'unnamed'}"
-            return Decision(verdict="allow", reason="It was approved.", allowed_by=by, spend=decision.spend)
-        same = [intent for intent in history.intents if _is_about(intent, call, facts)]
-        if same and tool.idempotent and same[-1].idempotent and _cut_short(call, history, same[-1]):
-            reason = "It was allowed before it was cut short, and is idempotent."
-            return Decision(verdict="allow", reason=reason, allowed_by=same[-1].allowed_by, spend=())
-        if doubt := self._doubt(call, history, facts):
-            return Decision(verdict="ask", reason=doubt, allowed_by=None, spend=())
-        return decision
-
-    def _doubt(self, call: Call, history: CallState, facts: Facts) -> str | None:
-        """Why a call must ask whatever the policy says, if it must."""
-        if call.slot.tool.effects and facts.digest in self._session.in_doubt:
-            return _IN_DOUBT
-        before = [intent.digest for intent in history.ran if intent.attempt <= call.earlier]
-        if facts.digest in before:
-            return "This call already ran with these arguments before the turn had to wait."
-        if before and call.slot.tool.effects and len(history.intents) == call.earlier:
-            return "This call already ran with other arguments, and may have taken effect."
-        if asked := [question for question in history.asked if not question.path]:
-            if any(_is_about(question, call, facts) for question in asked):
-                return "An approval is good for one attempt, and this one is used or has expired."
-            return "The arguments have changed since they were approved, or what they act on has."
-        return None
 
     async def _execute(self, call: Call, intent: Intent, ctx: RunContext[Any], args: dict[str, Any]) -> Any:
         tool = call.slot.tool
@@ -289,13 +170,8 @@ class Gate:
             await self._wait(call, signal.questions, *first)
         facts = await self._facts(call, args)
         if isinstance(signal, ApprovalRequired):
-            reason = "The tool or one of its hooks asks for approval."
-            # An approval outranks every doubt, so whoever gives it must hear of them.
-            if self._state.calls.get(call.part.tool_call_id, _FRESH).ran:
-                reason += " This call already ran, and approving runs it again."
-            elif call.slot.tool.effects and facts.digest in self._session.in_doubt:
-                reason += f" {_IN_DOUBT}"
-            question = self._question(call, facts, "approval", reason)
+            reason = f"The tool or one of its hooks asks for approval. {caution(call, facts, self._session)}"
+            question = self._question(call, facts, "approval", reason.rstrip())
         else:
             question = self._question(call, facts, "external", "Its result comes from outside the agent.")
         await self._wait(
@@ -338,19 +214,3 @@ class Gate:
             )
         )
         raise call.stopped
-
-
-def _is_about(record: Intent | PendingCall, call: Call, facts: Facts) -> bool:
-    """The same arguments may act on something else by now, or the tool may have been changed."""
-    return (record.digest, record.targets, record.effects) == (
-        facts.digest,
-        facts.targets,
-        call.slot.tool.effects,
-    )
-
-
-def _cut_short(call: Call, history: CallState, intent: Intent) -> bool:
-    """Whether an attempt was left without a result by a crash, a timeout or a handoff that had to wait."""
-    if history.outcomes.get(intent.attempt) == "deferred":
-        return any(question.path for question in history.questions)
-    return history.was_unknown(intent) or intent.attempt <= call.earlier
