@@ -19,16 +19,16 @@ from turnbuckle.exceptions import (
     UnexpectedModelBehavior,
     UserError,
 )
-from turnbuckle.hooks._compiler import Chains, in_capability
-from turnbuckle.host._answers import match_answers
+from turnbuckle.hooks._compiler import Chains
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._decision import Call, Stopped, digest_of
 from turnbuckle.host._events import Events
 from turnbuckle.host._family import unheard
 from turnbuckle.host._gate import Gate
 from turnbuckle.host._kit import Slot
+from turnbuckle.host._questions import Questions
 from turnbuckle.host._results import INTERRUPTED, denied, last_word, returned
-from turnbuckle.host._session import Conclusion, Session, Writable, given_up
+from turnbuckle.host._session import Session, Writable, given_up
 from turnbuckle.messages import (
     FunctionToolCallEvent,
     FunctionToolResultEvent,
@@ -37,12 +37,8 @@ from turnbuckle.messages import (
     ToolResultPart,
     ToolReturnPart,
 )
-from turnbuckle.policy import Action
 from turnbuckle.turn.journal import CallFinished
-from turnbuckle.turn.pending import DeferredToolRequests, PendingCall, ToolApproved, ToolDenied, ToolOutcome
-from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.run_context import RunContext
-from turnbuckle.turn.session import CallState
 
 MAX_INLINE_ROUNDS = 100
 """A hook that changes the arguments every time, beside one that approves, would otherwise never end."""
@@ -56,10 +52,9 @@ class ToolStep:
     ) -> None:
         self._session = session
         self._state = session.state
-        self._authority = authority
-        self._runtime = runtime
         self._events = events
         self._gate = Gate(session, authority, runtime, events)
+        self._questions = Questions(session, authority, runtime, events)
         self._default_retries = retries
         self._retries: dict[str | None, int] = {}
         self._announced: set[str] = set()
@@ -77,7 +72,7 @@ class ToolStep:
             ]
             if len(results) == len(calls):
                 return results
-            if not (rounds_left and await self._ask_inline(calls, offered, chains, ctx)):
+            if not (rounds_left and await self._questions.ask_inline(calls, offered, chains, ctx)):
                 break
         return None
 
@@ -111,68 +106,18 @@ class ToolStep:
             c.tool_name in slots and slots[c.tool_name].definition.sequential for c in calls
         ):
             for call in calls:
-                if self._is_ready(call):
+                if self._questions.is_ready(call):
                     await self._run_one(call, slots, chains, ctx)
                 if states[call.tool_call_id].result is None:
                     return
             return
         # A call that raises lets the others finish: stopping them would leave their outcomes unknown.
-        running = [self._run_one(call, slots, chains, ctx) for call in calls if self._is_ready(call)]
+        running = [
+            self._run_one(call, slots, chains, ctx) for call in calls if self._questions.is_ready(call)
+        ]
         for error in await asyncio.gather(*running, return_exceptions=True):
             if error is not None:
                 raise error
-
-    def _is_ready(self, call: ToolCallPart) -> bool:
-        state = self._state.calls.get(call.tool_call_id)
-        if state is None:
-            return True
-        questions = state.live_questions
-        settled = any(question.id in self._state.answers or question.expired for question in questions)
-        return state.result is None and (settled or not questions)
-
-    async def _ask_inline(
-        self, calls: Sequence[ToolCallPart], offered: set[str], chains: Chains, ctx: RunContext[Any]
-    ) -> bool:
-        """Put the new questions to the hooks, and say whether any was answered."""
-        if chains.deferred_tool_calls is None:
-            return False
-        states = (self._state.calls.get(call.tool_call_id) for call in calls)
-        questions = DeferredToolRequests(
-            replace(question, args=to_plain(question.args))  # a copy, so that a hook cannot edit the record
-            for state in states
-            for question in (state.live_questions if state else ())
-            if question.id not in offered
-            and question.id not in self._state.answers
-            and self._may_answer(question)
-        )
-        if not questions:
-            return False
-        offered.update(question.id for question in questions)
-        await self._events.settle()
-        answers = await chains.deferred_tool_calls(in_capability(ctx), {"requests": questions})
-        entries = match_answers(self._state, answers, among=questions)
-        if self._authority.parent:  # its caller has had no say on other arguments
-            entries = [entry for entry in entries if getattr(entry.answer, "override_args", None) is None]
-        if entries:
-            await self._session.commit(*entries)
-        return bool(entries)
-
-    def _may_answer(self, question: PendingCall) -> bool:
-        """A child's hooks may not approve what its caller would have had to ask about."""
-        if self._authority.parent is None or question.kind == "external":
-            return True
-        if question.kind == "outcome_unknown" or (
-            question.effects and question.digest in self._session.in_doubt
-        ):
-            return False
-        action = Action(
-            tool_name=question.tool_name,
-            effects=question.effects,
-            targets=question.targets,
-            session_ids=self._authority.session_ids,
-        )
-        decision = self._authority.parent.decide(action)
-        return decision.verdict == "allow" and not decision.spend
 
     async def _run_one(
         self, part: ToolCallPart, slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
@@ -183,7 +128,8 @@ class ToolStep:
             await self._events.settle()
         history = self._state.calls.get(part.tool_call_id)
         slot = slots.get(part.tool_name)
-        if history and await self._settled_without_running(part, history, slot):
+        if history and (ending := self._questions.ending(part, history, slot)):
+            await self.finish(ending[0], *ending[1])
             return
         if slot is None:
             problem = f"There is no tool {part.tool_name!r:.80}. {did_you_mean(part.tool_name, slots)}"
@@ -198,7 +144,7 @@ class ToolStep:
             capability_loaded=True if slot.owner else None,
         )
         call = Call(part, slot, ctx, history)
-        override = self._take_answer(call, history) if history else None
+        override = self._questions.take_answer(call, history) if history else None
         name, call_id = part.tool_name, part.tool_call_id
         result: ToolResultPart | None = None
         failure: BaseException | None = None
@@ -273,82 +219,6 @@ class ToolStep:
                 raise UserError(f"Raise {type(signal).__name__} only once the arguments are valid.") from None
             await self._gate.defer(call, args, signal)
 
-    async def _settled_without_running(
-        self, part: ToolCallPart, history: CallState, slot: Slot | None
-    ) -> bool:
-        """Finish a call that was denied, expired, or already ran in a process that then died."""
-        if not history.live_questions:
-            if not history.intents or (slot and slot.tool.idempotent and history.intents[-1].idempotent):
-                return False
-            await self.finish(last_word(part, history))
-            return True
-        question = history.live_questions[0]
-        answer = self._state.answers.get(question.id)
-        if question.path:
-            return False
-        if isinstance(answer, ToolOutcome):
-            if slot is None:  # the tool is gone, but what happened still happened
-                result = replace(
-                    returned(part, answer.value), outcome="failed" if answer.failed else "success"
-                )
-                await self.finish(result, *self._report(question, history, answer))
-            return slot is None
-        if isinstance(answer, ToolDenied):
-            message, reason = answer.message, f"Denied by {answer.by or 'an approver'}: {answer.message}"
-        elif question.expired:
-            message = reason = "The call was not run, because its approval expired."
-        else:
-            return False
-        if question.kind == "outcome_unknown":  # its attempt has a receipt, and there is no new one
-            text = f"{INTERRUPTED} It was not run again. {message}"
-            await self.finish(ToolReturnPart(part.tool_name, text, part.tool_call_id, "interrupted"))
-        else:
-            await self.finish(denied(part, message, history), self._refusal(history, reason))
-        return True
-
-    def _take_answer(self, call: Call, history: CallState) -> tuple[str, Any] | None:
-        """Put the call's answer on it. If that replaces the arguments, return its id and those."""
-        override = None
-        for question in history.asked:
-            answer = None if question.path else self._state.answers.get(question.id)
-            if isinstance(answer, ToolApproved):
-                call.ctx = replace(call.ctx, tool_call_approved=True)
-                if answer.override_args is not None:
-                    override = question.id, answer.override_args
-            elif isinstance(answer, ToolOutcome):
-                call.reported = answer
-                call.unrecorded += self._report(question, history, answer)
-        return override
-
-    def _report(self, question: PendingCall, history: CallState, outcome: ToolOutcome) -> list[Receipt]:
-        if question.kind == "outcome_unknown":  # the attempt already has its one receipt
-            return []
-        allowed_by = (
-            history.intents[-1].allowed_by if history.intents and question.kind == "external" else None
-        )
-        facts = {"reason": f"Reported by {outcome.by or 'the caller'}.", "reported": True}
-        return [
-            self._receipt(question, "failed" if outcome.failed else "passed", allowed_by=allowed_by, **facts)
-        ]
-
-    def _refusal(self, history: CallState, reason: str) -> Writable:
-        """The record of a question that is refused. Work that its tool sent out may go on regardless."""
-        if history.sent_out:
-            return Conclusion(history.sent_out, "unknown", reason)
-        return self._receipt(history.asked[-1], "denied", reason=reason)
-
-    def _receipt(self, question: PendingCall, status: Any, **facts: Any) -> Receipt:
-        return self._session.receipt(
-            question.tool_call_id,
-            question.tool_name,
-            status,
-            runtime=self._runtime,
-            effects=question.effects,
-            targets=question.targets,
-            args=question.args,
-            **facts,
-        )
-
     async def finish(self, result: ToolResultPart, *first: Writable) -> None:
         """Commit a call's result, after `first`, and give up on whatever it has left running."""
         if history := self._state.calls.get(result.tool_call_id):
@@ -370,5 +240,5 @@ class ToolStep:
             "It would have to wait for an answer, which a call inside another tool cannot. Call it directly."
         )
         result = ToolReturnPart(part.tool_name, f"The call was denied. {reason}", part.tool_call_id, "denied")
-        await self.finish(result, self._refusal(self._state.calls[part.tool_call_id], reason))
+        await self.finish(result, self._questions.refusal(self._state.calls[part.tool_call_id], reason))
         return result
