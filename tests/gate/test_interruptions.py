@@ -77,6 +77,18 @@ async def test_an_idempotent_call_runs_again_unasked_under_the_same_key_and_gran
     assert shop.keys[0] == shop.keys[1] != shop.keys[2]
 
 
+async def test_an_idempotent_call_that_keeps_killing_its_process_asks_in_the_end():
+    shop = Shop(idempotent=True)
+    agent = await crashed(shop)
+    for _ in range(4):
+        shop.fail_once(Crash())
+        with pytest.raises(Crash):
+            await agent.resume("s")
+    [call] = (await agent.resume("s")).pending
+    assert (call.kind, len(shop.refunds)) == ("outcome_unknown", 5)
+    assert statuses(await agent.resume("s", {call.id: True})) == ["unknown"] * 5 + ["passed"]
+
+
 async def test_a_result_that_the_hooks_had_not_finished_with_never_reaches_the_model_or_the_journal():
     def crash(ctx, **_):
         raise Crash

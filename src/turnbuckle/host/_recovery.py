@@ -10,7 +10,10 @@ from turnbuckle.host._family import child_id, lifted
 from turnbuckle.messages import ModelResponse, ToolCallPart
 from turnbuckle.turn import journal
 from turnbuckle.turn.pending import PendingCall
-from turnbuckle.turn.session import SessionState
+from turnbuckle.turn.session import CallState, SessionState
+
+_MAX_UNASKED = 5
+"""Attempts at an idempotent call that may be cut short. It could be what kills each worker that takes it."""
 
 
 def open_calls(state: SessionState) -> list[ToolCallPart]:
@@ -33,7 +36,7 @@ def doubts(state: SessionState, children: Mapping[str, SessionState]) -> list[jo
             inner = [question for entry in doubts(child, children) for question in entry.questions]
             if questions := [q for q in (*child.pending, *inner) if q.id not in state.answers]:
                 asked.append(journal.Asked(part.tool_call_id, lifted(child, questions)))
-        elif intent := next((intent for intent in call.unfinished if not intent.idempotent), None):
+        elif intent := _not_to_repeat(call):
             # The id is derived, so that a reader can name the question before any writer has stored it.
             name = sha256(f"{state.turn.turn_id}:{intent.tool_call_id}:{intent.attempt}".encode()).hexdigest()
             question = PendingCall(
@@ -50,3 +53,8 @@ def doubts(state: SessionState, children: Mapping[str, SessionState]) -> list[jo
             )
             asked.append(journal.Asked(intent.tool_call_id, (question,)))
     return asked
+
+
+def _not_to_repeat(call: CallState) -> journal.Intent | None:
+    worn_out = sum(map(call.was_unknown, call.intents)) + 1 >= _MAX_UNASKED
+    return next((intent for intent in call.unfinished if worn_out or not intent.idempotent), None)
