@@ -185,12 +185,14 @@ async def test_the_inbox_is_oldest_first_and_says_when_it_is_cut(client):
 async def test_deps_are_made_for_each_request(serve, shop):
     async def deps(asked):
         if asked.session_id == "private":
-            raise HTTPException(403, "Not yours.")
+            raise HTTPException(int(asked.request.query_params.get("status", 403)), "Not yours.")
         return f"{asked.caller} {asked.agent} {asked.session_id} {asked.request.url.path}"
 
     client = await serve(shop.agent, deps=deps)
     assert (await client.turn("whoami", by="app"))["output"] == "app shop s /v1/turns"
     assert (await client.turn("whoami", "private", expect=403))["message"] == "Not yours."
+    hidden = await client.post("turns?status=404", prompt="whoami", session_id="private", expect=404)
+    assert (hidden["error"], (await client.get("nothing", expect=404))["error"]) == ("refused", "no_route")
 
 
 async def test_past_the_limit_a_turn_is_refused_and_an_answer_is_not_used_up(serve, shop):

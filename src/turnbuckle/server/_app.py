@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
@@ -135,7 +136,7 @@ def _add_console(app: FastAPI) -> None:
 _EXPECTED = (Refused, TurnbuckleError, RequestValidationError, HTTPException)
 
 
-async def _explain(_: Request, error: Exception) -> Response:
+async def _explain(request: Request, error: Exception) -> Response:
     """Every refusal has one shape."""
     match error:
         case Refused():
@@ -150,9 +151,9 @@ async def _explain(_: Request, error: Exception) -> Response:
             )
             return Refused(422, "invalid_request", "; ".join(faults)).response()
         case HTTPException():
-            code = {400: "invalid_request", 404: "no_route", 405: "no_route"}.get(
-                error.status_code, "refused"
-            )
+            # Once a route has matched, a 404 is from the `deps` function.
+            missing = "refused" if isinstance(request.scope.get("route"), APIRoute) else "no_route"
+            code = {400: "invalid_request", 404: missing, 405: "no_route"}.get(error.status_code, "refused")
             response = Refused(error.status_code, code, str(error.detail)).response()
             response.headers.update(error.headers or {})
             return response
