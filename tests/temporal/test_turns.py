@@ -192,6 +192,22 @@ async def test_a_passing_model_error_resumes_the_turn(temporal, shop, worker):
     assert (shop.refunds, await turns(shop, "s")) == (["o1"], 1)
 
 
+async def test_a_session_deleted_before_a_retry_is_not_started_again(temporal, shop, worker, monkeypatch):
+    store, open_session = shop.agent.store, shop.agent.store.open
+
+    async def delete_first(session_id, **options):
+        monkeypatch.undo()
+        if not await store.delete(session_id):
+            monkeypatch.setattr(store, "open", delete_first)
+        return await open_session(session_id, **options)
+
+    monkeypatch.setattr(store, "open", delete_first)
+    shop.faults = [ModelHTTPError(503, "m")]
+    outcome = await run(temporal, "o1")
+    assert shop.refunds == ["o1"]
+    assert "was deleted" in outcome.error
+
+
 async def test_retries_come_to_an_end(temporal, shop, worker, monkeypatch):
     monkeypatch.setattr("turnbuckle.temporal._workflow.MAX_RETRIES", 1)
     shop.faults = [ModelHTTPError(503, "m") for _ in range(3)]

@@ -124,7 +124,8 @@ class Activities:
         if error:
             trace = None if isinstance(error, TurnbuckleError) else error
             log.warning("Session %r failed: %s", session.id, describe(error), exc_info=trace)
-            return reports.failed(error)
+            began = session.state.turn
+            return reports.failed(began.turn_id if began and reports.is_of(turn, began) else None, error)
         result = running.result()
         log.info("Session %r is %s.", session.id, result.status)
         if result.status == "suspended":

@@ -52,10 +52,11 @@ def suspended(turn_id: str | None, pending: Sequence[PendingCall]) -> Report:
     return replace(report, pending=bare, truncated=True)
 
 
-def failed(error: BaseException) -> Report:
+def failed(turn_id: str | None, error: BaseException) -> Report:
+    """With a `turn_id`, the turn has begun, and no retry may start its prompt again."""
     passing = isinstance(error, StoreError) or (isinstance(error, ModelAPIError) and error.retryable)
     delay = (getattr(error, "retry_after", None) or 0) if passing else None
-    return Report("failed", error=describe(error), delay=delay)
+    return Report("failed", turn_id, error=describe(error), delay=delay)
 
 
 def next_look(pending: Sequence[PendingCall]) -> float:
