@@ -118,6 +118,18 @@ async def test_denying_with_a_reason_and_reporting_an_outcome(page, client, shop
     assert shop.done == []
 
 
+async def test_a_prompt_is_copied_as_it_is_and_its_reply_pasted(page, serve):
+    client = await serve(Agent(name="reviewer", runtime="claude"))
+    [call] = (await client.turn("Review the patch."))["pending"]
+    await sign_in(page, client)
+    await expect(page.get_by_label("Prompt to copy")).to_have_value(call["args"]["prompt"])
+    await button(page, "Paste the reply…").click()
+    await page.keyboard.insert_text('```json\n{"answer": "Fine."}\n```')
+    await button(page, "Send").click()
+    await expect(page.get_by_role("article").get_by_role("status")).to_have_text("Outcome reported.")
+    assert (await client.events())[-1].data["output"] == "Fine."
+
+
 async def test_hostile_text_stays_text_and_fits_a_phone(page, client):
     await page.set_viewport_size({"width": 360, "height": 700})
     text = f"{MARKUP} invoice\u202efdp.exe\u200b\U000e0041 {'w' * 300}"

@@ -5,6 +5,8 @@ import { argumentsOf, attempt, badge, chips, exact, facts, fill, form, h, link, 
 
 const DONE = { approved: "Approved", denied: "Denied", outcome: "Outcome reported" };
 
+const selectAll = (event) => event.target.select();
+
 /** New cards go last and settled ones stay, so that no other Approve ever moves under the pointer. */
 export function callList(me) {
   const element = h("div.cards");
@@ -26,6 +28,7 @@ export function callList(me) {
 }
 
 function card(me, session, call) {
+  const handoff = call.kind === "handoff";
   const actions = h("div.actions");
   const outcome = h("p.outcome", { role: "status", tabindex: -1 });
   const element = h(
@@ -37,7 +40,9 @@ function card(me, session, call) {
       badge(call.kind.replace("_", " ")),
       h("span.aside", session.agent && [link("sessions", session.session_id), " · "], call.asked_at && time(call.asked_at)),
     ),
-    argumentsOf(call.args),
+    handoff
+      ? h("textarea.exact", { readonly: true, rows: 8, "aria-label": "Prompt to copy", onfocus: selectAll }, call.args.prompt)
+      : argumentsOf(call.args),
     facts([
       ["Effects", chips(call.effects)],
       ["Targets", chips(call.targets)],
@@ -90,11 +95,11 @@ function card(me, session, call) {
     );
   const report = () =>
     ask(
-      call.kind === "handoff" ? "The reply" : "What happened, for the model",
+      handoff ? "The reply" : "What happened, for the model",
       h("textarea", { required: true, rows: 3 }), // a pasted result keeps its lines
       (value, button) => ({ kind: "outcome", value, failed: button.name === "failed" }),
-      h("button.primary", "It succeeded"),
-      h("button", { name: "failed" }, "It failed"),
+      h("button.primary", handoff ? "Send" : "It succeeded"),
+      !handoff && h("button", { name: "failed" }, "It failed"),
     );
 
   function choose() {
@@ -103,7 +108,9 @@ function card(me, session, call) {
     const approval = call.kind === "approval";
     return fill(
       actions,
-      approval ? button("button.primary", approve, "Approve") : button("button.primary", report, "Report outcome…"),
+      approval
+        ? button("button.primary", approve, "Approve")
+        : button("button.primary", report, handoff ? "Paste the reply…" : "Report outcome…"),
       call.kind === "outcome_unknown" && button("button", approve, "Run it again"),
       button("button", deny, call.kind === "outcome_unknown" ? "Don’t repeat…" : "Deny…"),
     );
