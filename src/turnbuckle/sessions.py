@@ -57,13 +57,19 @@ async def cancel(store: Store, session_id: str, *, receipt_key: bytes | None = N
     unless that is `TURNBUCKLE_RECEIPT_KEY`.
     Raises `SessionBusyError` if the turn is running.
     """
-    session = await Session.open(store, session_id, receipt_key=Policy(receipt_key=receipt_key).receipt_key)
+    key = Policy(receipt_key=receipt_key).receipt_key
+    session = await Session.open(store, session_id, receipt_key=key)
     try:
         state = session.state
         if state.turn is None:
             raise _unknown(session_id)
         if state.ended:
             return False
+        if state.last_receipt and state.last_receipt.keyed and not key:
+            raise UserError(
+                f"The receipts of session {session_id!r} are keyed, and one without the key would break "
+                "their chain. Set TURNBUCKLE_RECEIPT_KEY, or pass receipt_key=."
+            )
         await session.find_children()
         # As after a crash, nobody was told what the turn did, so an identical call must ask.
         await session.end("cancelled", in_doubt=tuple(attempted(state, session.children)))

@@ -50,6 +50,16 @@ def test_resume_keeps_the_model_and_runtime_that_the_turn_began_with(cli, api):
     assert api.requests[1].model == "large"
 
 
+def test_cancel_frees_a_session_and_runs_nothing(cli, api, ledger):
+    api.add(REFUND, "Hello.")
+    cli(*RUN)
+    (call,) = cli("pending", "--json").json
+    assert cli("cancel", "s1").out == "Cancelled.\n"
+    assert "already ended" in cli("cancel", "s1").out
+    assert "No call" in cli("approve", call["id"]).err
+    assert (cli(*RUN).out, ledger()) == ("Hello.\n", [])
+
+
 def test_answers_may_be_partial_and_a_denial_reaches_the_model(cli, api, ledger):
     api.add(Reply(calls=[REFUND, Call("refund", {"order_id": "B-2", "amount": 900})]), "One of two.")
     cli(*RUN)

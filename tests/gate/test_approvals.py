@@ -372,3 +372,13 @@ async def test_an_approver_sees_the_defaults_that_the_tool_will_get():
 
     result = await Agent(calling(("ship", {"parcels": [{"sku": "K1"}]})), tools=[ship]).run("go")
     assert result.pending[0].args == {"parcels": [{"sku": "K1", "insured": True}], "copies": 1}
+
+
+async def test_cancelling_without_the_key_does_not_break_a_keyed_chain():
+    policy = Policy(grants=[Grant("payments.refund", targets=["A-*"])], receipt_key="k")
+    agent = Shop().agent(refund("A-1"), refund("B-1"), policy=policy)
+    await agent.run("go", session_id="s")
+    with pytest.raises(UserError, match="keyed"):
+        await sessions.cancel(agent.store, "s")
+    assert await sessions.cancel(agent.store, "s", receipt_key=b"k")
+    assert verify(await sessions.receipts(agent.store, "s"), b"k")

@@ -22,6 +22,7 @@ _COMMANDS = {
     "approve": ("_answers:approve", "Let a waiting call run."),
     "deny": ("_answers:deny", "Refuse a waiting call."),
     "report": ("_answers:report", "Say how a call ended, when that is unknown or it ran elsewhere."),
+    "cancel": ("_answers:cancel", "Give up a turn that waits or crashed, to free its session."),
     "resume": ("_run:resume", "Carry on a turn that waits, crashed or failed."),
     "sessions": ("_sessions:app", "List, show, export, delete or copy sessions."),
     "receipts": ("_receipts:app", "List, export or verify receipts."),

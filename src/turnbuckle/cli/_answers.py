@@ -108,6 +108,19 @@ async def report(
     await _answer(Where.existing(store, agent), session, [call], ToolOutcome(value, by or user(), failed))
 
 
+async def cancel(
+    session: SessionArgument, /, *, store: StoreOption = None, agent: StoreOfOption = None
+) -> None:
+    """Give up a turn that waits or crashed, so that its session takes a new prompt. No tool runs."""
+    where = Where.existing(store, agent)
+    await read(where, session)
+    write(
+        "Cancelled.\n"
+        if await sessions.cancel(where.store, session)
+        else "Its last turn had already ended.\n"
+    )
+
+
 async def _all_waiting(store: Store) -> dict[str, list[PendingCall]]:
     """An open session counts too, since its process may have died in the middle of a call."""
     unfinished = [*await store.sessions(status="suspended"), *await store.sessions(status="open")]
@@ -120,6 +133,10 @@ async def _answer(where: Where, session: str, ids: Sequence[str], answer: Answer
         for owner, calls in (await _all_waiting(where.store)).items():
             if any(call.id == session for call in calls):
                 session, ids = owner, [session, *ids]
+        if session.startswith("ask_") and not await where.store.entries(session):
+            raise UserError(
+                f"No call {exact(session)} is waiting. It may have its answer: see {where.command('pending')}"
+            )
     await read(where, session)
     before = await sessions.pending(where.store, session)
     if not ids:
