@@ -2,12 +2,16 @@
 
 import os
 import re
+import signal
 
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _FOREIGN = re.compile(
     r"^(OPENAI|ANTHROPIC|CLAUDE|CODEX|GEMINI|GOOGLE|AZURE|AWS|OLLAMA|LMSTUDIO|VLLM|OPENROUTER|XAI|OTEL|XDG"

@@ -341,12 +341,9 @@ except KeyboardInterrupt:
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
 def test_ctrl_c_cancels_a_sync_turn_and_the_next_one_works():
-    def default_sigint():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     command = [sys.executable, "-W", "error", "-c", INTERRUPTED_SCRIPT]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, preexec_fn=default_sigint, **pipes) as child:
+    with subprocess.Popen(command, **pipes) as child:
         assert child.stdout.readline() == "running\n"
         child.send_signal(signal.SIGINT)
         assert child.communicate(timeout=30) == ("interrupted completed\n", "")

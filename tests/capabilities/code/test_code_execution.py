@@ -156,7 +156,7 @@ def test_calls_overlap_and_those_left_running_are_finished():
     [
         ("await refund(amount='x')", "ValueError"),
         ("await refund('A', order='B')", "TypeError"),
-        ("await refund({(1, 2): 3})", "TypeError"),
+        ("await refund({(1, 2): 3})", "ValueError: order: Expected `str`"),
         ("await sold_out()", "RuntimeError: None left."),
         ("await hidden()", "NameError"),
     ],
