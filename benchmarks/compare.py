@@ -23,13 +23,13 @@ PEERS = [
     for name in ("agno", "praisonaiagents", "pydantic-ai-slim", "openai-agents", "langchain")
 ]
 
-WARM = Workload("Warm turn with one tool call", turns=100, samples=9)
-STEPS = Workload("400 steps", steps=400, result_bytes=1000, samples=3)
+WARM = Workload("Warm turn with one tool call", turns=100, samples=25)
+STEPS = Workload("400 steps", steps=400, result_bytes=1000, samples=9, peer_samples=1)
 MANY = Workload(
-    "500 concurrent 3-step runs, 100 ms model delay", steps=2, concurrent=500, delay=0.1, samples=3
+    "500 concurrent 3-step runs, 100 ms model delay", steps=2, concurrent=500, delay=0.1, samples=5
 )
 WORKLOADS = [
-    Workload("Process start to first finished tool turn (wall)", cold=True, samples=9),
+    Workload("Process start to first finished tool turn (wall)", cold=True),
     WARM,
     Workload("100 steps, 1 kB results", steps=100, result_bytes=1000),
     STEPS,
@@ -90,7 +90,9 @@ def variants(mock, options):
 
 
 def set_up_costs(mock, options):
-    found = mock.measure(Workload("build", builds=2000), [OURS, *(PEERS[:1] if options.peers else [])])
+    found = mock.measure(
+        Workload("build", builds=2000, peer_samples=15), [OURS, *(PEERS[:1] if options.peers else [])]
+    )
     rows = [
         [f"Building an agent from tools already seen: {name}", show(f["seconds"])]
         for name, f in found.items()

@@ -37,7 +37,8 @@ class Workload:
     pace: float = 0
     cold: bool = False
     per_delta: bool = False
-    samples: int = 5
+    samples: int = 15
+    peer_samples: int = 3
     patience: int = 180
 
 
@@ -47,6 +48,10 @@ class Driver:
     script: str = "with_turnbuckle"
     python: str = sys.executable
     options: dict = field(default_factory=dict, hash=False)
+
+    @property
+    def is_peer(self):
+        return self.python != sys.executable
 
 
 class DriverFailed(Exception):
@@ -108,15 +113,17 @@ class Mock:
         warm_up = replace(warm_up, deltas=min(workload.deltas, 10), result_bytes=0, argument_bytes=0)
         with ExitStack() as stack:
             children = {d: None if workload.cold else stack.enter_context(self.process(d)) for d in drivers}
-            for task in [workload if workload.cold else warm_up, *[workload] * workload.samples]:
-                for driver in list(samples):
+            for number, task in enumerate(
+                [workload if workload.cold else warm_up, *[workload] * workload.samples]
+            ):
+                for driver in [d for d in samples if not d.is_peer or number <= workload.peer_samples]:
                     try:
                         child = children[driver]
                         samples[driver].append(
                             self.sample(child, task) if child else self.cold_sample(driver, task)
                         )
                     except DriverFailed as failure:
-                        if driver.python == sys.executable:
+                        if not driver.is_peer:
                             raise
                         print(f"{driver.name} did not finish {workload.name!r}: {failure}", file=sys.stderr)
                         del samples[driver]

@@ -110,6 +110,8 @@ class UsageLimits(Record, frozen=True, kw_only=True):
         _check("tool_calls_limit", self.tool_calls_limit, usage.tool_calls + count)
 
     def check_tokens(self, usage: RunUsage) -> None:
+        if self.input_tokens_limit is self.output_tokens_limit is self.total_tokens_limit is None:
+            return
         _check("input_tokens_limit", self.input_tokens_limit, usage.input_tokens)
         _check("output_tokens_limit", self.output_tokens_limit, usage.output_tokens)
         _check("total_tokens_limit", self.total_tokens_limit, usage.input_tokens + usage.output_tokens)

@@ -1,9 +1,11 @@
 """Guards the design with counts, not clocks."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -63,6 +65,7 @@ def _is_ours(frame):
 
 
 COLD_TURN = """
+import gc
 import json, sys
 
 before = set(sys.modules)
@@ -107,3 +110,21 @@ def test_a_cold_turn_imports_only_what_is_named_here(api):
         "turnbuckle",
         "turnbuckle._lazy",
     ]
+
+
+async def test_a_finished_turn_is_freed_without_the_collector():
+    class Connection:
+        pass
+
+    async def stock(sku: str) -> str:
+        return "in stock"
+
+    deps = Connection()
+    alive = weakref.ref(deps)
+    gc.disable()
+    try:
+        await Agent("test", tools=[stock]).run("go", deps=deps)
+        del deps
+        assert alive() is None
+    finally:
+        gc.enable()

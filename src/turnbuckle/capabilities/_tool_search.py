@@ -7,18 +7,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from itertools import chain, zip_longest
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
 from turnbuckle.capabilities._calling import value_of
 from turnbuckle.capabilities._prepare import ToolChoice, chooses
-from turnbuckle.capabilities._ranking import Index
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.tools import Tool
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+if TYPE_CHECKING:
+    from turnbuckle.capabilities._ranking import Index
 
 SEARCHER = "search_tools"
 
@@ -89,6 +91,8 @@ class _Shelf:
 
     @cached_property
     def _index(self) -> Index:
+        from turnbuckle.capabilities._ranking import Index  # its patterns are slow to compile
+
         return Index(self.definitions)
 
     async def _search(self, ctx: RunContext[Any], queries: list[str], **_: Any) -> str:

@@ -94,7 +94,7 @@ def _nested(point: Point, hooks: Sequence[Hook]) -> Fire:
             return fire(ctx, {**values, **changed}, depth + 1)
 
         result = hooks[depth].call(ctx, {**values, "handler": handler})
-        while isawaitable(result):  # a plain function returns the handler's coroutine
+        while hasattr(result, "__await__"):  # a plain function returns the handler's coroutine
             result = await result
         return _checked(hooks[depth], result)
 

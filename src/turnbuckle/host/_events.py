@@ -7,8 +7,9 @@ back, so that nothing is shown that the turn then refuses.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from functools import partial
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -22,14 +23,16 @@ from turnbuckle.turn.run_context import Observer, RunContext
 class Events:
     def __init__(self, delivery: DeliveryChannels) -> None:
         self._delivery = delivery
-        self._listeners = [*filter(None, [delivery.stream_emitter]), *delivery.callbacks]
+        emitter = delivery.stream_emitter
+        listeners = (emitter, *delivery.callbacks) if emitter else delivery.callbacks
+        self._to_listeners: Any = listeners[0] if len(listeners) == 1 else partial(_tell_each, listeners)
         self.observers: list[Observer] = []
         self._pump: _Pump | None = None
         self._held: list[AgentStreamEvent] | None = None
         self._streamed: ModelResponse | None = None
-        self.listening = bool(self._listeners or delivery.async_callbacks)
+        self.listening = bool(listeners or delivery.async_callbacks)
         self.streaming = self.listening and delivery.enable_streaming
-        self.emit: Emit = self._listeners[0] if len(self._listeners) == 1 else self._to_listeners  # type: ignore[assignment]
+        self.emit: Emit = cast("Emit", self._to_listeners)
 
     async def use(self, chains: Chains, context: Callable[[], RunContext[Any]]) -> None:
         """From now on, send events through these hooks."""
@@ -42,10 +45,6 @@ class Events:
             self._pump = _Pump(chains, context, self._to_listeners, self._delivery)
             self.emit, self.listening = self._pump.queue.put_nowait, True
         self.streaming = self.streaming or hooked
-
-    def _to_listeners(self, event: AgentStreamEvent) -> None:
-        for listener in self._listeners:
-            listener(event)
 
     def begin_response(self, *, hold: bool) -> Emit:
         """Where to send the pieces of the next response. Those of a rejected one are dropped."""
@@ -86,6 +85,11 @@ class Events:
         elif pump:
             pump.queue.put_nowait(None)
             await pump.task
+
+
+def _tell_each(listeners: Sequence[Callable[[AgentStreamEvent], object]], event: AgentStreamEvent) -> None:
+    for listener in listeners:
+        listener(event)
 
 
 def _same_words(one: ModelResponse, other: ModelResponse) -> bool:

@@ -126,6 +126,9 @@ class TurnHost:
             await events.close(abort=True)
             if self._offers.toolsets:
                 await self._offers.toolsets.aclose()
+            # Both point back here. Without them, the turn and its deps are freed without the collector.
+            del self._context
+            steps.ctx = replace(steps.ctx, turn=None)
         return result
 
     async def _prepare(self, events: Events) -> Steps:
@@ -333,12 +336,13 @@ class TurnHost:
         return following
 
     async def _step(self, node: AgentNode) -> NodeResult:
-        steps = self.steps
+        steps = self._open
         if isinstance(node, ModelRequestNode):
-            await self._accept(node.request)
+            if node.request is not steps.ctx.messages[-1]:
+                await self._accept(node.request)
             return CallToolsNode(await self.request_model())
         if isinstance(node, CallToolsNode):
-            if node.model_response is not self.messages[-1]:
+            if node.model_response is not steps.ctx.messages[-1]:
                 raise UserError("A node hook cannot replace a response. Use an after_model_request hook.")
             if end := await steps.respond():
                 return end
@@ -348,10 +352,9 @@ class TurnHost:
 
     async def _accept(self, request: ModelRequest) -> None:
         """A node hook may answer a response with a request of its own, but not rewrite one."""
-        last = self.messages[-1]
-        if request is last or request is self.last_request:
+        if request is self.last_request:
             return
-        if isinstance(last, ModelRequest):
+        if isinstance(self.messages[-1], ModelRequest):
             raise UserError("A node hook cannot replace a request. Use a before_model_request hook.")
         self.steps.end = None
         await self.steps.add(request)

@@ -100,7 +100,8 @@ def by_name(slots: Iterable[Slot], reserved: Iterable[ToolDefinition] = ()) -> d
 class Kit:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        self.parts = in_order([part for each in blueprint.capabilities for part in each._contributions()])
+        parts = [part for each in blueprint.capabilities for part in each._contributions()]
+        self.parts = in_order(parts) if parts else parts
         self.names = tuple(part.name for part in self.parts)
         """What a turn must have again to be resumed."""
         if blueprint.event_stream_handler:
@@ -121,7 +122,7 @@ class Kit:
     def _fixed_slots(self) -> list[Slot]:
         if self.blueprint.tools_off:
             return []
-        slots = [Slot.of(Tool.of(function), None) for function in self.blueprint.tools]
+        slots = [Slot(tool, tool.definition) for tool in map(Tool.of, self.blueprint.tools)]
         for part in self.parts:
             slots += (Slot.of(tool, part) for tool in part.fixed_tools)
             self._growing += (toolset.tools for toolset in part.toolsets if is_fixed(toolset))

@@ -53,10 +53,9 @@ class ModelStep:
             self._limits.check_before_request(ctx.usage)
             gate.check_model(model, parameters, streaming=emit is not None)
             attached = offer.parameters.native_tools  # one that a hook adds brings no grant
-            permits = [
-                await gate.admit(model, tool, ctx.runtime, attached=tool in attached)
-                for tool in parameters.native_tools
-            ]
+            permits = []
+            for tool in parameters.native_tools:
+                permits.append(await gate.admit(model, tool, ctx.runtime, attached=tool in attached))
             if emit and received is not None:
                 emit(StreamResetEvent("A hook asked the model again."))
             try:

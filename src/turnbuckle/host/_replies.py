@@ -6,14 +6,18 @@ prompt nor the pasted text enters the transcript.
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import AgentRunError, UserError
-from turnbuckle.host._pasted import Reply, read_reply
 from turnbuckle.host._session import Session, now
 from turnbuckle.messages import MessageList, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from turnbuckle.turn.journal import Asked
 from turnbuckle.turn.pending import PendingCall, ToolDenied, ToolOutcome
 from turnbuckle.turn.session import REPLY, SessionState
+
+if TYPE_CHECKING:
+    from turnbuckle.host._pasted import Reply
 
 _HELD = "answer_after_actions"
 
@@ -78,5 +82,7 @@ def check_reply(state: SessionState, question: PendingCall, outcome: ToolOutcome
 
 
 def _read(question: PendingCall, outcome: ToolOutcome) -> Reply:
+    from turnbuckle.host._pasted import read_reply  # its patterns are slow to compile
+
     has_tools = (question.metadata or {}).get("has_tools", True)
     return read_reply(outcome.value, question.args["prompt"], may_be_prose=not has_tools)

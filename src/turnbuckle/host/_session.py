@@ -250,7 +250,8 @@ class Session:
     @property
     def waiting(self) -> bool:
         """Whether a call has a question open, or an answer that has not been acted on."""
-        return any(call.live_questions for call in self.state.calls.values())
+        calls = self.state.calls
+        return bool(calls) and any(call.live_questions for call in calls.values())
 
     async def end(
         self, status: journal.TurnStatus, output: Any = None, in_doubt: tuple[str, ...] = ()
@@ -272,9 +273,10 @@ class Session:
         for child in self.children.values():
             in_doubt += tuple(unreported(child))
         await self.commit(*entries, journal.TurnEnded(status, output, in_doubt))
-        for id in [id for id, child in self.children.items() if child.turn and not child.ended]:
-            with suppress(SessionBusyError):  # it is still running, and will end itself
-                await self._end_child(id)
+        for id, child in list(self.children.items()):
+            if child.turn and not child.ended:
+                with suppress(SessionBusyError):  # it is still running, and will end itself
+                    await self._end_child(id)
 
     async def _end_child(self, id: str) -> None:
         """Nothing can carry this handoff on now, so it must not go on waiting or keep a call unreceipted."""

@@ -298,10 +298,15 @@ def _joined(fields: Json, name: str) -> bytes:
     entries = fields[name]
     if type(entries) is not Entries:  # `extra_body` has replaced it
         return to_json(fields)
-    pieces = entries.encoded.copy() or [b""]
-    others = to_json({key: value for key, value in fields.items() if key != name})
-    pieces[0] = b'%b%b"%b":[%b' % (others[:-1], b"," * (others != b"{}"), name.encode(), pieces[0])
+    pieces: list[Any] = entries.encoded.copy() or [b""]
+    pieces[0] = b'"%b":[%b' % (name.encode(), pieces[0])
     pieces[-1] += b"]}"
+    others = dict(fields)
+    del others[name]
+    if others:
+        pieces.insert(0, memoryview(to_json(others))[:-1])
+    else:
+        pieces[0] = b"{" + pieces[0]
     return b",".join(pieces)
 
 
