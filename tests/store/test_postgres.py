@@ -1,8 +1,13 @@
 """Leases, restarts and lost connections, on a real server."""
 
 import asyncio
+import os
+import signal
+import time
 import traceback
+from contextlib import suppress
 
+import psycopg
 import pytest
 
 from tests.store.postgres import PostgresServer, query
@@ -13,6 +18,9 @@ from turnbuckle.store import _postgres_schema
 from turnbuckle.turn.journal import GrantUse
 
 pytestmark = pytest.mark.slow
+
+HEARTBEATS = """SELECT pid FROM pg_locks JOIN pg_database ON pg_database.oid = database
+    WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND datname = current_database()"""
 
 
 async def open_when_free(store, session_id):
@@ -139,6 +147,73 @@ async def test_a_long_outage_is_an_error_and_leaves_no_lease_behind(own_server, 
     await kept.close()
 
 
+async def test_work_that_queues_in_an_outage_waits_for_it_once(own_server, connect):
+    store = connect(f"{own_server.new_database()}?retry=1&pool=1")
+    journals = [await store.open(str(number)) for number in range(30)]
+    own_server.crash()
+    try:
+        began = time.monotonic()
+        appends = (journal.append([STARTED]) for journal in journals)
+        errors = await asyncio.gather(*appends, return_exceptions=True)
+        assert 1 <= time.monotonic() - began < 15
+        assert all(isinstance(error, StoreError) and "server is running" in str(error) for error in errors)
+        began = time.monotonic()
+        with pytest.raises(StoreError):
+            await store.sessions()
+        assert time.monotonic() - began >= 1, "later work gets a wait of its own"
+    finally:
+        own_server.start()
+    for journal in journals:
+        await journal.append([STARTED])
+        await journal.close()
+
+
+async def test_a_session_is_kept_when_the_server_restarts_itself(own_server, connect, spawn):
+    """It does so when one of its processes is killed, as for lack of memory."""
+    url = own_server.new_database()
+    worker = spawn(url)
+    assert worker("open", "s") == "ok"
+    worker.pause()
+    with psycopg.connect(url, autocommit=True) as witness:
+        os.kill(query(url, HEARTBEATS)[0][0], signal.SIGKILL)
+        with pytest.raises(psycopg.OperationalError):
+            witness.execute("SELECT pg_sleep(20)")
+    async with asyncio.timeout(20):
+        while True:
+            with suppress(StoreError):
+                await connect(url).sessions()
+                break
+            await asyncio.sleep(0.05)
+    with pytest.raises(SessionBusyError):
+        await connect(url).open("s")
+    worker.resume()
+    assert worker("say", "s", "kept") == "ok"
+
+
+async def test_a_worker_never_takes_a_session_from_itself(postgres_url, connect):
+    store = connect(postgres_url)
+    journal = await store.open("s")
+    query(postgres_url, f"SELECT pg_terminate_backend(pid) FROM ({HEARTBEATS}) AS heartbeats")
+    while query(postgres_url, HEARTBEATS):
+        pass
+    for call in (store.open, store.delete):
+        with pytest.raises(SessionBusyError):
+            await call("s")
+    await journal.append([STARTED])
+    await journal.close()
+
+
+async def test_queries_leave_the_heartbeat_a_connection(postgres_url, connect):
+    query(postgres_url, "CREATE ROLE limited LOGIN CONNECTION LIMIT 3")
+    query(postgres_url, "CREATE SCHEMA turnbuckle AUTHORIZATION limited")
+    store = connect(f"{postgres_url.replace('postgres@', 'limited@')}?retry=10")
+    await store.sessions()
+    while query(postgres_url, "SELECT count(*) < 3 FROM pg_stat_activity WHERE usename = 'limited'")[0][0]:
+        await asyncio.gather(*(store.sessions() for _ in range(50)))
+    await asyncio.gather(*(write(store, str(number), STARTED) for number in range(20)))
+    assert len(await store.sessions()) == 20
+
+
 async def test_a_migration_runs_once_and_a_newer_format_is_refused(postgres_url, connect, monkeypatch):
     await write(connect(postgres_url), "s", STARTED)
     with monkeypatch.context() as patch:
@@ -164,6 +239,38 @@ async def test_a_user_needs_only_to_own_the_schema(postgres_url, connect):
         await store.open("s")
     query(postgres_url, "CREATE SCHEMA turnbuckle AUTHORIZATION modest")
     assert texts(await write(store, "s", said("hi"))) == ["hi"]
+
+
+async def test_a_user_without_rights_to_the_schema_is_told_which_to_get(postgres_url, connect):
+    query(postgres_url, "CREATE ROLE guest LOGIN; CREATE SCHEMA turnbuckle")
+    store = connect(postgres_url.replace("postgres@", "guest@"))
+    with pytest.raises(StoreError, match="permission denied for schema turnbuckle.*owner"):
+        await store.open("s")
+    await write(connect(postgres_url), "s", said("one"))
+    with pytest.raises(StoreError, match="permission denied for schema turnbuckle.*USAGE"):
+        await store.open("s")
+    query(postgres_url, "GRANT USAGE ON SCHEMA turnbuckle TO guest")
+    query(postgres_url, "GRANT SELECT ON ALL TABLES IN SCHEMA turnbuckle TO guest")
+    assert await store.entries("s") == [said("one")]
+    with pytest.raises(StoreError, match="permission denied for table.*INSERT, UPDATE and DELETE"):
+        await store.open("s")
+    query(postgres_url, "GRANT INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA turnbuckle TO guest")
+    assert texts(await write(store, "s", said("two"))) == ["one", "two"]
+
+
+async def test_a_database_that_cannot_hold_all_text_is_refused(postgres_server, postgres_url, connect):
+    for encoding in ("latin1", "sql_ascii"):
+        query(postgres_url, f"CREATE DATABASE {encoding} ENCODING '{encoding}' TEMPLATE template0")
+    with pytest.raises(StoreError, match="encoding LATIN1.*UTF8"):
+        await connect(postgres_server.url("latin1")).open("s")
+    unchecked = connect(postgres_server.url("sql_ascii"))
+    note = await unchecked.remember("n", "東京")
+    assert await unchecked.search("n", "東京") == [note]
+
+
+async def test_a_malformed_host_is_a_store_error(connect):
+    with pytest.raises(StoreError, match="127..0.1.*Check the URL"):
+        await connect("postgresql://127..0.1/db").sessions()
 
 
 async def test_errors_hold_no_password(postgres_server, connect):

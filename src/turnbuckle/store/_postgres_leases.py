@@ -20,9 +20,13 @@ from turnbuckle.store._durable import Lease
 from turnbuckle.store._postgres_pool import Pool
 from turnbuckle.store._rows import Sql, new_token
 
+# When one of its processes is killed, the server restarts under the same postmaster. The one trace of
+# that which any user may read is that its statistics were reset.
+_STARTED = "greatest(pg_postmaster_start_time(), pg_stat_get_bgwriter_stat_reset_time())"
+
 # A restart drops every advisory lock, so a worker last seen before one has one lease's time to return.
-_HOLDER = """SELECT token, CASE
-        WHEN seen_at < pg_postmaster_start_time() THEN pg_postmaster_start_time() + lease > clock_timestamp()
+_HOLDER = f"""SELECT token, CASE
+        WHEN seen_at < {_STARTED} THEN {_STARTED} + lease > clock_timestamp()
         WHEN seen_at + lease > clock_timestamp() THEN NOT pg_try_advisory_xact_lock_shared(worker)
         ELSE false END
     FROM leases LEFT JOIN workers ON workers.id = worker WHERE session_id = ?"""
@@ -52,8 +56,9 @@ class Leases:
 
     def acquire(self, sql: Sql, lease: Lease) -> None:
         key = escape(lease.session_id)
-        [(token, alive)] = sql(_HOLDER, (key,)).fetchall() or [(None, False)]
-        if alive:
+        [(token, alive)] = sql(_HOLDER, (key,)).fetchall() or [(-1, False)]
+        # While its heartbeat reconnects, this worker looks dead to the server, but it knows better.
+        if alive or Lease(lease.session_id, token) in self.held:
             raise SessionBusyError(lease.session_id)
         with self._guard:
             heartbeat = self._heartbeat = self._heartbeat or _Heartbeat(self._pool, self.held)
@@ -82,7 +87,7 @@ class _Heartbeat:
         self.worker = new_token()
         self._pool, self._held = pool, held
         self._stopped = threading.Event()
-        self._connection = pool.connect()
+        self._connection = pool.claim()
         try:
             self._connection.sql(_SWEEP)
             self._beat()
@@ -98,10 +103,12 @@ class _Heartbeat:
 
     def _run(self) -> None:
         while not self._stopped.wait(min(self._pool.address.lease / 4, 2)):
-            with suppress(psycopg.Error, StoreError):  # Appends report a fault. The next beat tries again.
-                if self._connection.closed:
-                    self._connection = self._pool.connect()
+            with suppress(psycopg.Error):  # Appends report a fault. The next beat tries again.
                 self._beat()
+            if self._connection.closed:  # Its lock went with it, so this cannot wait for the next beat.
+                with suppress(psycopg.Error, StoreError):
+                    self._connection = self._pool.claim()
+                    self._beat()
         self._connection.close()
 
     def _beat(self) -> None:

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import psycopg
@@ -22,6 +22,7 @@ from turnbuckle.store import _postgres_schema as schema
 from turnbuckle.store._durable import Access, Job
 from turnbuckle.store._postgres_url import Address
 from turnbuckle.store._rows import Cursor, new_token
+from turnbuckle.store._workers import Workers
 
 _PASSING = ("08", "40", "57P", "25P03", "55P03")
 """SQLSTATE prefixes: a lost connection, a deadlock, a shutdown, and the idle and lock time limits."""
@@ -44,6 +45,24 @@ _END_STALLED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     AND xact_start IS NOT NULL AND wait_event_type = 'Client'
     AND state_change < now() - make_interval(secs => ?)"""
 
+_RIGHTS = (
+    " Let this user create schemas, or create the schema 'turnbuckle' and make it the owner. If the store"
+    " is there already, grant it USAGE on the schema, and SELECT, INSERT, UPDATE and DELETE on the tables."
+)
+
+
+class Queue(Workers[Any]):
+    """Passes on each job with the time at which it began to wait."""
+
+    def submit(self, job: Job) -> None:
+        super().submit((job, time.monotonic()))
+
+
+class _Outage(NamedTuple):
+    began: float
+    last_seen: float
+    message: str
+
 
 class Connection(psycopg.Connection[Any]):
     def sql(self, statement: str, values: Sequence[Any] = (), /) -> Cursor:
@@ -54,14 +73,18 @@ class Pool:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._reached = False
+        self._outage: _Outage | None = None
         self._id = new_token()
         self._idle: deque[Connection] = deque()
         self._connections: WeakSet[Connection] = WeakSet()
         _pools.add(self)
 
-    def connect(self) -> Connection:
+    def _connect(self) -> Connection:
         """A new connection, to tables in today's format."""
-        connection = Connection.connect(autocommit=True, **self.address.parameters)
+        try:
+            connection = Connection.connect(autocommit=True, **self.address.parameters)
+        except UnicodeError:  # psycopg lets this through from its look-up of a malformed host
+            raise psycopg.OperationalError("the host's name is not valid") from None
         self._connections.add(connection)
         self._reached = True
         try:
@@ -74,10 +97,19 @@ class Pool:
             raise
         return connection
 
-    def run(self, jobs: list[Job]) -> None:
-        for job in jobs:
+    def claim(self) -> Connection:
+        """A connection to keep: a new one, or an idle one if the server allows no more."""
+        try:
+            return self._connect()
+        except psycopg.OperationalError:
+            with suppress(IndexError):
+                return self._idle.pop()
+            raise
+
+    def run(self, jobs: list[tuple[Job, float]]) -> None:
+        for job, queued_at in jobs:
             try:
-                job.future.set_result(self._transact(job))
+                job.future.set_result(self._transact(job, queued_at))
             except Exception as error:
                 job.future.set_exception(error)
 
@@ -86,14 +118,19 @@ class Pool:
             while True:
                 self._idle.pop().close()
 
-    def _transact(self, job: Job) -> Any:
+    def _transact(self, job: Job, queued_at: float) -> Any:
         mark = (f"{self._id}/{threading.get_ident()}", new_token())
         failed_at, pause = None, 0.0
         result, blocked = None, False
+        if outage := self._outage:  # Time in the queue counts, or each job would wait out `retry` in turn.
+            failed_at = max(queued_at, outage.began)
+            if outage.last_seen - failed_at > self.address.retry:
+                raise StoreError(outage.message)
         while True:
             connection = None
             try:
                 connection = self._take()
+                self._outage = None
                 if blocked:
                     connection.sql(_END_STALLED, (self.address.lease,))
                 if job.access is Access.READ:
@@ -103,12 +140,15 @@ class Pool:
                         result = job.work(connection.sql)
                 return result
             except psycopg.Error as error:
+                now, message, passing = time.monotonic(), self._explain(error), self._may_pass(error)
                 blocked = isinstance(error, errors.LockNotAvailable)
+                if connection is None and passing and not blocked:
+                    outage = self._outage
+                    self._outage = _Outage(outage.began if outage else now, now, message)
                 patience = self.address.retry + (self.address.lease + 1 if blocked else 0)
-                if not self._may_pass(error) or (failed_at and time.monotonic() - failed_at > patience):
-                    failure = self._explain(error)
+                if not passing or (failed_at and now - failed_at > patience):
                     break
-                failed_at = failed_at or time.monotonic()
+                failed_at = failed_at or now
                 if connection is not None and connection.closed:
                     self.rest()  # Whatever ended this one has most likely ended the others.
             finally:
@@ -116,12 +156,12 @@ class Pool:
                     self._idle.append(connection)
             time.sleep(pause)
             pause = min(2 * pause + 0.02, 0.5)
-        raise failure  # Outside the handler, since psycopg's error carries the password.
+        raise StoreError(message)  # Outside the handler, since psycopg's error carries the password.
 
     def _take(self) -> Connection:
         with suppress(IndexError):
             return self._idle.pop()
-        return self.connect()
+        return self._connect()
 
     def _may_pass(self, error: psycopg.Error) -> bool:
         if error.sqlstate is not None:
@@ -129,13 +169,13 @@ class Pool:
         # A database that has never answered is more likely a wrong URL than a restart.
         return self._reached and isinstance(error, psycopg.OperationalError)
 
-    def _explain(self, error: psycopg.Error) -> StoreError:
+    def _explain(self, error: psycopg.Error) -> str:
         cause = (error.diag.message_primary or str(error)).partition("\n")[0].rstrip(".")
         if isinstance(error, errors.InsufficientPrivilege):
-            advice = " Let this user create schemas, or create the schema 'turnbuckle' and make it the owner."
+            advice = _RIGHTS
         else:
             advice = "" if error.sqlstate else " Check the URL, and that the server is running."
-        return StoreError(f"Cannot use the store {self.address.name}: {cause}.{advice}")
+        return f"Cannot use the store {self.address.name}: {cause}.{advice}"
 
     def _leave_to_parent(self) -> None:
         # While a child keeps these sockets open, the server cannot tell that the parent has died.

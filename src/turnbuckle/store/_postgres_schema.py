@@ -7,10 +7,12 @@ from turnbuckle.store._rows import Sql
 
 _MIGRATION_LOCK = int.from_bytes(b"TnBk")
 
+# The first statement to touch the schema names it. The search path skips a schema that the user may not
+# use, which would report a missing right as a missing table.
 # Step N takes a database from format N to N + 1. A released step never changes.
 MIGRATIONS: list[tuple[str, ...]] = [
     (
-        "CREATE TABLE store (id text NOT NULL, format integer NOT NULL)",
+        "CREATE TABLE turnbuckle.store (id text NOT NULL, format integer NOT NULL)",
         "INSERT INTO store VALUES (CAST(gen_random_uuid() AS text), 0)",
         """CREATE TABLE sessions (
             id text PRIMARY KEY, parent_id text, status text NOT NULL, agent text,
@@ -50,7 +52,7 @@ def check_format(sql: Sql, name: str) -> int:
     ).fetchall()
     if not found:
         return 0
-    versions = sql("SELECT format FROM store").fetchall() if ("store", "format") in found else []
+    versions = sql("SELECT format FROM turnbuckle.store").fetchall() if ("store", "format") in found else []
     if len(versions) != 1:
         raise StoreError(
             f"The schema 'turnbuckle' in {name} is damaged, or is not a Turnbuckle store. "
@@ -67,6 +69,12 @@ def check_format(sql: Sql, name: str) -> int:
 
 def migrate(sql: Sql, name: str) -> None:
     """Call this in a transaction. Of workers that start together, one migrates while the others wait."""
+    [(encoding,)] = sql("SELECT current_setting('server_encoding')").fetchall()
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        raise StoreError(
+            f"The database {name} has the encoding {encoding}, which cannot hold all text. "
+            "Create one with ENCODING 'UTF8'."
+        )
     sql("SELECT pg_advisory_xact_lock(?, 0)", (_MIGRATION_LOCK,))
     # IF NOT EXISTS would need the right to create schemas even where an administrator has made this one.
     if not sql("SELECT 1 FROM pg_namespace WHERE nspname = 'turnbuckle'").fetchall():
