@@ -179,6 +179,7 @@ def test_expiry_spellings(value):
         (lambda: Grant("a", max_uses=0), "whole number"),
         (lambda: Grant("a", max_uses=True), "whole number"),
         (lambda: Grant("a", session_id=""), "not empty"),
+        (lambda: Grant("a", id="x" * 401), "at most 400 characters"),
         (lambda: Grant(["a", "b"]), "must be a string"),
         (lambda: Grant("*", targets=["x"]), "one grant for each family"),
         (lambda: Grant("a", exclude=["[^a]"]), r"write '\[!"),

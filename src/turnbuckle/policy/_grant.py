@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from turnbuckle.policy._targets import PathScope, TextScope
 
 MAX_TARGET = 65_536
+MAX_ID = 400  # a store indexes it
 
 
 @dataclass(frozen=True, init=False)
@@ -61,6 +62,8 @@ class Grant:
         for name, value in (("session_id", session_id), ("reason", reason), ("id", id)):
             if value is not None:
                 _check.text(f"A grant's {name}", value)
+        if id and len(id) > MAX_ID:
+            raise UserError(f"A grant's id has at most {MAX_ID} characters. Put longer text in its reason.")
         targets, exclude, scope = _scope(effect, targets, _check.texts("a grant's excludes", exclude))
         expires_at = None if expires_at is None else _moment(expires_at)
         terms = [effect, sorted({*(targets or ())}), sorted({*exclude}), expires_at, max_uses, session_id]
