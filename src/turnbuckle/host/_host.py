@@ -167,8 +167,8 @@ class TurnHost:
             node: NodeResult | None = None
             if not self._started:
                 node = await self.advance(UserPromptNode(steps.ctx.prompt if self.setup.has_prompt else None))
-            elif isinstance(last := self.messages[-1], ModelResponse):
-                node = CallToolsNode(last)
+            elif isinstance(steps.latest, ModelResponse):
+                node = CallToolsNode(steps.latest)
             # What was left half done is the host's to finish: a runtime always starts from a request.
             while isinstance(node, CallToolsNode | UserPromptNode):
                 node = await self.advance(node)
@@ -187,7 +187,7 @@ class TurnHost:
         steps = self._open
         if steps.suspended:
             raise Suspension
-        if steps.end is None and isinstance(self.messages[-1], ModelRequest):
+        if steps.end is None and isinstance(steps.latest, ModelRequest):
             if not isinstance(returned, str):
                 raise RuntimeFailedError(
                     f"The runtime {self._runner.id!r} returned {type(returned).__name__}, not text."
@@ -338,11 +338,11 @@ class TurnHost:
     async def _step(self, node: AgentNode) -> NodeResult:
         steps = self._open
         if isinstance(node, ModelRequestNode):
-            if node.request is not steps.ctx.messages[-1]:
+            if node.request is not steps.latest:
                 await self._accept(node.request)
             return CallToolsNode(await self.request_model())
         if isinstance(node, CallToolsNode):
-            if node.model_response is not steps.ctx.messages[-1]:
+            if node.model_response is not steps.latest:
                 raise UserError("A node hook cannot replace a response. Use an after_model_request hook.")
             if end := await steps.respond():
                 return end
@@ -354,17 +354,16 @@ class TurnHost:
         """A node hook may answer a response with a request of its own, but not rewrite one."""
         if request is self.last_request:
             return
-        if isinstance(self.messages[-1], ModelRequest):
+        if isinstance(self.steps.latest, ModelRequest):
             raise UserError("A node hook cannot replace a request. Use a before_model_request hook.")
         self.steps.end = None
         await self.steps.add(request)
 
     @property
     def last_request(self) -> ModelRequest:
-        messages = self.steps.ctx.messages
-        if type(last := messages[-1]) is ModelRequest:
-            return last
-        return next(message for message in reversed(messages) if type(message) is ModelRequest)
+        if type(latest := self.steps.latest) is ModelRequest:
+            return latest
+        return next(message for message in reversed(self.messages) if type(message) is ModelRequest)
 
 
 def _working_directory() -> str | None:

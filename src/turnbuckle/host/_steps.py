@@ -71,6 +71,7 @@ class Steps:
         self.events = events
         self.view = kit.view(())
         self.ctx = replace(ctx, turn=self, available_capability_ids=self.view.available)
+        self.latest = ctx.messages[-1]
         self.end: End | None = None
         self.suspended = False
         self.tool_step = ToolStep(session, authority, ctx.runtime, events, kit.blueprint.tool_retries)
@@ -109,8 +110,8 @@ class Steps:
 
     async def catch_up(self) -> None:
         messages = self.session.state.messages
-        self.ctx = replace(self.ctx, messages=messages)
-        if type(messages[-1]) is ModelRequest:
+        self.ctx, self.latest = replace(self.ctx, messages=messages), messages[-1]
+        if type(self.latest) is ModelRequest:
             self._offer_is_current = False
             if self._read_loads():
                 await self.events.use(self.view.chains, lambda: self.ctx)
@@ -163,10 +164,9 @@ class Steps:
         return await self._record(response)
 
     def _expect_response(self) -> None:
-        last = self.ctx.messages[-1]
         if self.suspended:
             raise Suspension
-        if isinstance(last, ModelResponse) and last.tool_calls:
+        if type(self.latest) is ModelResponse and self.latest.tool_calls:
             raise UserError("The last response's tool calls have no results yet. Call host.respond() first.")
         self.end = None
 
@@ -183,7 +183,7 @@ class Steps:
         return response
 
     async def respond(self, builtin: Slot | None = None) -> End | None:
-        response = self.ctx.messages[-1]
+        response = self.latest
         if self.end or not isinstance(response, ModelResponse):
             return self.end
         offer = await self.offer()
@@ -230,9 +230,11 @@ class Steps:
     async def _respond_to_calls(
         self, response: ModelResponse, calls: list[ToolCallPart], offer: Offer
     ) -> None:
-        names = [tool.name for tool in offer.parameters.output_tools]
-        ordinary = [call for call in calls if call.tool_name not in names] if names else calls
-        finals = [call for call in calls if call.tool_name in names]
+        ordinary, finals = calls, []
+        if output_tools := offer.parameters.output_tools:
+            names = [tool.name for tool in output_tools]
+            ordinary = [call for call in calls if call.tool_name not in names]
+            finals = [call for call in calls if call.tool_name in names]
         if not finals:
             self.events.release(response)
         known = self.session.state.calls

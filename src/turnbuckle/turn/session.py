@@ -130,9 +130,9 @@ class SessionState:
 
     def apply(self, entry: journal.Entry) -> None:
         match entry:
-            case journal.MessageAdded(message):
-                self.messages = self.messages.appended(message)
-                if type(message) is ModelRequest:
+            case journal.MessageAdded():
+                self.messages = self.messages.appended(entry.message)
+                if type(entry.message) is ModelRequest:
                     self.calls.clear()
                 elif self.calls:
                     self.calls.pop(REPLY, None)
@@ -145,11 +145,11 @@ class SessionState:
                 call.outcomes[entry.attempt] = entry.status
                 if entry.status == "unknown" or self.in_doubt:
                     self._weigh(call, entry)
-            case journal.Receipted(receipt):
-                self.receipts.append(receipt)
-                self.last_receipt = receipt
-            case journal.CallFinished(result):
-                self._call(result.tool_call_id).result = result
+            case journal.Receipted():
+                self.receipts.append(entry.receipt)
+                self.last_receipt = entry.receipt
+            case journal.CallFinished():
+                self._call(entry.result.tool_call_id).result = entry.result
                 self.in_doubt.update(entry.in_doubt)
             case journal.TurnStarted():
                 self.turn, self.ended, self.turn_start = entry, None, len(self.messages)
