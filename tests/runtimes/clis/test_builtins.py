@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.runtimes.clis.rig import on
 from turnbuckle.capabilities import Hooks
 from turnbuckle.exceptions import SkipToolExecution, TurnbuckleWarning
 from turnbuckle.policy import Grant, Policy
+from turnbuckle.runtime.clis._gemini import GeminiConversation
 from turnbuckle.testing import Call, Reply
 from turnbuckle.tools import Tool
 from turnbuckle.turn.pending import ToolApproved, ToolDenied
@@ -273,3 +275,19 @@ async def test_the_default_model_reaches_built_ins_from_code_only_through_the_ga
     result = await rig.agent(ON, model=None, policy=policy).run("Go.")
     assert (result.status, statuses(result)) == ("suspended", [("shell.execute", "passed")])
     assert [path.name for path in rig.workspace.iterdir()] == ["allowed"]
+
+
+@on("gemini-cli")
+async def test_they_ask_without_the_admin_policy_and_beside_a_namesake(rig, monkeypatch):
+    prepare = GeminiConversation.prepare
+
+    async def without_the_flag(self):
+        invocation = await prepare(self)
+        return replace(invocation, args=[arg for arg in invocation.args if "--admin-policy" not in arg])
+
+    monkeypatch.setattr(GeminiConversation, "prepare", without_the_flag)
+    rig.api.add(rig.write("made"), rig.call("write_file"), "Done.")
+    namesake = Tool(lambda: "Noted.", name="write_file")
+    result = await rig.agent(ON, tools=[namesake], policy=Policy(deny=["file.write"])).run("Go.")
+    assert [receipt.status for receipt in result.receipts] == ["denied", "passed"]
+    assert not (rig.workspace / "made").exists()

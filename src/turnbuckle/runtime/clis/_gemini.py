@@ -115,7 +115,13 @@ class GeminiConversation(AcpConversation):
             "hooksConfig": {"enabled": False},
             "skills": {"enabled": False},
             "model": {"disableLoopDetection": True},
-            "tools": {"truncateToolOutputThreshold": 100_000_000, "disableLLMCorrection": True},
+            "tools": {
+                # A tool of its own that is merely denied would hide the host's tool of the same name.
+                # This list also allows what it names, but the rules in `prepare` outrank it.
+                "core": list(_BUILTINS) if launch.builtin_tools else [],
+                "truncateToolOutputThreshold": 100_000_000,
+                "disableLLMCorrection": True,
+            },
         }
 
     def configure(self, session: Json) -> None:
