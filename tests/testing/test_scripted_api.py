@@ -13,7 +13,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from turnbuckle.exceptions import UserError
-from turnbuckle.testing import Call, Drop, Error, Hold, Raw, Reply, ScriptedAPI
+from turnbuckle.testing import Call, Drop, Error, Hold, Raw, Reply, Request, ScriptedAPI
 
 CHAT = "/v1/chat/completions"
 
@@ -193,3 +193,24 @@ def test_with_no_script_it_gives_text_or_the_typed_result_that_is_required(send)
 def test_the_address_needs_a_with_block():
     with pytest.raises(UserError, match="with ScriptedAPI"):
         _ = ScriptedAPI().url
+
+
+@pytest.mark.parametrize(
+    ("offered", "called"),
+    [
+        (["mcp__host__add"], "mcp__host__add"),
+        (["mcp_host_add"], "mcp_host_add"),
+        (["mcp_host_add", "add"], "add"),
+        (["quick_add"], "add"),
+    ],
+)
+def test_a_call_takes_the_name_that_a_cli_gave_the_tool(send, offered, called):
+    with ScriptedAPI([Call("add")]) as api:
+        (call,) = said(send(api, tools=[{"function": {"name": name}} for name in offered]))["tool_calls"]
+    assert call["function"]["name"] == called
+
+
+def test_tools_that_are_offered_in_the_input_are_listed():
+    group = {"type": "namespace", "name": "functions", "tools": [{"type": "custom", "name": "exec"}]}
+    body = {"tools": [{"name": "add"}], "input": [{"type": "additional_tools", "tools": [group]}]}
+    assert Request("openai-responses", "/v1/responses", {}, body, 1).tool_names == ["add", "exec"]

@@ -24,6 +24,7 @@ Step = Answer | Responder
 
 _OPENAI_LIKE = ("OPENAI", "OLLAMA", "LMSTUDIO", "VLLM", "OPENROUTER", "XAI")
 _KEYED = ("OPENAI", "ANTHROPIC", "GEMINI", "OPENROUTER", "XAI", "AZURE_OPENAI")
+_BRIDGE_PREFIXES = ("mcp__host__", "mcp_host_")  # Claude Code's and Gemini CLI's
 
 
 class ScriptedAPI:
@@ -101,7 +102,7 @@ class ScriptedAPI:
             step = self._steps.popleft() if self._steps else self._otherwise
         try:
             answer = step(request) if callable(step) else step
-            return self._outcome(self._wait(answer) if inspect.isawaitable(answer) else answer)
+            return self._outcome(self._wait(answer) if inspect.isawaitable(answer) else answer, request)
         except BaseException as fault:  # pytest.fail() is not an Exception
             if not isinstance(fault, CancelledError):
                 self._faults.append(fault)
@@ -115,14 +116,15 @@ class ScriptedAPI:
             return asyncio.run_coroutine_threadsafe(result(), self._loop).result()
         return asyncio.run(result())
 
-    def _outcome(self, answer: Answer) -> Outcome:
+    def _outcome(self, answer: Answer, request: Request) -> Outcome:
         match answer:
             case str():
                 return Reply(answer)
             case Call():
-                return self._outcome(Reply(calls=[answer]))
+                return self._outcome(Reply(calls=[answer]), request)
             case Reply():
-                return replace(answer, calls=[self._numbered(call) for call in answer.calls])
+                calls = [self._numbered(_as_offered(call, request)) for call in answer.calls]
+                return replace(answer, calls=calls)
         if not isinstance(answer, Outcome):
             raise UserError(f"{answer!r} is not a step. Use text, Reply, Call, Error, Raw, Drop or Hold.")
         return answer
@@ -132,6 +134,12 @@ class ScriptedAPI:
 
     def _exhausted(self, request: Request) -> Error:
         return _refusal(f"The script is exhausted: it has no step for request {len(self.requests)}")
+
+
+def _as_offered(call: Call, request: Request) -> Call:
+    """`call`, under the name that an agent CLI gave the agent's tool, so one script serves every runtime."""
+    names = (prefix + call.name for prefix in ("", *_BRIDGE_PREFIXES))
+    return replace(call, name=next((name for name in names if name in request.tools), call.name))
 
 
 def _improvise(request: Request) -> Answer:

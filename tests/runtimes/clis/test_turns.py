@@ -248,12 +248,7 @@ async def test_one_session_moves_through_every_runtime(rig, tmp_path):
     native = Agent("anthropic:claude-haiku-4-5", tools=[add], store=store)
     agents = [native, *(agent_on(name, rig.workspace, tools=[add], store=store) for name in PROGRAMS), native]
     for step, agent in enumerate(agents):
-        rig.api.add(
-            lambda request, a=step: Call(
-                next(n for n in request.tools if n.endswith("add")), {"a": 9000, "b": a}
-            )
-        )
-        rig.api.add(f"answer-{step}")
+        rig.api.add(Call("add", {"a": 9000, "b": step}), f"answer-{step}")
         result = await agent.run(f"question-{step}", session_id="s")
         assert (result.output, result.runtime) == (f"answer-{step}", ["native", *PROGRAMS, "native"][step])
         for earlier in range(step):
@@ -279,3 +274,12 @@ async def test_an_answer_that_is_cut_off_comes_back_as_on_native(rig):
     rig.api.add(Reply("The first half", finish="length"), "and the second.")
     result = await rig.agent().run("Go.")
     assert (result.output, result.all_messages()[-1].finish_reason) == ("The first half", "length")
+
+
+@on("gemini-cli")
+async def test_a_tool_may_share_its_name_with_one_of_the_clis_own(rig):
+    names = ["read_file", "write_file", "web_fetch", "write_todos", "glob", "invoke_agent"]
+    rig.api.add(rig.call("write_file", a=40, b=2), "Done.")
+    result = await rig.agent(tools=[tool(name=name)(add) for name in names]).run("Go.")
+    assert set(rig.api.requests[0].tool_names) == set(map(rig.name, names))
+    assert [(r.tool_name, r.status, r.reported) for r in result.receipts] == [("write_file", "passed", False)]

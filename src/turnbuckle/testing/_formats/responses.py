@@ -15,13 +15,12 @@ def read(body: Json) -> Contents:
         tool_required=body.get("tool_choice") not in (None, "auto", "none"),
         output_schema=((body.get("text") or {}).get("format") or {}).get("schema"),
     )
-    for offer in body.get("tools") or ():
-        for tool in offer["tools"] if offer.get("type") == "namespace" else [offer]:
-            if "name" in tool:
-                contents.tools[tool["name"]] = tool.get("parameters")
+    contents.tools |= _named(body.get("tools") or ())
     contents.add_text("system", body.get("instructions"))
     items = body.get("input", ())
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    for item in items:
         match item.get("type", "message"):
             case "message":
                 contents.add_text(item["role"], item["content"])
@@ -29,7 +28,18 @@ def read(body: Json) -> Contents:
                 contents.add_call(item["name"], item.get("arguments", item.get("input")), item["call_id"])
             case "function_call_output" | "custom_tool_call_output":
                 contents.add_result(item["call_id"], item["output"])
+            case "additional_tools":
+                contents.tools |= _named(item["tools"])
     return contents
+
+
+def _named(offers: Iterable[Json]) -> Json:
+    return {
+        tool["name"]: tool.get("parameters")
+        for offer in offers
+        for tool in (offer["tools"] if offer.get("type") == "namespace" else [offer])
+        if "name" in tool
+    }
 
 
 def whole(reply: Reply, model: str, serial: int) -> Json:
