@@ -12,7 +12,7 @@ from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import RuntimeUnavailableError, TurnbuckleWarning
 from turnbuckle.llm.llm import LLM
 from turnbuckle.policy import Grant, Policy, get_runner_capability_matrix
-from turnbuckle.runtime import _registry, default_context_builder, register_runtime, runtime_names
+from turnbuckle.runtime import _registry, default_context_builder, hosted, register_runtime, runtime_names
 from turnbuckle.runtime.example_harness import PluginHarnessRuntime
 
 RULES = {
@@ -249,3 +249,26 @@ def test_a_denied_model_call_is_refused_whoever_makes_it(runtime, effect):
 
     agent.policy = Policy(deny=["model.structured_output"])
     assert agent.run_sync("Go.").pending or ran
+
+
+def plain_turn(self, context):
+    return "Hello."
+
+
+async def yielding_turn(self, context):
+    yield "Hello."
+
+
+@pytest.mark.parametrize("run_turn", [plain_turn, hosted(plain_turn), yielding_turn])
+def test_a_run_turn_that_cannot_be_awaited_is_explained(run_turn):
+    runtime = type("Mine", (), {"run_turn": run_turn})()
+    with pytest.raises(UserError, match="Mine.run_turn gave .*`async def run_turn"):
+        Agent(runtime=runtime).run_sync("Hi")
+
+
+def test_a_plain_run_turn_may_return_a_coroutine():
+    class Passing:
+        def run_turn(self, context):
+            return PluginHarnessRuntime().run_turn(context)
+
+    assert Agent("test", runtime=Passing()).run_sync("Hi").status == "completed"

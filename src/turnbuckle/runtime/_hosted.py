@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from turnbuckle.exceptions import TurnSuspended
 from turnbuckle.host._host import TurnHost
 from turnbuckle.host._session import Session
-from turnbuckle.runtime._selection import Selected
+from turnbuckle.runtime._selection import Selected, awaitable_turn
 from turnbuckle.turn.context import PreparedTurnContext
 
 R = TypeVar("R")
@@ -30,7 +30,7 @@ def hosted(run_turn: RunTurn[R]) -> RunTurn[R]:
     async def run(self: R, context: PreparedTurnContext) -> Any:
         host = cast("TurnHost", context.host)
         if host.running:
-            return await run_turn(self, context)
+            return await awaitable_turn(self, run_turn(self, context))
         setup = host.setup
         # It keeps to the matrix of the runtime that the plan was made for, as well as its own.
         runner = replace(Selected.of(self), instead_of=setup.runner)

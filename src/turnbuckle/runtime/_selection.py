@@ -74,6 +74,16 @@ def _as_runtime(value: Any) -> TurnRuntimeProtocol:
     )
 
 
+def awaitable_turn(runtime: object, returned: Any) -> Any:
+    """What `run_turn` gave. The function itself is not judged, since a plain one may return a coroutine."""
+    if not hasattr(returned, "__await__"):
+        raise UserError(
+            f"{type(runtime).__name__}.run_turn gave {type(returned).__name__}, which cannot be awaited. "
+            "Write it as `async def run_turn(self, context)`, and return the output."
+        )
+    return returned
+
+
 class Selected(Record, frozen=True):
     """A runtime with its declarations read. For an unknown name, `runtime` is None."""
 
@@ -131,7 +141,7 @@ class Selected(Record, frozen=True):
             )
 
     def run_turn(self, context: PreparedTurnContext) -> Any:
-        return self.runtime.run_turn(context)
+        return awaitable_turn(self.runtime, self.runtime.run_turn(context))
 
     def problem(self, metadata: Mapping[str, Any]) -> str | None:
         """Why it cannot start here, and the fix."""
