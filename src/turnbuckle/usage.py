@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import msgspec
 
-from turnbuckle._record import Record
+from turnbuckle._record import Editable, Record
 from turnbuckle.exceptions import UsageLimitExceeded, UserError
 
 __all__ = ["RequestUsage", "RunUsage", "UsageLimits"]
@@ -28,7 +28,7 @@ class RequestUsage(Record, frozen=True, kw_only=True):
         return self.input_tokens + self.output_tokens
 
 
-class RunUsage(msgspec.Struct, kw_only=True, omit_defaults=True):
+class RunUsage(Editable, kw_only=True, omit_defaults=True):
     """A running total. A handoff's usage counts towards its caller's."""
 
     requests: int = 0
