@@ -55,6 +55,14 @@ def test_a_refused_token_is_explained_and_not_shown(url):
         assert secret not in f"{raised.value} {raised.value.__context__} {mcp!r}"
 
 
+def test_the_sdk_logs_an_address_only_where_the_manual_says_and_never_a_header_that_is_sent(url, caplog):
+    caplog.set_level("DEBUG")
+    use(MCP(f"{url}?key=query-secret", **TOKEN), "total", prices=[1])
+    showing = {(r.name.partition(".")[0], r.levelname) for r in caplog.records if "query-secret" in r.message}
+    assert showing == {("httpx2", "INFO"), ("mcp", "DEBUG")}
+    assert "right-token" not in caplog.text
+
+
 def test_a_server_that_is_not_there():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
