@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from turnbuckle._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from turnbuckle._version import __version__
     from turnbuckle.agent import Agent, AgentSpec
     from turnbuckle.agent._handoff import Handoff, handoff
     from turnbuckle.config import (
@@ -91,7 +92,7 @@ if TYPE_CHECKING:
         tool,
     )
     from turnbuckle.toolsets import AbstractToolset, FunctionToolset
-    from turnbuckle.turn.nodes import CallToolsNode, End, ModelRequestNode, UserPromptNode
+    from turnbuckle.turn.nodes import CallToolsNode, End, FinalResult, ModelRequestNode, UserPromptNode
     from turnbuckle.turn.pending import PendingCall
     from turnbuckle.turn.result import AgentRunResult, AgentRunResultEvent
     from turnbuckle.usage import RequestUsage, RunUsage, UsageLimits
@@ -99,6 +100,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "turnbuckle._version": "__version__",
             "turnbuckle.agent": "Agent AgentSpec",
             "turnbuckle.agent._handoff": "Handoff handoff",
             "turnbuckle.config": "RuntimeCapability RuntimeCapabilityMatrix RuntimeConfig "
@@ -127,7 +129,7 @@ else:
             "turnbuckle.tools": "DeferredToolRequests DeferredToolResults RunContext Tool "
             "ToolApproved ToolDefinition ToolDenied ToolOutcome tool",
             "turnbuckle.toolsets": "AbstractToolset FunctionToolset",
-            "turnbuckle.turn.nodes": "CallToolsNode End ModelRequestNode UserPromptNode",
+            "turnbuckle.turn.nodes": "CallToolsNode End FinalResult ModelRequestNode UserPromptNode",
             "turnbuckle.turn.pending": "PendingCall",
             "turnbuckle.turn.result": "AgentRunResult AgentRunResultEvent",
             "turnbuckle.usage": "RequestUsage RunUsage UsageLimits",
@@ -155,6 +157,7 @@ __all__ = [
     "DocumentUrl",
     "End",
     "FilePart",
+    "FinalResult",
     "FinalResultEvent",
     "FunctionToolCallEvent",
     "FunctionToolResultEvent",
@@ -226,6 +229,7 @@ __all__ = [
     "WebFetchTool",
     "WebSearchTool",
     "XSearchTool",
+    "__version__",
     "handoff",
     "tool",
     "validate_capabilities",

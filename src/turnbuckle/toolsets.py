@@ -11,7 +11,7 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.tools import Tool, ToolOptions
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
-__all__ = ["AbstractToolset", "AgentToolset", "FunctionToolset", "ToolDecorators"]
+__all__ = ["AbstractToolset", "AgentToolset", "FunctionToolset"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 

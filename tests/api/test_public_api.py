@@ -7,6 +7,9 @@ import inspect
 import os
 import pkgutil
 import re
+import subprocess
+import sys
+import tomllib
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -98,3 +101,15 @@ def test_type_checkers_see_the_same_exports_as_programs(package):
     for_checkers = inspect.getsource(module).partition("if TYPE_CHECKING:")[2].partition("\nelse:")[0]
     imported = re.findall(r"\w+", re.sub(r"from \S+ import", "", for_checkers))
     assert sorted(imported) == sorted(module.__all__)
+
+
+@pytest.mark.slow
+def test_the_version_is_the_projects_and_is_read_only_when_asked_for():
+    program = """
+import sys, turnbuckle
+turnbuckle.Agent("test").run_sync("hi")
+print("turnbuckle._version" in sys.modules, turnbuckle.__version__)
+"""
+    project = tomllib.loads((PAGE.parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.split() == ["False", project["version"]]

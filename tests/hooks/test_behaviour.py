@@ -12,6 +12,7 @@ from turnbuckle import (
     AgentRunResult,
     CallToolsNode,
     End,
+    FinalResult,
     ModelRequest,
     ModelRequestNode,
     ModelRetry,
@@ -24,7 +25,6 @@ from turnbuckle import (
 )
 from turnbuckle.capabilities import Hooks, HookTimeoutError
 from turnbuckle.exceptions import TurnbuckleWarning
-from turnbuckle.turn.nodes import FinalResult
 
 
 @dataclass

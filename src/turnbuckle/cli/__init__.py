@@ -59,9 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(_HELP.format(commands="\n".join(lines)))
             return 0
         case ["--version", *_]:
-            from importlib.metadata import version
+            from turnbuckle._version import __version__
 
-            print(f"turnbuckle {version('turnbuckle')}")
+            print(f"turnbuckle {__version__}")
             return 0
         case ["help", *command]:
             arguments = [*command, "--help"]

@@ -9,12 +9,13 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from importlib.metadata import distributions, requires, version
+from importlib.metadata import distributions, requires
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from cyclopts import Parameter
 
+from turnbuckle._version import __version__
 from turnbuckle.cli._dispatch import FAILED
 from turnbuckle.cli._options import JsonOption, Where
 from turnbuckle.cli._runtimes import known
@@ -42,7 +43,7 @@ def doctor(
     """
     runtimes = list(known(names))
     facts: dict[str, Any] = {
-        "version": version("turnbuckle"),
+        "version": __version__,
         "python": platform.python_version(),
         "default_model": _default_model(),
         "store": _store(),

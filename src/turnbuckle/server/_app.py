@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from turnbuckle._version import __version__
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import TurnbuckleError, UserError
 from turnbuckle.server._access import Guard, Token
@@ -54,7 +54,7 @@ class AgentServer:
         named, limits = _by_name(agents), limits or Limits()
         app = _Api(
             title="Turnbuckle",
-            version=version("turnbuckle"),
+            version=__version__,
             docs_url=None,  # FastAPI's own pages load from a CDN
             redoc_url=None,
             lifespan=self._lifespan,

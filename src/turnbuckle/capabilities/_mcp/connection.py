@@ -15,6 +15,7 @@ from typing import Any
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
+from turnbuckle._version import __version__
 from turnbuckle.capabilities._mcp.servers import Server
 from turnbuckle.capabilities._mcp.transports import Transport
 from turnbuckle.exceptions import MCPConnectionError, OutcomeUnknown, ToolFailed
@@ -57,7 +58,7 @@ class Connection:
             async with asyncio.timeout(self._timeout) as starting:
                 client = Client(
                     self._transport.open(),
-                    client_info=types.Implementation(name="turnbuckle", version=_version()),
+                    client_info=types.Implementation(name="turnbuckle", version=__version__),
                     message_handler=self._on_message,
                     elicitation_callback=self._on_elicitation if self._elicit else None,
                     validate_tool_results=False,  # by then the tool has run, and its result is all there is
@@ -163,9 +164,3 @@ class Connection:
         finally:
             if not self.is_over and (tools := self._client.server_capabilities.tools) and tools.list_changed:
                 self._fresh_until = -inf  # the notice of a change that this call made may still be on its way
-
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("turnbuckle")
