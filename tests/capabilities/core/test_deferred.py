@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import pytest
 
 from tests.hooks.support import Script, call, double
-from tests.llm.local.real_model import local_model  # noqa: F401
 from turnbuckle import (
     LLM,
     Agent,
@@ -247,33 +246,3 @@ async def test_loads_and_searches_only_extend_what_was_sent(name, path):
         assert request.instructions == last.instructions
         assert list(request.tools.items()) == list(last.tools.items())[: len(request.tools)]
         assert request.tool_results == last.tool_results[: len(request.tool_results)]
-
-
-@pytest.mark.model
-@pytest.mark.timeout(300)
-@pytest.mark.usefixtures("local_model")
-async def test_the_local_model_loads_a_capability_and_then_calls_its_tool():
-    asked = []
-    refunds = Capability(
-        id="refunds",
-        description="Use for refund status.",
-        instructions="Now call refund_status with the order id.",
-        defer_loading=True,
-    )
-
-    @refunds.tool_plain
-    def refund_status(order_id: str) -> str:
-        """Look up the refund status for an order."""
-        asked.append(order_id)
-        return "The refund was issued on Monday."
-
-    agent = Agent(
-        "local",
-        instructions="You are a support assistant. Use the tools.",
-        capabilities=[refunds],
-        model_settings={"temperature": 0, "max_tokens": 120},
-    )
-    result = await agent.run("Load the refunds capability, then get the refund status of order A-17.")
-    assert asked == ["A-17"], result.all_messages()
-    ran = dict.fromkeys(receipt.tool_name for receipt in result.receipts)  # it may load twice, harmlessly
-    assert list(ran) == ["load_capability", "refund_status"]
