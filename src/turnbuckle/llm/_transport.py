@@ -32,6 +32,7 @@ _MAX_HEADER_BYTES = 2**16  # a gateway's cookies and policies can pass aiohttp's
 _LINGER_SECONDS = 1.0
 _MAX_ROUTES = 256
 _ONE_WRITE = 2**16  # past this, copying a body costs more than a second write
+_ONE_READ = 2**16  # asyncio asks for 256 KB, which glibc maps, shrinks and unmaps again at every read
 _FRAMING = ("content-length", "transfer-encoding")
 
 
@@ -132,6 +133,8 @@ async def _send(connection: Connection, head: bytes, body: bytes) -> tuple[RawRe
     protocol, transport = connection.protocol, connection.transport
     if protocol is None or transport is None:
         raise ConnectionResetError
+    if hasattr(transport, "max_size"):
+        transport.max_size = _ONE_READ
     protocol.set_response_params(read_until_eof=True, max_field_size=_MAX_HEADER_BYTES)
     for piece in (head + body,) if len(body) < _ONE_WRITE else (head, body):
         transport.write(piece)
