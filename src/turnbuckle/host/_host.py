@@ -111,13 +111,11 @@ class TurnHost:
             if resume:
                 await session.commit(TurnResumed(runner.id))
             await steps.start()
-            chain = steps.view.chains.run
-            result = await self._finish(
-                await (
-                    chain.run(self._drive, steps.ctx, None, lambda: steps.ctx) if chain else self._drive()
-                ),
-                began,
-            )
+            if chain := steps.view.chains.run:
+                output = (await chain.run(self._drive_to_result, steps.ctx, None, lambda: steps.ctx)).output
+            else:
+                output = await self._drive()
+            result = await self._finish(output, began)
         except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
             await self._abandon(failed=isinstance(error, Exception), resumed=resume)
             raise
@@ -161,7 +159,11 @@ class TurnHost:
         files = runner.features.multi_modal
         return Steps(kit, self._offers, session, authority, events, setup.limits, ctx, takes_files=files)
 
-    async def _drive(self, _: None = None) -> AgentRunResult[Any]:
+    async def _drive_to_result(self, _: None) -> AgentRunResult[Any]:
+        return self._result(await self._drive())
+
+    async def _drive(self) -> Any:
+        """The output, or None if the turn has to wait."""
         steps = self._open
         try:
             node: NodeResult | None = None
@@ -180,14 +182,16 @@ class TurnHost:
                 await self._take(await self._runner.run_turn(await self._current_context()))
         except* Suspension:
             pass
-        return self._result(steps.end.output if steps.end and not steps.suspended else None)
+        return steps.end.output if steps.end and not steps.suspended else None
 
     async def _take(self, returned: Any) -> None:
         """Deal with a runtime that came back without the host having accepted an output."""
         steps = self._open
         if steps.suspended:
             raise Suspension
-        if steps.end is None and isinstance(steps.latest, ModelRequest):
+        if steps.end:
+            return
+        if isinstance(steps.latest, ModelRequest):
             if not isinstance(returned, str):
                 raise RuntimeFailedError(
                     f"The runtime {self._runner.id!r} returned {type(returned).__name__}, not text."
@@ -230,10 +234,10 @@ class TurnHost:
         await self._session.commit(*map(MessageAdded, seeds), started, *map(MessageAdded, prompts))
         await steps.catch_up()
 
-    async def _finish(self, result: AgentRunResult[Any], began: float) -> AgentRunResult[Any]:
+    async def _finish(self, output: Any, began: float) -> AgentRunResult[Any]:
         steps, session, delivery = self._open, self._session, self._context.delivery
-        output, usage = result.output, steps.ctx.usage
         if delivery.enable_metrics:
+            usage = steps.ctx.usage
             counts = usage.requests, usage.tool_calls, usage.input_tokens, usage.output_tokens
             steps.events.emit(TurnMetricsEvent(time.perf_counter() - began, *counts))
         await steps.events.close()
