@@ -5,7 +5,7 @@ from typing import get_args
 import turnbuckle
 from turnbuckle import Agent, ModelRetry, RunContext
 from turnbuckle.models.fallback import FallbackModel
-from turnbuckle.testing import Error
+from turnbuckle.testing import Call, Error
 
 
 def test_a_tool_decorator_takes_retries():
@@ -39,3 +39,12 @@ def test_the_fallback_model_is_among_the_models(api):
 def test_every_kind_of_part_is_named_by_the_package():
     for part in get_args(turnbuckle.ModelRequestPart | turnbuckle.ModelResponsePart):
         assert getattr(turnbuckle, part.__name__) is part
+
+
+def test_a_retry_prompt_gives_the_text_that_the_model_was_sent(api):
+    def knock() -> str:
+        raise ModelRetry("Nobody came.")
+
+    api.add(Call("knock", {}), "I will come back.")
+    [retry] = Agent("gpt-4o", tools=[knock]).run_sync("Knock.").messages[2].parts
+    assert retry.model_response() == api.requests[1].body["messages"][-1]["content"]

@@ -83,6 +83,8 @@ class RetryPromptPart(_Part, frozen=True, tag="retry-prompt"):
     def model_response_str(self) -> str:
         return f"{self.content}\n\nCorrect this and try again."
 
+    model_response = model_response_str  # PydanticAI's name for it on this part alone
+
 
 class _ResponsePart(_Part, frozen=True, kw_only=True):
     id: str | None = None
@@ -106,6 +108,9 @@ class FilePart(_ResponsePart, frozen=True, tag="file"):
     content: BinaryContent
 
 
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
 class _CallPart(_ResponsePart, frozen=True):
     tool_name: str
     args: str | dict[str, Any] | None = None
@@ -116,7 +121,7 @@ class _CallPart(_ResponsePart, frozen=True):
         """A copy of the arguments, or `{}` where they are not a JSON object."""
         try:
             text = self.args if isinstance(self.args, str) else to_json(self.args)
-            return msgspec.json.decode(text, type=dict)
+            return _decode_object(text)
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             return {}
 
