@@ -3,13 +3,18 @@
 import pytest
 
 from tests.llm.support import ask
+from turnbuckle import Agent
 from turnbuckle.exceptions import ModelAuthenticationError, UserError
 from turnbuckle.llm import LLM
-from turnbuckle.llm.refs import default_model_ref, split_ref
+from turnbuckle.runtime import default_context_builder
 from turnbuckle.testing import Error
 from turnbuckle.usage import RunUsage
 
 CHAT = "/v1/chat/completions"
+
+
+def planned(ref=None):
+    return default_context_builder.build_context(Agent(ref), "Hello.").model_ref
 
 
 @pytest.mark.parametrize(
@@ -34,19 +39,15 @@ async def test_every_prefix(api, ref, provider, name, path, priced):
     response = await ask(ref)
     usage = RunUsage()
     usage.add(response.usage, response.provider_name, response.model_name)
-    assert split_ref(ref) == (response.provider_name, api.requests[0].model) == (provider, name)
+    assert planned(ref).provider == response.provider_name == provider
+    assert api.requests[0].model == name
     assert api.requests[0].path == path
     assert bool(usage.cost) is priced
 
 
 def test_references_that_are_not_an_api():
-    assert [split_ref(ref) for ref in ("test", "local", "local:a/b", "llama3", "")] == [
-        ("test", "test"),
-        ("local", ""),
-        ("local", "a/b"),
-        ("unknown", "llama3"),
-        ("unknown", ""),
-    ]
+    providers = {"test": "test", "local": "local", "local:a/b": "local", "llama3": "unknown"}
+    assert {ref: planned(ref).provider for ref in providers} == providers
 
 
 @pytest.mark.parametrize(
@@ -134,15 +135,15 @@ async def test_an_unknown_server_gets_no_key_from_the_environment(api):
 
 
 def test_the_default_model(monkeypatch):
-    assert default_model_ref() == "local"
-    monkeypatch.setattr("turnbuckle.llm.refs.find_spec", lambda name: None)
+    assert planned().model_id == "local"
+    monkeypatch.setattr("turnbuckle.llm._refs.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"(?s)TURNBUCKLE_MODEL.*OPENAI_API_KEY.*turnbuckle\[local\]"):
-        default_model_ref()
+        Agent().run_sync("Hello.")
     for variable, provider in [("GEMINI_API_KEY", "google"), ("OPENAI_API_KEY", "openai")]:
         monkeypatch.setenv(variable, "dummy")
-        assert split_ref(default_model_ref())[0] == provider
+        assert planned().provider == provider
     monkeypatch.setenv("TURNBUCKLE_MODEL", "ollama:a")
-    assert default_model_ref() == "ollama:a"
+    assert planned().model_id == "ollama:a"
 
 
 def test_the_context_window_is_declared_listed_or_unknown():

@@ -22,7 +22,7 @@ from turnbuckle.cli._runtimes import known
 from turnbuckle.cli._terminal import exact, say, write, write_json
 from turnbuckle.exceptions import TurnbuckleError, UserError
 from turnbuckle.llm._providers import PROVIDERS, Provider
-from turnbuckle.llm.refs import default_model_ref
+from turnbuckle.llm._refs import default_model_ref
 from turnbuckle.runtime._selection import Selected
 from turnbuckle.runtime.clis._runtime import CliRuntime
 from turnbuckle.store import SQLiteStore

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from turnbuckle.exceptions import ModelAPIError, TurnbuckleWarning, UserError
+from turnbuckle.llm._refs import split_ref
 from turnbuckle.llm._wire import has_remote_effects
 from turnbuckle.llm.llm import LLM
-from turnbuckle.llm.refs import split_ref
 from turnbuckle.messages import (
     AgentStreamEvent,
     Emit,

@@ -18,7 +18,7 @@ from turnbuckle.host._history import closed, has_media, prompt_message
 from turnbuckle.host._host import TurnHost, TurnSetup
 from turnbuckle.host._kit import Kit, Needs
 from turnbuckle.host._steps import Steps
-from turnbuckle.llm.refs import default_model_ref, split_ref
+from turnbuckle.llm._refs import default_model_ref, split_ref
 from turnbuckle.messages import MessageList, ModelRequest, UserContent
 from turnbuckle.models import Model
 from turnbuckle.output import PromptedOutput

@@ -28,7 +28,7 @@ from turnbuckle.exceptions import (
 )
 from turnbuckle.host._host import Runner
 from turnbuckle.host._kit import Needs
-from turnbuckle.llm.refs import default_model_ref, split_ref
+from turnbuckle.llm._refs import default_model_ref, split_ref
 from turnbuckle.models import Model
 from turnbuckle.policy import Policy, RunnerCapabilityMatrix
 from turnbuckle.runtime._registry import canonical, find_runtime, runtime_names

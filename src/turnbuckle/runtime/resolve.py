@@ -12,8 +12,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from turnbuckle._sync import run_sync
 from turnbuckle.exceptions import UserError
+from turnbuckle.llm._refs import split_ref
 from turnbuckle.llm.llm import LLM
-from turnbuckle.llm.refs import split_ref
 from turnbuckle.messages import MessageList, ModelRequest
 from turnbuckle.models import Model, ModelRequestParameters
 from turnbuckle.settings import merge_settings

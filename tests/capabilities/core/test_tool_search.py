@@ -9,7 +9,7 @@ import pytest
 from tests.hooks.support import Script, call, double
 from turnbuckle import Agent, FunctionToolset, Policy, Tool, ToolDefinition, UserError, tool
 from turnbuckle.capabilities import Capability, Hooks, PrepareTools, ToolSearch
-from turnbuckle.runtime._builder import default_context_builder
+from turnbuckle.runtime import default_context_builder
 
 
 def search(*queries):

@@ -25,7 +25,7 @@ from turnbuckle.exceptions import (
     UserError,
 )
 from turnbuckle.llm._failures import Failure, from_status, without
-from turnbuckle.llm.refs import split_ref
+from turnbuckle.llm._refs import split_ref
 from turnbuckle.runtime._base import Runtime
 from turnbuckle.runtime.clis._conversation import Conversation, Launch, Refused, Silent
 from turnbuckle.runtime.clis._driver import Driver

@@ -8,8 +8,6 @@ from importlib.util import find_spec
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm._providers import PROVIDERS, split_prefix
 
-__all__ = ["default_model_ref", "split_ref"]
-
 _DEFAULTS = {
     "openai": "gpt-5.4-mini",
     "anthropic": "claude-haiku-4-5",
