@@ -24,7 +24,7 @@ result = "in-stock"
 
 async def stock(sku: str, warehouse: int) -> str:
     """Count an item in a warehouse."""
-    return result + sku[:20]
+    return sku[:20] + result  # results that begin alike are a stuck loop to praisonaiagents
 
 
 async def price(sku: str, currency: Literal["EUR", "USD"] = "EUR") -> float:

@@ -1,5 +1,9 @@
+import logging
+
 from common import INSTRUCTIONS, MAX_STEPS, MODEL, PROMPT, TOOLS, serve
 from praisonaiagents import Agent, ExecutionConfig
+
+logging.disable(logging.WARNING)  # its loop guard warns at every step of a long turn
 
 
 def make():

@@ -51,7 +51,7 @@ def pass_through_hooks():
 
 def stock(sku: str, warehouse: int) -> str:
     """Count an item in a warehouse."""
-    return common.result + sku[:20]
+    return sku[:20] + common.result
 
 
 tools = [stock, *TOOLS[1:]] if OPTIONS.get("sync_tools") else TOOLS
