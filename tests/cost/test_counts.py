@@ -65,7 +65,6 @@ def _is_ours(frame):
 
 
 COLD_TURN = """
-import gc
 import json, sys
 
 before = set(sys.modules)
