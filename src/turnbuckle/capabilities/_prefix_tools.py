@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
+from turnbuckle.capabilities._calling import given_context, value_of
 from turnbuckle.capabilities._composite import WrapperCapability
-from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
+from turnbuckle.capabilities.abstract import AbstractCapability, Contribution, Instruction, Instructions
 from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._hook import Hook
-from turnbuckle.turn.run_context import AgentDepsT
+from turnbuckle.turn.run_context import AgentDepsT, RunContext
+
+# A plain word such as "search" may be prose, so it counts only in backticks. No part of a path counts.
+_MENTION = re.compile(r"(?<=`)[\w-]+(?=[`(])|(?<![\w./-])(?=[\w-]*_)[\w-]++(?!/|\.\w)")
 
 
 @dataclass(eq=False)
 class PrefixTools(WrapperCapability[AgentDepsT]):
-    """Offers the tools of `wrapped` as `<prefix>_<name>`. Its hooks' `tools=` filters follow them."""
+    """Offers the tools of `wrapped` as `<prefix>_<name>`. Its hooks' `tools=` filters follow them.
+
+    So do its instructions, where a name has an underscore in it or stands in backticks.
+    """
 
     prefix: str
 
@@ -40,6 +49,9 @@ class PrefixTools(WrapperCapability[AgentDepsT]):
     ) -> PrefixTools[Any]:
         return cls(capability, prefix, id=id, description=description, defer_loading=defer_loading)
 
+    def get_instructions(self) -> Instructions:
+        return self._wrapped_parts()[0].instructions
+
     def _wrapped_parts(self) -> list[Contribution]:
         parts, prefix = super()._wrapped_parts(), f"{self.prefix}_"
         own = {part.prefix + tool.name for part in parts for tool in part.fixed_tools}
@@ -52,7 +64,34 @@ class PrefixTools(WrapperCapability[AgentDepsT]):
             renamed = hook.tools if more_to_come else hook.tools & own
             return replace(hook, tools=(hook.tools - own) | {prefix + name for name in renamed})
 
-        return [
-            replace(part, prefix=prefix + part.prefix, hooks=tuple(map(following, part.hooks)))
-            for part in parts
-        ]
+        def prefixed(part: Contribution) -> Contribution:
+            edit = partial(noting, prefix) if part.changing_toolsets else partial(_renaming, prefix, own)
+            return replace(
+                part,
+                prefix=prefix + part.prefix,
+                hooks=tuple(map(following, part.hooks)),
+                instructions=tuple(_edited(each, edit) for each in part.instructions),
+            )
+
+        return list(map(prefixed, parts))
+
+
+def noting(prefix: str, text: str) -> str:
+    """For instructions about tools whose names are not known yet."""
+    return f"{text}\n(Put `{prefix}` before the name of each of those tools.)"
+
+
+def _renaming(prefix: str, names: Set[str], text: str) -> str:
+    return _MENTION.sub(lambda word: prefix + word[0] if word[0] in names else word[0], text)
+
+
+def _edited(instruction: Instruction, edit: Callable[[str], str]) -> Instruction:
+    if isinstance(instruction, str):
+        return instruction and edit(instruction)
+    function = given_context(instruction)
+
+    async def edited(ctx: RunContext[Any]) -> str | None:
+        text = await value_of(function, ctx)
+        return edit(str(text)) if text else None
+
+    return edited

@@ -1,5 +1,6 @@
 """The capabilities that edit tools and histories, and the thread executor."""
 
+import re
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,9 @@ from turnbuckle.capabilities import (
     ProcessHistory,
     ReinjectSystemPrompt,
     SetToolMetadata,
+    Skills,
     ThreadExecutor,
+    Todo,
     WrapperCapability,
 )
 
@@ -50,6 +53,27 @@ async def test_prefixes_keep_two_of_a_tool_apart_and_filters_follow(toolset):
     assert model.offered[0] == ["a_double", "b_c_double"]
     assert model.heard[1:3] == ["A 2", "B 2"]
     assert model.heard[3].startswith("There is no tool 'double'")
+
+
+async def test_instructions_name_tools_by_their_prefixed_names(tmp_path):
+    (folder := tmp_path / "sums").mkdir()
+    (folder / "SKILL.md").write_text("---\ndescription: Sums.\n---\nSee read_todos.md and `double`.")
+    (folder / "table").touch()
+    own = Capability(tools=[double], instructions=lambda: "To double, use `double(1)`, not other_tool.")
+    capabilities = [
+        WrapperCapability(Todo().prefix_tools("b")).prefix_tools("a"),
+        CombinedCapability([Skills(tmp_path), Todo(), own]).prefix_tools("x"),
+    ]
+    model = Script(call("load_capability", id="sums"), "done")
+    await Agent(model, instructions="Never write_todos.", capabilities=capabilities).run("Go.")
+
+    said = model.infos[0].instructions
+    assert re.findall(r"\w+_todos", said) == [
+        *("write_todos", "a_b_write_todos", "a_b_read_todos", "x_write_todos", "x_read_todos")
+    ]
+    assert "To double, use `x_double(1)`, not other_tool." in said
+    assert "See read_todos.md and `x_double`." in model.heard[1]
+    assert "`x_read_skill_file`" in model.heard[1]
 
 
 async def test_a_prefixed_capability_stays_deferred_and_its_tools_stay_gated():

@@ -144,6 +144,17 @@ def test_filters(plain):
     assert (names(seen[0]), seen[0].instructions, plain.log) == (["lookup"], None, ["start"])
 
 
+def test_a_servers_instructions_are_told_of_each_prefix(plain):
+    seen = []
+    drive(plain(tool_prefix="inner").prefix_tools("outer"), seen=seen)
+    assert "outer_inner_lookup" in names(seen[0])
+    assert seen[0].instructions.splitlines() == [
+        "Look before you leap.",
+        "(Put `inner_` before the name of each of those tools.)",
+        "(Put `outer_` before the name of each of those tools.)",
+    ]
+
+
 def test_one_bad_schema_costs_one_tool(plain):
     with pytest.warns(TurnbuckleWarning, match="'bad' of 'plain' is left out"):
         assert use(plain(env={"BAD_SCHEMA": "1"}), "lookup").outcome == "success"

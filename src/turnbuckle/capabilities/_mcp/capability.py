@@ -13,6 +13,7 @@ from turnbuckle.capabilities._mcp.link import Link
 from turnbuckle.capabilities._mcp.servers import Server, check_url, default_name, read_servers
 from turnbuckle.capabilities._mcp.toolset import ServerTools
 from turnbuckle.capabilities._mcp.translate import MAX_NAME, legal, prefixes
+from turnbuckle.capabilities._prefix_tools import noting
 from turnbuckle.capabilities.abstract import AbstractCapability, Instructions, NativeToolSource
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import MissingExtraError, UserError
@@ -136,8 +137,11 @@ class MCP(AbstractCapability[AgentDepsT]):
         if self._provider_side(ctx):
             return None
         await ctx.turn.enter(self._tools)  # a deferred one is asked for these before its tools
-        texts = [await link.instructions() for link in self._links]
-        return "\n\n".join(clip(text, self._tools.max_output) for text in texts if text)
+        texts = []
+        for link, prefix in self._tools.prefixes.items():
+            if text := clip(await link.instructions() or "", self._tools.max_output):
+                texts.append(noting(f"{prefix}_", text) if prefix else text)
+        return "\n\n".join(texts)
 
     def _provider_side(self, ctx: RunContext[Any]) -> MCPServerTool | None:
         """The tool that has the provider call the server, if that was asked for and it can."""
