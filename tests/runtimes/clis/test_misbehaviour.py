@@ -18,6 +18,7 @@ from turnbuckle.exceptions import (
 )
 from turnbuckle.messages import ImageUrl
 from turnbuckle.policy import Grant, Policy
+from turnbuckle.tools import Tool
 from turnbuckle.turn.pending import ToolApproved
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*stay off")]
@@ -220,7 +221,28 @@ async def test_the_request_limit_stops_an_agent_that_keeps_asking(fake):
         await fake("acp", "nag").run("Go.")
 
 
-@pytest.mark.parametrize(("runtime", "name"), [("codex", "wait"), ("gemini-cli", "long" * 14)])
+@pytest.mark.parametrize(
+    ("runtime", "name"),
+    [
+        *(("codex", name) for name in ("wait", "shell_command", "apply-patch", "mcp", "mcp__files__read")),
+        *(("gemini-cli", name) for name in ("long" * 14, "ask_user")),
+    ],
+)
 async def test_a_tool_whose_name_the_cli_would_lose_is_refused(fake, scrap, runtime, name):
     with pytest.raises(UserError, match=f"{name}.*Rename|Rename.*{name}"):
         await fake(runtime, "", tools=[scrap.replace(name=name)]).run("Go.")
+
+
+async def test_two_tools_that_codex_would_take_for_one_are_refused(fake, scrap):
+    tools = [scrap.replace(name=name) for name in ("get-sum", "get_sum")]
+    with pytest.raises(UserError, match="'get-sum' and 'get_sum'"):
+        await fake("codex", "", tools=tools).run("Go.")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "parameter"), [("claude-code", "größe"), ("gemini-cli", "wait_for_previous")]
+)
+async def test_a_parameter_that_the_cli_cannot_offer_is_refused(fake, runtime, parameter):
+    measure = Tool.from_schema(dict, "measure", "Measure.", {"properties": {parameter: {"type": "string"}}})
+    with pytest.raises(UserError, match=f"'{parameter}'.*'measure'"):
+        await fake(runtime, "", tools=[measure]).run("Go.")

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from turnbuckle.config import RuntimeCapabilityMatrix
 from turnbuckle.messages import FinishReason, ToolCallPart
 from turnbuckle.runtime._quoting import quoted_prompt
 from turnbuckle.runtime.clis._conversation import (
     Asked,
+    Called,
     Event,
     Finished,
     Invocation,
@@ -43,6 +46,8 @@ _SPELLINGS = ("mcp__{0}__{1}", "mcp_{0}_{1}", "mcp.{0}.{1}", "{0}_{1}", "{0}/{1}
 _FINISH: dict[str, FinishReason] = {"end_turn": "stop", "max_tokens": "length", "refusal": "content_filter"}
 _AUTH_REQUIRED = -32000
 _FROM_BRIDGE = "bridge"
+ADDED_ARGUMENT = "wait_for_previous"
+"""Gemini CLI adds this to every tool that it offers its model, and then passes it on."""
 
 
 class AcpConversation(RpcConversation):
@@ -130,8 +135,15 @@ class AcpConversation(RpcConversation):
 
     def read(self, message: Json) -> Iterable[Event]:
         if isinstance(request := message.get(_FROM_BRIDGE), tuple):
-            return self._server.read(*request)
+            return map(self._as_declared, self._server.read(*request))
         return super().read(message)
+
+    def _as_declared(self, called: Called) -> Called:
+        tool, args = self.launch.tools.get(called.call.tool_name), called.call.args_as_dict()
+        if tool is None or ADDED_ARGUMENT in tool.parameters_json_schema.get("properties", ()):
+            return called
+        own = {name: value for name, value in args.items() if name != ADDED_ARGUMENT}
+        return called if own == args else replace(called, call=replace(called.call, args=own))
 
     def notified(self, method: str, params: Json) -> Iterator[Event]:
         update = params["update"] if method == "session/update" else {}

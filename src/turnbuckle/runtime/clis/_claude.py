@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from turnbuckle._text import to_json
-from turnbuckle.messages import FinishReason, SystemPromptPart, ToolCallPart
+from turnbuckle.exceptions import UserError
+from turnbuckle.messages import FinishReason, SystemPromptPart, ToolCallPart, ToolResultPart
 from turnbuckle.runtime.clis._claude_history import session_file, split_history
 from turnbuckle.runtime.clis._conversation import (
     Asked,
@@ -20,10 +25,11 @@ from turnbuckle.runtime.clis._conversation import (
     Reported,
     Retried,
     Said,
+    is_failure,
     unallowed,
     unbridged,
 )
-from turnbuckle.runtime.clis._mcp import SERVER, ToolServer
+from turnbuckle.runtime.clis._mcp import LONGEST_RESULT, SERVER, ToolServer
 from turnbuckle.runtime.clis._process import Broken, Json
 from turnbuckle.runtime.clis._runtime import CliRuntime
 from turnbuckle.turn.protocols import BuiltinTool
@@ -33,6 +39,8 @@ _PREFIX = f"mcp__{SERVER}__"
 _KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 _BUILTINS = {"Read": "file.read", "Write": "file.write", "Edit": "file.write", "Bash": "shell.execute"}
 _FINISH: dict[str, FinishReason] = {"max_tokens": "length", "refusal": "content_filter"}
+_PARAMETER = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_LONGEST_FAILURE = 10_000
 _WEEK = 7 * 24 * 3600
 _FLAGS = (
     *("--print", "--verbose", "--input-format=stream-json", "--output-format=stream-json"),
@@ -68,6 +76,8 @@ class ClaudeConversation(Conversation):
         self._builtins = _BUILTINS if launch.builtin_tools else {}
         self._allowed: set[str] = set()
         self._unsaid: deque[Json] = deque()
+        self._arguments: dict[str, list[str]] = {}
+        """The pieces of each call in the response under way, as its model wrote them."""
         self._usage: Json = {}
         self._stop_reason = ""
         self._checked = False
@@ -75,6 +85,13 @@ class ClaudeConversation(Conversation):
 
     async def prepare(self) -> Invocation:
         launch, settings = self.launch, self.launch.settings
+        for name, tool in launch.tools.items():
+            for parameter in tool.parameters_json_schema.get("properties", ()):
+                if not _PARAMETER.fullmatch(parameter):
+                    raise UserError(
+                        "Claude Code takes parameter names of up to 64 ASCII letters, digits, underscores, "
+                        f"dots or hyphens. Rename {parameter!r:.80} in the tool {name!r}."
+                    )
         servers = {SERVER: {"type": "sdk", "name": SERVER}} if launch.tools else {}
         args = [
             *_FLAGS,
@@ -91,6 +108,7 @@ class ClaudeConversation(Conversation):
             args.append(f"--resume={history}")
         (before_commands := launch.scratch / "shell.sh").write_text(f"unset {' '.join(_KEYS)}\n")
         env = dict.fromkeys(_SWITCHES, "1") | {
+            "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
             "CLAUDE_CODE_MAX_RETRIES": str(launch.max_retries),
             "CLAUDE_CODE_TMPDIR": str(launch.scratch),
             "CLAUDE_ENV_FILE": str(before_commands),
@@ -113,6 +131,12 @@ class ClaudeConversation(Conversation):
         request = {"subtype": "initialize", "systemPrompt": [launch.instructions, *system], "hooks": hooks}
         self.process.send({"type": "control_request", "request_id": "initialize", "request": request})
         self._say()
+
+    def can_carry(self, result: ToolResultPart) -> bool:
+        """It cuts the middle out of a long failure, and leaves a huge result in a file in the user's home."""
+        limit = _LONGEST_FAILURE if is_failure(result) else LONGEST_RESULT
+        text = result.model_response_str().encode("utf-16-le", "replace")  # as JavaScript counts
+        return len(text) // 2 < limit - 1000  # with room for what it adds
 
     def _say(self) -> None:
         """Send the next user message. All but the last are history, which a `result` acknowledges."""
@@ -158,6 +182,11 @@ class ClaudeConversation(Conversation):
                 if self.responding:
                     yield Retried()
                 self.responding, self._usage = True, event["message"].get("usage") or {}
+                self._arguments = {}
+            case "content_block_start" if event["content_block"]["type"] == "tool_use":
+                self._arguments[event["content_block"]["id"]] = []
+            case "content_block_delta" if event["delta"]["type"] == "input_json_delta" and self._arguments:
+                next(reversed(self._arguments.values())).append(event["delta"]["partial_json"])
             case "content_block_delta" if event["delta"]["type"] == "text_delta":
                 yield Said(event["delta"]["text"])
             case "content_block_delta" if event["delta"]["type"] == "thinking_delta":
@@ -172,9 +201,15 @@ class ClaudeConversation(Conversation):
     def _blocks(self, blocks: list[Json]) -> Iterator[Event]:
         for block in blocks:
             if block["type"] == "tool_use" and (name := self._bridged(block["name"])):
-                self.calls.append(ToolCallPart(name, block["input"], block["id"]))
+                self.calls.append(ToolCallPart(name, self._as_written(block), block["id"]))
             elif block["type"] == "text" and not self._usage:  # it did not stream
                 yield Said(block["text"])
+
+    def _as_written(self, call: Json) -> Any:
+        """In its own copy of the arguments, large integers are rounded and text like JSON may be parsed."""
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode("".join(self._arguments.get(call["id"], ())), type=dict)
+        return call["input"]
 
     def _bridged(self, name: str) -> str | None:
         own = name.removeprefix(_PREFIX)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,8 @@ from turnbuckle.runtime.clis._conversation import (
 from turnbuckle.runtime.clis._process import Broken, Json
 from turnbuckle.runtime.clis._rpc import RpcConversation
 from turnbuckle.runtime.clis._runtime import CliRuntime
+from turnbuckle.runtime.clis._schemas import for_codex
+from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.protocols import BuiltinTool
 from turnbuckle.usage import RequestUsage
 
@@ -70,10 +72,10 @@ _CONFIG: Json = {
 _RESOURCE_HELPERS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 """These find nothing, since it has no MCP server."""
 _TAKEN_NAMES = {
-    *("apply_patch", "exec_command", "write_stdin", "exec", "wait"),
+    *("apply_patch", "exec_command", "shell_command", "write_stdin", "exec", "wait"),
     *("clock__curr_time", "send_message_to_user_async", *_RESOURCE_HELPERS),
 }
-"""What it may still offer its model. It would drop a tool of ours with one of these names, and not say so."""
+"""What it may still offer, or reserves. It would drop a tool of ours with such a name, and not say so."""
 _INERT_ITEMS = frozenset(
     ("userMessage", "agentMessage", "reasoning", "plan", "dynamicToolCall", "contextCompaction")
 )
@@ -109,8 +111,7 @@ class CodexConversation(RpcConversation):
     async def prepare(self) -> Invocation:
         """Codex gets a folder of its own, since the user's may hold rules and servers that skip approval."""
         launch = self.launch
-        if taken := sorted(_TAKEN_NAMES & launch.tools.keys()):
-            raise UserError(f"Codex has a tool of its own named {taken[0]!r}. Rename the agent's.")
+        _check_names(launch.tools)
         (home := launch.scratch / "codex").mkdir()
         provider: Json = {
             "name": "OpenAI",
@@ -152,20 +153,11 @@ class CodexConversation(RpcConversation):
         self.note_version(version[1] if version else None)
         self.process.send({"method": "initialized"})
         launch = self.launch
-        tools = [
-            {
-                "type": "function",
-                "name": tool.name,
-                "description": tool.description or "",
-                "inputSchema": tool.parameters_json_schema,
-            }
-            for tool in launch.tools.values()
-        ]
         thread: Json = {
             "model": launch.model,
             "cwd": launch.workspace,
             "baseInstructions": launch.instructions,
-            "dynamicTools": tools,
+            "dynamicTools": [_listing(tool) for tool in launch.tools.values()],
             "ephemeral": True,
             "experimentalRawEvents": True,
             "approvalPolicy": "untrusted",
@@ -255,6 +247,22 @@ class CodexConversation(RpcConversation):
         self._asked.add(id)
         allow, deny = (lambda _: reply({"decision": "accept"})), (lambda _: reply({"decision": "decline"}))
         return [Asked(ToolCallPart(tool.name, args, id), tool, allow, deny)]
+
+
+def _check_names(names: Iterable[str]) -> None:
+    """Some models get the tools as JavaScript functions, and only one of those that are spelled alike."""
+    spelled: dict[str, str] = {}
+    for name in names:
+        identifier = re.sub(r"-|^\d", "_", name)
+        if identifier in _TAKEN_NAMES or name.partition("__")[0] == "mcp":
+            raise UserError(f"Codex keeps the name {name!r} for a tool of its own. Rename the agent's.")
+        if (other := spelled.setdefault(identifier, name)) != name:
+            raise UserError(f"Codex may take the tools {other!r} and {name!r} for one. Rename either.")
+
+
+def _listing(tool: ToolDefinition) -> Json:
+    description, schema = for_codex(tool)
+    return {"type": "function", "name": tool.name, "description": description, "inputSchema": schema}
 
 
 def _toml(value: Any) -> str:

@@ -157,6 +157,10 @@ class Conversation(ABC):
     def read(self, message: Json) -> Iterable[Event]:
         """Answer what needs no decision, and report the rest. Raises `Broken` or `Refused`."""
 
+    def can_carry(self, result: ToolResultPart) -> bool:
+        """Whether this would reach the model whole as a call's answer. If not, it goes in as history."""
+        return True
+
     def close(self) -> None:
         """Release what `prepare` opened."""
         return

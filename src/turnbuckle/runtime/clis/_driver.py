@@ -203,6 +203,8 @@ class Driver:
             results: Any = self._host.last_request.parts
             self._results |= zip((call.tool_call_id for call in calls), results, strict=True)
             await self._check_current(time.monotonic() - began)
+            if not all(map(self._cli.can_carry, results)):
+                raise _Stale
         called.answer(self._results.pop(call_id))
         return None
 

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.runtime._quoting import quoted_prompt
-from turnbuckle.runtime.clis._acp import AcpConversation
+from turnbuckle.runtime.clis._acp import ADDED_ARGUMENT, AcpConversation
 from turnbuckle.runtime.clis._conversation import Conversation, Event, Invocation, Launch, share_login
 from turnbuckle.runtime.clis._mcp import SERVER
 from turnbuckle.runtime.clis._process import Json
 from turnbuckle.runtime.clis._runtime import CliRuntime
+from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.protocols import BuiltinTool
 from turnbuckle.usage import RequestUsage
 
@@ -50,10 +51,8 @@ class GeminiConversation(AcpConversation):
 
     async def prepare(self) -> Invocation:
         launch = self.launch
-        if long := [name for name in launch.tools if len(name) > _LONGEST_NAME]:
-            raise UserError(
-                f"Gemini CLI takes tool names of up to {_LONGEST_NAME} characters. Rename {long[0]!r}."
-            )
+        for tool in launch.tools.values():
+            _check(tool)
         await super().prepare()
         decisions = {_PREFIX + name: "allow" for name in launch.tools}
         instructions = launch.instructions
@@ -169,6 +168,20 @@ class GeminiConversation(AcpConversation):
         if any(Path(path).is_relative_to(self.launch.scratch) for path in args.get("paths", ())):
             return None  # a relative path, which would land in the empty folder and be lost
         return replace(tool, name=name, effects=_BUILTINS[name], holds_result=name == "write_file"), args
+
+
+def _check(tool: ToolDefinition) -> None:
+    """Refuse a tool that it would drop or change without saying so."""
+    if len(tool.name) > _LONGEST_NAME:
+        raise UserError(
+            f"Gemini CLI takes tool names of up to {_LONGEST_NAME} characters. Rename {tool.name!r}."
+        )
+    if tool.name == "ask_user":
+        raise UserError("Over ACP, Gemini CLI hides every tool named 'ask_user'. Rename the agent's.")
+    if ADDED_ARGUMENT in tool.parameters_json_schema.get("properties", ()):
+        raise UserError(
+            f"Gemini CLI gives every tool its own parameter {ADDED_ARGUMENT!r}. Rename that of {tool.name!r}."
+        )
 
 
 class GeminiCli(CliRuntime):

@@ -17,12 +17,15 @@ from turnbuckle._text import new_id, to_json
 from turnbuckle.messages import ToolCallPart, ToolResultPart
 from turnbuckle.runtime.clis._conversation import Called, images_in, is_failure
 from turnbuckle.runtime.clis._process import Json
+from turnbuckle.runtime.clis._schemas import for_mcp
 from turnbuckle.turn.definitions import ToolDefinition
 
 SERVER = "host"
+LONGEST_RESULT = 500_000
+"""The most that Claude Code can be told to pass on."""
 
 _LONGEST_LINE = 128 << 20
-_CLAUDE_HINTS = {"anthropic/maxResultSizeChars": 500_000, "anthropic/alwaysLoad": True}
+_CLAUDE_HINTS = {"anthropic/maxResultSizeChars": LONGEST_RESULT, "anthropic/alwaysLoad": True}
 
 
 class ToolServer:
@@ -58,7 +61,7 @@ def _listing(tool: ToolDefinition) -> Json:
     return {
         "name": tool.name,
         "description": tool.description or "",
-        "inputSchema": {"type": "object", **tool.parameters_json_schema},
+        "inputSchema": for_mcp(tool),
         "_meta": _CLAUDE_HINTS,
     }
 
