@@ -54,9 +54,9 @@ class Client:
     async def turn(self, prompt, session_id="s", **more):
         return await self.post("turns", **{"prompt": prompt, "session_id": session_id, "wait": True, **more})
 
-    async def answer(self, call, answer=APPROVE, session_id="s", **more):
+    async def answer(self, call, answer=APPROVE, session_id="s", wait=True, **more):
         return await self.post(
-            "answers", session_id=session_id, answers={call["id"]: answer}, wait=True, **more
+            "answers", session_id=session_id, answers={call["id"]: answer}, wait=wait, **more
         )
 
     @asynccontextmanager

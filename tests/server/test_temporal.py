@@ -1,12 +1,13 @@
 """The same API, with turns on a real Temporal server and a journal in PostgreSQL."""
 
+import asyncio
 import socket
 
 import pytest
 
 from tests.server.shop import Shop
 from tests.server.support import SHOP, command, status_is, until
-from turnbuckle.temporal import TemporalWorker
+from turnbuckle.temporal import TemporalClient, TemporalWorker
 
 pytestmark = pytest.mark.slow
 
@@ -80,3 +81,28 @@ async def test_with_temporal_out_of_reach_a_turn_is_refused(serve, shop):
         client = await serve(shop.agent, temporal=f"127.0.0.1:{closed.getsockname()[1]}")
         assert "Cannot reach Temporal" in (await client.turn("say hi", expect=503))["message"]
     await client.get("session", session_id="s", expect=404)
+
+
+async def test_an_answer_is_confirmed_only_once_temporal_has_it(serve, shop, temporal):
+    [call] = (await shop.agent.run("refund A", session_id="s")).pending
+    lost = await TemporalClient.connect(temporal.temporal.service_client.config.target_host, namespace="none")
+    await (await serve(shop.agent, temporal=lost)).answer({"id": call.id}, wait=False, expect=503)
+    client = await serve(shop.agent, temporal=temporal)
+    await client.answer({"id": call.id}, wait=False)
+    await client.app.shutdown()
+    async with TemporalWorker(temporal, [shop.agent]):
+        assert (await temporal.wait("s")).output == "Refunded A."
+
+
+async def test_a_waiting_turn_is_woken_though_the_server_stops_before_any_worker_hears(
+    client, shop, temporal, monkeypatch
+):
+    monkeypatch.setattr("turnbuckle.temporal._reports._SOONEST_LOOK", 600)
+    async with TemporalWorker(temporal, [shop.agent]):
+        [call] = (await client.turn("refund A"))["pending"]
+    await client.answer(call, wait=False)
+    await client.app.shutdown()
+    async with TemporalWorker(temporal, [shop.agent]), asyncio.timeout(20):
+        while (outcome := await temporal.wait("s")).status == "suspended":
+            await asyncio.sleep(0.05)
+    assert outcome.output == "Refunded A."

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.store.postgres import PostgresServer
-from tests.temporal import payouts
+from tests.temporal import doomed, payouts
 from tests.temporal.chaos import chaos, paid
 from tests.temporal.processes import Workers
 from tests.temporal.shop import Shop
@@ -68,6 +68,23 @@ async def test_sigterm_moves_turns_on_with_nothing_in_doubt(
         assert {(await temporal.wait(name)).output for name in names} == {"paid paid paid paid"}
     assert list(paid(tmp_path).values()) == [1] * 32
     assert "Traceback" not in first.log.read_text()
+
+
+async def test_a_session_deleted_after_its_worker_was_killed_is_not_started_again(
+    tmp_path, temporal, temporal_server
+):
+    shop = Shop(tmp_path / "shop.db")
+    arguments = [f"--temporal={temporal_server.address}", f"--task-queue={temporal.task_queue}"]
+    client = TemporalClient(temporal.temporal, task_queue=temporal.task_queue, heartbeat_timeout=2)
+    with Workers(tmp_path, f"{doomed.__file__}:agent", "--store=shop.db", *arguments) as workers:
+        worker = await workers.start()
+        await client.submit("shop", "o1", session_id="s")
+        await asyncio.to_thread(worker.wait)
+    assert await shop.agent.store.delete("s")
+    async with TemporalWorker(temporal, [shop.agent]):
+        outcome = await temporal.wait("s")
+    assert (outcome.status, shop.refunds) == ("failed", [])
+    assert "was deleted" in outcome.error
 
 
 @pytest.mark.parametrize(

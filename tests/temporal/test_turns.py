@@ -208,6 +208,46 @@ async def test_a_session_deleted_before_a_retry_is_not_started_again(temporal, s
     assert "was deleted" in outcome.error
 
 
+async def test_no_tool_runs_until_temporal_knows_that_the_turn_began(temporal, shop, worker, monkeypatch):
+    async def refuse(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr("temporalio.client.AsyncActivityHandle.heartbeat", refuse)
+    monkeypatch.setattr("turnbuckle.temporal._workflow.MAX_RETRIES", 0)
+    assert (await run(temporal, "o1", session_id="s")).status == "failed"
+    assert shop.refunds == []
+    await temporal.resume("shop", "s")
+    assert ((await temporal.wait("s")).output, await turns(shop, "s")) == ("refunded o1", 1)
+
+
+@pytest.mark.parametrize("gets_further", [False, True])
+async def test_a_turn_that_outlives_worker_after_worker_fails_unless_it_gets_further(
+    temporal, shop, monkeypatch, gets_further
+):
+    stuck, steps = asyncio.Queue(), [1, 1, 1, 0] if gets_further else [0, 0, 0, 0]
+
+    async def reply(messages, info):
+        if len(steps) == 1:
+            return "done"
+        if steps[0]:
+            steps[0] -= 1
+            return ModelResponse([ToolCallPart("refund", {"order": f"o{len(messages)}"})])
+        stuck.put_nowait(steps.pop(0))
+        return await asyncio.Event().wait()
+
+    monkeypatch.setattr("turnbuckle.temporal._progress.MAX_TAKEOVERS", 2)
+    shop.agent.model = FunctionModel(reply)
+    await temporal.submit("shop", "Go", session_id="s")
+    for _ in range(3):
+        async with TemporalWorker(temporal, [shop.agent], grace=0):
+            await stuck.get()
+    async with TemporalWorker(temporal, [shop.agent]):
+        if not gets_further:
+            assert "got no further" in (await temporal.wait("s")).error
+            await temporal.resume("shop", "s")
+        assert (await temporal.wait("s")).output == "done"
+
+
 async def test_retries_come_to_an_end(temporal, shop, worker, monkeypatch):
     monkeypatch.setattr("turnbuckle.temporal._workflow.MAX_RETRIES", 1)
     shop.faults = [ModelHTTPError(503, "m") for _ in range(3)]

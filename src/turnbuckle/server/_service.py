@@ -157,7 +157,8 @@ class Service:
         await sessions.answer(self.store, job.session_id, answers)
         state = await sessions.read(self.store, job.session_id)
         if state.status == "open" and any(call.live_questions for call in state.calls.values()):
-            job.accepted.set()
+            if self.turns.local:  # otherwise not until Temporal has heard, or nothing might wake the turn
+                job.accepted.set()
             await self.turns.resume(job)
 
     async def cancel(self, session_id: str) -> Session:

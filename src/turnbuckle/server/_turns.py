@@ -113,8 +113,7 @@ class OnTemporal:
 
     async def resume(self, job: Job) -> None:
         client = await self._connected()
-        job.accepted.set()  # now, since waking a turn waits for a worker
-        await client.resume(str(job.agent.name), job.session_id)
+        await client._resume(str(job.agent.name), job.session_id, job.accepted.set)
         await self._wait(job)
 
     async def cancel(self, session_id: str) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any
 
@@ -14,11 +14,12 @@ import msgspec
 from msgspec.structs import replace
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 
 from turnbuckle import sessions
 from turnbuckle._text import did_you_mean
 from turnbuckle.agent import Agent
-from turnbuckle.agent._turn import open_session, resume_in, start_in
+from turnbuckle.agent._turn import resume_in, start_in
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnbuckleError, UserError
 from turnbuckle.host._answers import match_answers
 from turnbuckle.host._family import read_children
@@ -26,6 +27,7 @@ from turnbuckle.host._session import Session
 from turnbuckle.runtime._builder import Snapshot
 from turnbuckle.temporal import _reports as reports
 from turnbuckle.temporal._errors import describe
+from turnbuckle.temporal._progress import ConfirmingJournal, Heartbeat
 from turnbuckle.temporal._wire import ADVANCE, CLOSE, LOOK, RECORD, Report, Turn
 from turnbuckle.turn.journal import Store
 from turnbuckle.turn.pending import Answer
@@ -33,13 +35,10 @@ from turnbuckle.turn.result import AgentRunResult
 from turnbuckle.turn.session import SessionState
 from turnbuckle.usage import UsageLimits
 
-HEARTBEAT_SECONDS = 1.0
-"""Also how long a cancellation may take to arrive, since it comes as the reply to a heartbeat."""
-
 log = logging.getLogger("turnbuckle.temporal")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Activities:
     agents: Mapping[str, Agent[Any, Any]]
     store: Store | None
@@ -50,13 +49,19 @@ class Activities:
     @activity.defn(name=ADVANCE)
     async def advance(self, turn: Turn) -> Report:
         """Run the turn until it ends or has to wait."""
-        beating = asyncio.create_task(_heartbeat())
+        heartbeat = Heartbeat()
+        if heartbeat.progress.begun:
+            turn = dataclasses.replace(turn, prompt=None)
+        beating = asyncio.create_task(heartbeat.beat())
         try:
             with _for_temporal():
                 agent = self._agent(turn)
-                session = await open_session(agent, turn.session_id)
+                session = await _open(turn, agent, heartbeat)
                 try:
-                    return await _ending(turn, session) or await self._attend(turn, agent, session)
+                    if report := await _ending(turn, session):
+                        return report
+                    await heartbeat.count_takeover(len(session.state.messages))
+                    return await self._attend(turn, agent, session)
                 finally:
                     await session.close()
         finally:
@@ -166,25 +171,28 @@ async def _ending(turn: Turn, session: Session) -> Report | None:
         return reports.ended(latest.turn_id, end.status, end.output)
     report = reports.ending_of(turn, await session.store.entries(session.id)) if latest else None
     if report is None and turn.id and turn.prompt is None:
-        raise UserError(f"Session {session.id!r} was deleted while its turn waited.")
+        raise UserError(f"Session {session.id!r} was deleted after its turn had begun.")
     return report
 
 
-async def _heartbeat() -> None:
-    while True:
-        activity.heartbeat()
-        await asyncio.sleep(HEARTBEAT_SECONDS / 4)  # the SDK sends fewer
+async def _open(turn: Turn, agent: Snapshot, heartbeat: Heartbeat) -> Session:
+    journal = await agent.store.open(turn.session_id)
+    if turn.prompt is not None:
+        journal = ConfirmingJournal(journal, heartbeat)
+    return Session(agent.store, turn.session_id, journal, agent.policy.receipt_key, None, named=True)
 
 
 @contextmanager
 def _for_temporal() -> Iterator[None]:
-    """Has Temporal try again while a session is busy or the store is away, and at no other error."""
+    """Has Temporal try again while a session is busy or a server is away, and at no other error."""
     try:
         yield
     except StoreError as error:
         if not isinstance(error, SessionBusyError):
             log.warning("The store failed, and will be tried again: %s", describe(error))
         raise _retry(describe(error), type(error).__name__) from None
+    except RPCError as error:
+        raise _retry(describe(error), "TemporalError") from None
     except ApplicationError:
         raise
     except Exception as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -26,8 +26,8 @@ from turnbuckle.exceptions import SessionBusyError, StoreError, UserError
 from turnbuckle.host._answers import answer_pairs
 from turnbuckle.host._history import prompt_message
 from turnbuckle.host._session import check_session_id
-from turnbuckle.temporal._activities import HEARTBEAT_SECONDS
 from turnbuckle.temporal._errors import TemporalError, calling_temporal, describe
+from turnbuckle.temporal._progress import HEARTBEAT_SECONDS
 from turnbuckle.temporal._wire import KEY_MEMO, MAX_PAYLOAD_BYTES, SUSPENDED_MEMO, Report, Status, Turn
 from turnbuckle.temporal._workflow import TurnWorkflow
 from turnbuckle.turn.pending import Answers, DeferredToolRequests, PendingCall
@@ -116,11 +116,18 @@ class TemporalClient:
 
         If it is waiting on Temporal, it takes up at once any answer that was put straight into the store.
         """
+        await self._resume(agent_name, session_id, lambda: None)
+
+    async def _resume(self, agent_name: str, session_id: str, on_record: Callable[[], None]) -> None:
+        """Calls `on_record` once Temporal has the request, which unlike the rest needs no worker."""
         with calling_temporal():
             while other := await self._start(Turn(agent_name, session_id, self._heartbeat_timeout)):
                 with suppress(_NoTurn, WorkflowUpdateFailedError), _open_turn(session_id):  # it just ended
-                    await other.execute_update(TurnWorkflow.wake)
+                    await other.signal(TurnWorkflow.wake)
+                    on_record()
+                    await other.execute_update(TurnWorkflow.catch_up)
                     return
+        on_record()
 
     async def wait(self, session_id: str) -> TurnOutcome:
         """Return once the latest submitted turn has ended or has to wait. Giving up does not stop it."""

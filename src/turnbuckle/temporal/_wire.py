@@ -36,6 +36,17 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """The details of a heartbeat."""
+
+    begun: bool = False
+    """The turn has been in its journal, so its prompt may never be started again."""
+    messages: int = 0
+    takeovers: int = 0
+    """How many workers took the turn over while its session had this many `messages`."""
+
+
+@dataclass(frozen=True)
 class Report:
     """Where a turn stood when a worker let go of it."""
 

@@ -14,9 +14,10 @@ from temporalio.worker import Worker
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import UserError
 from turnbuckle.store import Store, open_store
-from turnbuckle.temporal._activities import HEARTBEAT_SECONDS, Activities
+from turnbuckle.temporal._activities import Activities
 from turnbuckle.temporal._client import TemporalClient
 from turnbuckle.temporal._errors import calling_temporal
+from turnbuckle.temporal._progress import HEARTBEAT_SECONDS
 from turnbuckle.temporal._wire import SHORT_QUEUE
 from turnbuckle.temporal._workflow import TurnWorkflow
 from turnbuckle.usage import UsageLimits

@@ -75,10 +75,14 @@ class TurnWorkflow:
         self._woken = True
         self._show(None)
 
-    @workflow.update
+    @workflow.signal
     def wake(self) -> None:
         self._woken = True
         self._show(None)
+
+    @workflow.update
+    def catch_up(self) -> None:
+        """Returns once earlier signals are handled, so that the memo no longer shows a wait that is over."""
 
     async def _drive(self, waiting: Report | None) -> Report:
         """Returns when the turn has ended, or when it waits and the history has grown long."""
