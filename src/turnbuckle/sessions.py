@@ -63,14 +63,15 @@ async def cancel(store: Store, session_id: str, *, receipt_key: bytes | None = N
         state = session.state
         if state.turn is None:
             raise _unknown(session_id)
+        await session.find_children()
         if state.ended:
+            await session.give_up(session.children)  # in case its writer died before it had ended them
             return False
         if state.last_receipt and state.last_receipt.keyed and not key:
             raise UserError(
                 f"The receipts of session {session_id!r} are keyed, and one without the key would break "
                 "their chain. Set TURNBUCKLE_RECEIPT_KEY, or pass receipt_key=."
             )
-        await session.find_children()
         # As after a crash, nobody was told what the turn did, so an identical call must ask.
         await session.end("cancelled", in_doubt=tuple(attempted(state, session.children)))
         return True

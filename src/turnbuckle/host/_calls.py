@@ -23,7 +23,7 @@ from turnbuckle.hooks._compiler import Chains
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._decision import Call, Stopped, digest_of
 from turnbuckle.host._events import Events
-from turnbuckle.host._family import unheard
+from turnbuckle.host._family import started_by, unheard
 from turnbuckle.host._gate import Gate
 from turnbuckle.host._kit import Slot
 from turnbuckle.host._questions import Questions
@@ -223,9 +223,13 @@ class ToolStep:
         """Commit a call's result, after `first`, and give up on whatever it has left running."""
         if history := self._state.calls.get(result.tool_call_id):
             first += tuple(given_up((history, *history.inner_calls), "Its caller did not wait for it."))
-        await self._session.commit(
-            *first, CallFinished(result, unheard(self._state, self._session.children, result))
-        )
+        if children := self._session.children:
+            finished = CallFinished(result, unheard(self._state, children, result))
+            await self._session.give_up(
+                started_by(self._state, children, result.tool_call_id), *first, finished
+            )
+        else:
+            await self._session.commit(*first, CallFinished(result))
         self._announced.discard(result.tool_call_id)
         if self._events.listening:
             self._events.emit(FunctionToolResultEvent(result))

@@ -29,6 +29,23 @@ async def read_children(store: Store, session_id: str, state: SessionState) -> d
     return found
 
 
+def started_by(state: SessionState, children: Mapping[str, SessionState], tool_call_id: str) -> Iterator[str]:
+    """The sessions that a call, or any call inside it, handed off to, at any depth."""
+    for call_id in state.calls:
+        inside = call_id == tool_call_id or call_id.startswith(f"{tool_call_id}/")
+        if inside and state.turn and (id := child_id(state.turn, call_id)) in children:
+            yield from _with_descendants(id, children)
+
+
+def _with_descendants(id: str, children: Mapping[str, SessionState]) -> Iterator[str]:
+    yield id
+    if turn := children[id].turn:
+        prefix = _prefix(turn)
+        for other in children:
+            if other.startswith(prefix):
+                yield from _with_descendants(other, children)
+
+
 def lifted(child: SessionState, questions: Iterable[PendingCall]) -> tuple[PendingCall, ...]:
     """A child's questions as its caller asks them."""
     name = (child.turn and child.turn.agent) or "agent"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Coroutine, Iterable, Sequence, Set
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
@@ -272,11 +272,24 @@ class Session:
             )
         for child in self.children.values():
             in_doubt += tuple(unreported(child))
-        await self.commit(*entries, journal.TurnEnded(status, output, in_doubt))
-        for id, child in list(self.children.items()):
-            if child.turn and not child.ended:
+        entries.append(journal.TurnEnded(status, output, in_doubt))
+        await (self.give_up(self.children, *entries) if self.children else self.commit(*entries))
+
+    async def give_up(self, children: Iterable[str], *entries: Writable) -> None:
+        """Commit entries that leave these handoffs with no caller, and end those that are unfinished.
+
+        A cancellation is held back until both are done, since nobody would come back for the rest.
+        """
+        unfinished = [id for id in children if self.children[id].turn and not self.children[id].ended]
+
+        async def both() -> None:
+            if entries:
+                await self.commit(*entries)
+            for id in unfinished:
                 with suppress(SessionBusyError):  # it is still running, and will end itself
                     await self._end_child(id)
+
+        await (_uninterrupted(both()) if unfinished else both())
 
     async def _end_child(self, id: str) -> None:
         """Nothing can carry this handoff on now, so it must not go on waiting or keep a call unreceipted."""
@@ -288,6 +301,20 @@ class Session:
                 await child.end("cancelled")
         finally:
             await child.close()
+
+
+async def _uninterrupted(work: Coroutine[Any, Any, None]) -> None:
+    task, cancellation = asyncio.create_task(work), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    try:
+        task.result()
+    finally:
+        if cancellation:
+            raise cancellation
 
 
 def check_session_id(id: object) -> None:
