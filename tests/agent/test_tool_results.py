@@ -5,7 +5,7 @@ from collections import Counter, namedtuple
 
 import pytest
 
-from turnbuckle import Agent, UserError
+from turnbuckle import Agent, ToolReturn, UserError, tool
 
 Shelf = namedtuple("Shelf", "aisle level")
 
@@ -28,5 +28,20 @@ def test_a_lazy_result_is_refused_and_not_sent_as_its_repr(tmp_path):
     def reports():
         return tmp_path.glob("*.csv")
 
+    with pytest.raises(UserError, match=r"'reports' returned a lazy \w+\. Return a list"):
+        Agent("test", tools=[reports]).start("Which are there?")
+
+
+async def rows():
+    yield "row"
+
+
+@pytest.mark.parametrize("make", [rows, lambda: map(str, [1]), lambda: ToolReturn(row for row in "ab")])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_every_kind_of_tool_has_its_lazy_result_refused(make, is_async):
+    async def later():
+        return make()
+
+    reports = tool(name="reports")(later if is_async else lambda: make())
     with pytest.raises(UserError, match=r"'reports' returned a lazy \w+\. Return a list"):
         Agent("test", tools=[reports]).start("Which are there?")

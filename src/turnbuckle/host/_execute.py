@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import os
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from inspect import isawaitable
@@ -13,10 +13,14 @@ from typing import Any
 
 from turnbuckle.capabilities._thread_executor import current_executor
 from turnbuckle.exceptions import UserError
+from turnbuckle.messages import ToolReturn
 from turnbuckle.tools import Tool
 from turnbuckle.turn.run_context import RunContext
 
 MAX_TOOL_THREADS = 256
+
+PLAIN = frozenset((str, dict, list, int, float, bool, type(None)))
+"""Types of result that cannot be lazy."""
 
 _recording: set[asyncio.Task[None]] = set()
 
@@ -58,9 +62,13 @@ async def in_thread(
 
 def _call(tool: Tool, ctx: RunContext[Any], args: dict[str, Any]) -> Any:
     try:
-        result = tool.invoke(ctx, args)
+        return tool.invoke(ctx, args)
     except StopIteration as error:  # a future cannot carry this one, and would never finish
         raise RuntimeError(f"The tool {tool.name!r} raised StopIteration.") from error
-    if isinstance(result, Iterator) and not isawaitable(result):  # the model would be sent its repr
-        raise UserError(f"The tool {tool.name!r} returned a lazy {type(result).__name__}. Return a list.")
-    return result
+
+
+def refuse_if_lazy(tool: Tool, result: Any) -> None:
+    """The model would be sent its repr, and the receipt would pass work that was never done."""
+    value = result.return_value if isinstance(result, ToolReturn) else result
+    if isinstance(value, (Iterator, AsyncIterator)):
+        raise UserError(f"The tool {tool.name!r} returned a lazy {type(value).__name__}. Return a list.")

@@ -20,10 +20,11 @@ from turnbuckle.exceptions import ApprovalRequired, CallDeferred, OutcomeUnknown
 from turnbuckle.host._authority import Authority
 from turnbuckle.host._decision import Call, Facts, Stopped, caution, decide, digest_of, history_of
 from turnbuckle.host._events import Events
-from turnbuckle.host._execute import in_thread
+from turnbuckle.host._execute import PLAIN, in_thread, refuse_if_lazy
 from turnbuckle.host._session import Conclusion, Session, now
 from turnbuckle.messages import GateDecisionEvent
 from turnbuckle.turn.journal import Asked, Entry, GrantSpent, Intent, Outcome
+from turnbuckle.turn.masking import masked
 from turnbuckle.turn.pending import PendingCall, PendingKind
 from turnbuckle.turn.run_context import RunContext
 
@@ -56,16 +57,17 @@ class Gate:
         ctx = replace(call.ctx, idempotency_key=key, tool_call_approved=approved)
         try:
             result = await self._execute(call, intent, ctx, args)
+            if type(result) not in PLAIN:
+                refuse_if_lazy(call.slot.tool, result)
         except (ApprovalRequired, CallDeferred, ChildWaiting) as signal:
             await self.defer(call, args, signal, Outcome(intent.tool_call_id, intent.attempt, "deferred"))
         except (OutcomeUnknown, asyncio.CancelledError, KeyboardInterrupt) as error:
-            reason = error.reason if isinstance(error, OutcomeUnknown) else "It was cancelled."
+            reason = masked(error.reason) if isinstance(error, OutcomeUnknown) else "It was cancelled."
             await self._conclude(call, intent, "unknown", reason, record_now=True)
             raise
         except Exception as error:
-            await self._conclude(
-                call, intent, "failed", f"{type(error).__name__}: {error}", record_now=record_now
-            )
+            reason = f"{type(error).__name__}: {masked(str(error))}"
+            await self._conclude(call, intent, "failed", reason, record_now=record_now)
             raise
         await self._conclude(call, intent, "passed", "", record_now=record_now)
         return result
@@ -118,7 +120,7 @@ class Gate:
         try:
             return Facts(to_plain(args), digest_of(tool.name, args), tool.targets(args))
         except ToolFailed as refusal:  # the target function knows that nobody need be asked
-            await self._deny(call, Facts(to_plain(args), "", ()), refusal.message)
+            await self._deny(call, Facts(to_plain(args), "", ()), masked(refusal.message))
         except Exception as error:
             reason = f"Its arguments or target could not be read ({type(error).__name__})."
             await self._deny(call, Facts({}, "", ()), reason)

@@ -2,13 +2,15 @@
 
 import json
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnbuckle import Agent, BinaryContent, ModelRetry, ToolReturn
+from tests.handoffs.support import call, caller, scripted
+from turnbuckle import Agent, BinaryContent, ModelRetry, ToolReturn, tool
 from turnbuckle.capabilities import Guardrails
 from turnbuckle.capabilities._guardrails.masks import Mask
 from turnbuckle.capabilities._guardrails.stream import TextMasker
@@ -186,3 +188,31 @@ async def test_a_prompt_that_cannot_be_masked_is_refused():
         await Agent("test", capabilities=[Guardrails(mask="email")]).run(
             message_history=[ModelRequest.user_text_prompt(MAIL)]
         )
+
+
+@pytest.mark.parametrize("error", [ToolFailed, ModelRetry, OutcomeUnknown, LookupError])
+@pytest.mark.parametrize("raised_by", ["the tool", "a handoff's tool"])
+async def test_a_failure_is_masked_in_its_receipt(error, raised_by):
+    def find() -> str:
+        raise error(f"Nobody is {MAIL} or badge-77.")
+
+    agent = Agent(scripted(call("find"), "done"), name="finder", tools=[find])
+    agent = agent if raised_by == "the tool" else caller(agent)
+    with suppress(LookupError):
+        guard = Guardrails(mask=ALL, mask_patterns=r"badge-\d+")
+        await agent.run("Go", session_id="s", capabilities=[guard])
+    stored = [await agent.store.entries(info.id) for info in await agent.store.sessions()]
+    receipts = [entry.receipt for entries in stored for entry in entries if hasattr(entry, "receipt")]
+    assert any(receipt.reason.endswith("Nobody is [email] or [redacted].") for receipt in receipts)
+    assert MAIL not in repr(receipts)
+
+
+async def test_a_targets_refusal_is_masked_and_the_mask_stays_with_its_turn():
+    def refuse(args):
+        raise ToolFailed(f"That is {MAIL}'s.")
+
+    find = tool(name="find", effects=["files.read"], target=refuse)(lambda: "found")
+    agent = Agent("test", tools=[find])
+    masked = await agent.run("Go", capabilities=[Guardrails(mask=ALL)])
+    assert (masked.receipts[0].reason, MAIL in repr(masked.messages)) == ("That is [email]'s.", False)
+    assert MAIL in (await agent.run("Go")).receipts[0].reason

@@ -22,6 +22,7 @@ from turnbuckle.hooks._table import POINTS
 from turnbuckle.llm._encoding import readable
 from turnbuckle.messages import AgentStreamEvent, ToolCallPart, UserPromptPart
 from turnbuckle.output import OutputContext
+from turnbuckle.turn.masking import reason_masks
 from turnbuckle.turn.nodes import AgentNode, UserPromptNode
 from turnbuckle.turn.run_context import RunContext
 
@@ -169,12 +170,15 @@ class Guardrails(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
         """Failures, and results that an inner wrap makes up, pass no after hook."""
+        outer = reason_masks.set((*reason_masks.get(), self._mask.text))
         try:
             return self._mask.content(await handler(args))
         except (ModelRetry, ToolFailed) as failure:
             raise type(failure)(self._mask.text(failure.message)) from None
         except OutcomeUnknown as unknown:
             raise OutcomeUnknown(self._mask.text(unknown.reason), self._mask.text(unknown.detail)) from None
+        finally:
+            reason_masks.reset(outer)
 
     def _mask_structured(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
         return self._mask.content(output)
