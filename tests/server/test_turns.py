@@ -10,7 +10,8 @@ from fastapi import HTTPException
 
 from tests.server.shop import Shop
 from tests.server.support import APPROVE, status_is, until
-from turnbuckle import Agent, Policy, sessions
+from turnbuckle import Agent, Policy, RunContext, sessions
+from turnbuckle.models import ModelRequestParameters
 from turnbuckle.models.function import FunctionModel
 from turnbuckle.server import Limits
 
@@ -276,3 +277,11 @@ async def test_a_failure_is_shown_past_a_refused_request_and_not_on_a_later_turn
     assert (await client.get("session", session_id="s"))["error"] == "The model is down."
     await shop.agent.run("refund A", session_id="s")
     assert (await client.get("session", session_id="s"))["error"] is None
+
+
+async def test_a_sessions_usage_counts_requests_outside_its_transcript(serve):
+    async def consult(ctx: RunContext) -> str:
+        return (await ctx.turn.ask_model(ctx.model, ctx.messages[:1], ModelRequestParameters())).text
+
+    client = await serve(Agent("test", name="asker", tools=[consult]))
+    assert (await client.turn("Go."))["usage"]["requests"] == 3

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.host._answers import check_overrides, match_answers
-from turnbuckle.host._host import TurnHost, add_usage, result_of
+from turnbuckle.host._host import TurnHost, result_of
 from turnbuckle.host._session import Session
+from turnbuckle.host._usage import add_usage
 from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of, reference_to
 from turnbuckle.runtime._options import BuildOptions, RunOptions, TurnOptions
 from turnbuckle.runtime._selection import RuntimeParam, select
@@ -78,7 +79,8 @@ async def resume_in(
     await session.find_children()
     usage = options.get("usage") or RunUsage()
     if not session.parent:  # so that limits hold across resumes; a child's share is in its caller's total
-        add_usage(session, usage)
+        for each in (state, *session.children.values()):
+            add_usage(each, usage)
     options = {**options, "usage": usage}
     if REPLY in state.calls and options.get("runtime") is None:
         options["runtime"] = _the_asker(agent, state.calls[REPLY].asked[-1].tool_name)

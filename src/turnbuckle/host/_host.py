@@ -231,7 +231,8 @@ class TurnHost:
             _working_directory() if self.setup.source else None,
         )
         self._started = True
-        await self._session.commit(*map(MessageAdded, seeds), started, *map(MessageAdded, prompts))
+        early = steps.model_step.early
+        await self._session.commit(*map(MessageAdded, seeds), started, *map(MessageAdded, prompts), *early)
         await steps.catch_up()
 
     async def _finish(self, output: Any, began: float) -> AgentRunResult[Any]:
@@ -374,15 +375,6 @@ def _working_directory() -> str | None:
     with suppress(OSError, UnicodeError):  # it was deleted, or its name is not text
         return bytes(Path.cwd()).decode()
     return None
-
-
-def add_usage(session: Session, usage: RunUsage) -> None:
-    """Count what the latest turn and its handoffs have used so far."""
-    for state in (session.state, *session.children.values()):
-        for message in state.messages[state.turn_start :]:
-            if isinstance(message, ModelResponse):
-                usage.add(message.usage, message.provider_name, message.model_name)
-                usage.tool_calls += len(message.tool_calls)
 
 
 def result_of(session: Session, output: Any, usage: RunUsage, runtime: str) -> AgentRunResult[Any]:

@@ -14,11 +14,13 @@ from turnbuckle.host._kit import View
 from turnbuckle.host._offer import Offer
 from turnbuckle.host._provider_gate import NETWORK, ProviderGate
 from turnbuckle.host._session import Session
+from turnbuckle.host._usage import side_request
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
 from turnbuckle.messages._pairing import check_pairing
 from turnbuckle.models import Model, ModelRequestContext
 from turnbuckle.settings import ModelSettings
 from turnbuckle.turn.definitions import ModelRequestParameters
+from turnbuckle.turn.journal import ValueSet
 from turnbuckle.turn.run_context import RunContext
 from turnbuckle.usage import UsageLimits
 
@@ -34,17 +36,21 @@ class Rejected(Exception):
 class ModelStep:
     def __init__(self, session: Session, authority: Authority, events: Events, limits: UsageLimits) -> None:
         self._gate = ProviderGate(session, authority)
+        self._session = session
         self._events = events
         self._limits = limits
+        self.early: tuple[ValueSet, ...] = ()
+        """Side requests from before the turn's start. They are committed with it, or not at all."""
 
     async def request(self, offer: Offer, view: View, ctx: RunContext[Any]) -> tuple[ModelResponse, Offer]:
         """The response, and the offer that it answers, which a hook may have narrowed."""
         events, gate, answered, received = self._events, self._gate, offer, None
         emit = events.begin_response(hold=view.holds_stream) if events.listening else None
         emit = emit if events.streaming else None
+        earlier: tuple[ModelResponse, ...] = ()
 
         async def send(request: ModelRequestContext) -> ModelResponse:
-            nonlocal answered, received
+            nonlocal answered, earlier, received
             model, parameters = request.model, request.model_request_parameters
             messages = cast("MessageList", request.messages)
             if messages is not ctx.messages:
@@ -59,10 +65,13 @@ class ModelStep:
             if emit and received is not None:
                 emit(StreamResetEvent("A hook asked the model again."))
             try:
-                received = response = await self._observed(request, emit)
+                response = await self._observed(request, emit)
             except (ModelAPIError, asyncio.CancelledError):
                 await gate.record_lost(permits, ctx.runtime)
                 raise
+            if received is not None:
+                earlier += (received,)
+            received = response
             ctx.usage.add(response.usage, response.provider_name, response.model_name)
             if emit:
                 events.streamed(response)
@@ -79,9 +88,15 @@ class ModelStep:
         )
         chain = view.chains.model_request
         try:
-            return await (chain.run(send, ctx, request) if chain else send(request)), answered
+            response = await (chain.run(send, ctx, request) if chain else send(request))
         except ModelRetry as retry:
+            await self._keep_usage(ctx, *earlier)
             raise Rejected(retry, received) from retry
+        if earlier and received:
+            # The transcript counts one of the responses: the last, unless the hook chose another.
+            unused = (received if each.usage is response.usage else each for each in earlier)
+            await self._keep_usage(ctx, *unused)
+        return response, answered
 
     async def ask(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters, ctx: RunContext[Any]
@@ -96,7 +111,17 @@ class ModelStep:
         )
         response = await self._observed(request, None)
         ctx.usage.add(response.usage, response.provider_name, response.model_name)
+        await self._keep_usage(ctx, response)
         return response
+
+    async def _keep_usage(self, ctx: RunContext[Any], *responses: ModelResponse) -> None:
+        """Have a resumed turn count responses that will not be in its transcript."""
+        entries = tuple(side_request(ctx.run_id, response) for response in responses)
+        state = self._session.state
+        if state.turn is None or state.turn.turn_id != ctx.run_id:
+            self.early += entries
+        elif entries and not state.ended:
+            await self._session.commit(*entries)
 
     def _observed(self, request: ModelRequestContext, emit: Emit | None) -> Awaitable[ModelResponse]:
         messages, parameters = cast("MessageList", request.messages), request.model_request_parameters

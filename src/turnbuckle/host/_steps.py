@@ -75,7 +75,7 @@ class Steps:
         self.end: End | None = None
         self.suspended = False
         self.tool_step = ToolStep(session, authority, ctx.runtime, events, kit.blueprint.tool_retries)
-        self._model_step = ModelStep(session, authority, events, limits)
+        self.model_step = ModelStep(session, authority, events, limits)
         self._offers = offers
         self._takes_files = takes_files
         self._offer: Offer | None = None
@@ -138,7 +138,7 @@ class Steps:
             offer = await self.offer()
             self.limits.check_before_request(self.ctx.usage, self.ctx.run_step - 1)
             try:
-                response, self._offer = await self._model_step.request(offer, self.view, self.ctx)
+                response, self._offer = await self.model_step.request(offer, self.view, self.ctx)
             except Rejected as rejected:
                 await self._send_back(rejected.retry, rejected.response and self._own(rejected.response))
             else:
@@ -309,7 +309,7 @@ class Steps:
     async def ask_model(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters
     ) -> ModelResponse:
-        return await self._model_step.ask(model, messages, parameters, self.ctx)
+        return await self.model_step.ask(model, messages, parameters, self.ctx)
 
     def observe(self, observer: Observer) -> None:
         self.events.observers.append(observer)

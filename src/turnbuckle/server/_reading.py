@@ -10,6 +10,7 @@ from typing import Any
 from turnbuckle import sessions
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import RuntimeUnavailableError, UserError
+from turnbuckle.host._usage import SIDE_REQUEST, read_side_request, request_of
 from turnbuckle.messages import ModelResponse, UserPromptPart
 from turnbuckle.policy import verify
 from turnbuckle.runtime._declarations import declarations
@@ -17,9 +18,9 @@ from turnbuckle.runtime._registry import runtime_names
 from turnbuckle.runtime._selection import Selected
 from turnbuckle.server import _replies as replies
 from turnbuckle.server._turns import receipt_key
-from turnbuckle.turn.journal import Entry, MessageAdded, Receipted, SessionInfo, Store
+from turnbuckle.turn.journal import Entry, MessageAdded, Receipted, SessionInfo, Store, ValueSet
 from turnbuckle.turn.session import SessionState
-from turnbuckle.usage import request_cost
+from turnbuckle.usage import RequestUsage, request_cost
 
 _PROMPT_SHOWN = 500
 
@@ -40,15 +41,17 @@ class Reader:
         for entry in entries:
             self.state.apply(entry)
             if isinstance(entry, MessageAdded) and isinstance(entry.message, ModelResponse):
-                self._count(entry.message)
+                self._count(*request_of(entry.message))
+            elif isinstance(entry, ValueSet) and entry.key.startswith(SIDE_REQUEST):
+                self._count(*read_side_request(entry.value))
         return entries
 
-    def _count(self, response: ModelResponse) -> None:
+    def _count(self, used: RequestUsage, provider: str | None, model: str | None) -> None:
         usage = self._usage
         usage.requests += 1
-        usage.input_tokens += response.usage.input_tokens
-        usage.output_tokens += response.usage.output_tokens
-        if (cost := request_cost(response.provider_name, response.model_name, response.usage)) is not None:
+        usage.input_tokens += used.input_tokens
+        usage.output_tokens += used.output_tokens
+        if (cost := request_cost(provider, model, used)) is not None:
             usage.cost = cost + (usage.cost or 0)
 
     def view(self, *, running: bool, error: str | None) -> replies.Session:
