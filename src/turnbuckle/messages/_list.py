@@ -146,6 +146,23 @@ class MessageList(Sequence[ModelMessage]):
     def __repr__(self) -> str:
         return repr(list(self))
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        """Lets a pydantic model, and so FastAPI, hold messages in the form that they are saved in."""
+        from pydantic_core import core_schema as schemas
+
+        def load(value: Any) -> MessageList:
+            try:
+                return value if isinstance(value, cls) else ModelMessagesTypeAdapter.validate_python(value)
+            except UserError as error:
+                raise ValueError(str(error)) from None
+
+        saved = schemas.list_schema(schemas.dict_schema())
+        dump = schemas.plain_serializer_function_ser_schema(to_plain, return_schema=saved)
+        return schemas.no_info_plain_validator_function(
+            load, json_schema_input_schema=saved, serialization=dump
+        )
+
 
 def _content(message: ModelMessage) -> bytes:
     parts = [

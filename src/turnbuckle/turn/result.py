@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Generic, Literal
+from typing import Any, Generic, Literal
 
 import msgspec
 from typing_extensions import TypeVar
 
 from turnbuckle._record import Editable, Record
+from turnbuckle._text import to_plain
 from turnbuckle.messages import MessageList, ModelMessagesTypeAdapter, ModelResponse
 from turnbuckle.turn.pending import DeferredToolRequests
 from turnbuckle.turn.receipt import Receipt
@@ -57,6 +58,14 @@ class AgentRunResult(Editable, Generic[OutputT]):
         if self.status == "suspended":
             return f"AgentRunResult(status='suspended', pending={list(self.pending)!r})"
         return f"AgentRunResult(output={self.output!r})"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        """Lets pydantic, and so FastAPI, encode a result. None is ever read back from JSON."""
+        from pydantic_core import core_schema as schemas
+
+        dump = schemas.plain_serializer_function_ser_schema(to_plain, return_schema=schemas.dict_schema())
+        return schemas.is_instance_schema(cls, serialization=dump)
 
 
 class AgentRunResultEvent(Record, Generic[OutputT], frozen=True):
