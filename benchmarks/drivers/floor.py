@@ -58,11 +58,13 @@ def make():
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": content})
 
     async def stream():
-        length = 0
+        length, unread = 0, b""
         async with post(opening(), stream=True) as response:
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    length += len(msgspec.json.decode(line[6:])["choices"][0]["delta"].get("content", ""))
+            async for piece in response.content.iter_any():  # aiohttp's own lines cost more than decoding
+                *lines, unread = (unread + piece).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        length += len(msgspec.json.decode(line[6:])["choices"][0]["delta"].get("content", ""))
         return length
 
     return turn, stream
