@@ -24,16 +24,18 @@ PEERS = [
 ]
 
 WARM = Workload("Warm turn with one tool call", turns=100, samples=25)
+HUNDRED = Workload("100 steps, 1 kB results", steps=100, result_bytes=1000)
+BURST = Workload("Per delta, 5,000 in a burst", steps=0, deltas=5000, per_delta=True)
 STEPS = Workload("400 steps", steps=400, result_bytes=1000, samples=9, peer_samples=1)
 MANY = Workload(
     "500 concurrent 3-step runs, 100 ms model delay", steps=2, concurrent=500, delay=0.1, samples=5
 )
 WORKLOADS = [
-    Workload("Process start to first finished tool turn (wall)", cold=True),
+    Workload("Process start to first finished tool turn (wall)", cold=True, peer_samples=7),
     WARM,
-    Workload("100 steps, 1 kB results", steps=100, result_bytes=1000),
+    HUNDRED,
     STEPS,
-    Workload("Per delta, 5,000 in a burst", steps=0, deltas=5000, per_delta=True),
+    BURST,
     Workload(
         "Per delta, 1,000 paced 1 ms apart", steps=0, deltas=1000, per_delta=True, pace=0.001, samples=3
     ),
@@ -72,21 +74,33 @@ def main_table(mock, options):
 
 
 def variants(mock, options):
+    formats = [
+        Driver("OpenAI Responses", options={"model": "openai-responses:gpt-4o-mini"}),
+        Driver("Anthropic Messages", options={"model": "anthropic:claude-haiku-4-5"}),
+        Driver("Gemini", options={"model": "google:gemini-2.5-flash"}),
+    ]
     drivers = [
         OURS,
         Driver("Ten pass-through hooks", options={"hooks": True}),
         Driver("`run_sync`", options={"sync": True}),
         Driver("A sync tool", options={"sync_tools": True}),
-        Driver("OpenAI Responses", options={"model": "openai-responses:gpt-4o-mini"}),
-        Driver("Anthropic Messages", options={"model": "anthropic:claude-haiku-4-5"}),
-        Driver("Gemini", options={"model": "google:gemini-2.5-flash"}),
+        *formats,
         Driver("1,000 tools", options={"more_tools": 995}),
     ]
-    seconds = {
-        name: found["seconds"] for name, found in mock.measure(replace(WARM, samples=41), drivers).items()
+    columns = {
+        "Warm turn": mock.measure(replace(WARM, samples=41), drivers),
+        "100 steps": mock.measure(HUNDRED, drivers),
+        "Per delta, in a burst": mock.measure(BURST, [OURS, *formats]),
     }
-    rows = ([name, show(value), f"{value / seconds[OURS.name]:.2f}"] for name, value in seconds.items())
-    table(["Warm turn", "CPU", "Times the default"], rows)
+
+    def cell(found, name):
+        if name not in found:
+            return ""
+        seconds = found[name]["seconds"]
+        return f"{show(seconds)} ({seconds / found[OURS.name]['seconds']:.2f})"
+
+    rows = ([driver.name, *(cell(found, driver.name) for found in columns.values())] for driver in drivers)
+    table(["Variant (times the default)", *columns], rows)
 
 
 def set_up_costs(mock, options):
@@ -114,36 +128,44 @@ def set_up_costs(mock, options):
 def scale(mock, options):
     result = Workload("1 MB tool result", result_bytes=10**6, samples=3)
     argument = Workload("100 kB argument in 16-byte deltas", argument_bytes=10**5, deltas=1, samples=3)
+    many = replace(MANY, name="500 concurrent runs")
     pairs = [
-        (STEPS, replace(STEPS, name="4,000 steps", steps=4000, samples=1), 100),
-        (
-            replace(MANY, name="500 concurrent runs"),
-            replace(MANY, name="5,000 concurrent runs", concurrent=5000),
-            10,
-        ),
-        (result, replace(result, name="10 MB tool result", result_bytes=10**7), 10),
-        (argument, replace(argument, name="1 MB argument in 16-byte deltas", argument_bytes=10**6), 10),
+        (STEPS, replace(STEPS, name="4,000 steps", steps=4000, samples=1)),
+        (many, replace(many, name="5,000 concurrent runs", concurrent=5000)),
+        (result, replace(result, name="10 MB tool result", result_bytes=10**7)),
+        (argument, replace(argument, name="1 MB argument in 16-byte deltas", argument_bytes=10**6)),
     ]
 
-    def row(small, large, traffic):
+    def row(small, large):
         one, ten = (mock.measure(workload, [OURS])[OURS.name] for workload in (small, large))
-        cells = (
-            f"{w.name}: {show(f['seconds'])}, {f['peak']:.0f} MB" for w, f in ((small, one), (large, ten))
-        )
-        return [*cells, f"{ten['seconds'] / one['seconds']:.1f}", str(traffic)]
+        stored = (mock.measure(replace(w, samples=1), [SQLITE])[SQLITE.name] for w in (small, large))
 
-    table(["Size", "Ten times that", "Times the CPU", "Times the bytes sent"], (row(*pair) for pair in pairs))
+        def cell(found):
+            return f"{show(found['seconds'])}, {found['peak']:.0f} MB"
+
+        return [
+            f"{small.name}: {cell(one)}",
+            f"{large.name}: {cell(ten)}",
+            *(f"{ten[key] / one[key]:.1f}" for key in ("seconds", "sent")),
+            ", then ".join(map(cell, stored)),
+        ]
+
+    header = ["Size", "Ten times that", "Times the CPU", "Times the bytes sent", "On SQLite"]
+    table(header, (row(*pair) for pair in pairs))
 
 
 def soak(mock, options):
-    with mock.process(OURS) as child:
-        taken = [mock.sample(child, replace(WARM, turns=10_000)) for _ in range(10)]
-    rows = (
-        [f"{number * 10_000:,}", f"{used['memory']:.1f} MB", str(used["task"]), str(used["fd"])]
-        for number, used in enumerate(taken, 1)
-        if number in (1, 5, 10)
-    )
-    table(["Turns in one process", "Memory", "Threads", "Open files"], rows)
+    def rows(driver, turns, suffix):
+        with mock.process(driver) as child:
+            taken = [mock.sample(child, replace(WARM, turns=turns)) for _ in range(10)]
+        return [
+            [f"{number * turns:,}{suffix}", f"{used['memory']:.1f} MB", str(used["task"]), str(used["fd"])]
+            for number, used in enumerate(taken, 1)
+            if number in (1, 5, 10)
+        ]
+
+    header = ["Turns in one process", "Memory", "Threads", "Open files"]
+    table(header, rows(OURS, 10_000, "") + rows(SQLITE, 1000, " on SQLite"))
 
 
 def peer_versions():

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import signal
 import statistics
 import subprocess
 import sys
@@ -90,33 +91,41 @@ class Mock:
         self.call("/plan", asdict(workload))
         print(json.dumps(asdict(workload)), file=child.stdin, flush=True)
         line = next((line for line in child.stdout if line.startswith("sample ")), None)
+        finished = time.perf_counter()
         if line is None:
+            if child.wait() == -signal.SIGALRM:
+                raise DriverFailed(f"it took over {workload.patience} s")
             child.errors.seek(0)
             raise DriverFailed(child.errors.read().strip().rpartition("\n")[2][:200])
         turns = 0 if workload.builds else workload.turns * workload.concurrent
         expected = {"requests": turns * (workload.steps + 1), "results": turns * workload.steps}
-        if (counts := self.call("/counts")) != expected:
+        counts = self.call("/counts")
+        sent = counts.pop("bytes")
+        if counts != expected:
             raise DriverFailed(f"the mock counted {counts}, not {expected}")
         used = json.loads(line.removeprefix("sample "))
         units = workload.builds or workload.turns * (workload.deltas if workload.per_delta else 1)
-        return {**used, "seconds": used["cpu"] / units}
+        return {**used, "seconds": used["cpu"] / units, "sent": sent, "finished": finished}
 
     def cold_sample(self, driver, workload):
         began = time.perf_counter()
         with self.process(driver) as child:
-            return {**self.sample(child, workload), "seconds": time.perf_counter() - began}
+            used = self.sample(child, workload)
+        return {**used, "seconds": used["finished"] - began}
 
     def measure(self, workload, drivers):
-        """Each driver's median seconds and peak memory. Drivers take turns, so that drift hits all alike."""
+        """Each driver's medians. Drivers take turns, so that drift hits all alike."""
         samples = {driver: [] for driver in drivers}
         warm_up = replace(workload, steps=min(workload.steps, 3), turns=20, concurrent=1, delay=0, pace=0)
         warm_up = replace(warm_up, deltas=min(workload.deltas, 10), result_bytes=0, argument_bytes=0)
+        stride = workload.samples / workload.peer_samples
+        with_peers = {0} | {1 + int((n + 0.5) * stride) for n in range(workload.peer_samples)}
         with ExitStack() as stack:
             children = {d: None if workload.cold else stack.enter_context(self.process(d)) for d in drivers}
             for number, task in enumerate(
                 [workload if workload.cold else warm_up, *[workload] * workload.samples]
             ):
-                for driver in [d for d in samples if not d.is_peer or number <= workload.peer_samples]:
+                for driver in [d for d in samples if not d.is_peer or number in with_peers]:
                     try:
                         child = children[driver]
                         samples[driver].append(
@@ -129,7 +138,8 @@ class Mock:
                         del samples[driver]
         return {
             driver.name: {
-                key: statistics.median(sample[key] for sample in taken[1:]) for key in ("seconds", "peak")
+                key: statistics.median(sample[key] for sample in taken[1:])
+                for key in ("seconds", "peak", "sent")
             }
             for driver, taken in samples.items()
         }

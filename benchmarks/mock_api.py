@@ -1,7 +1,8 @@
 """The model API that the benchmarks talk to, in a process of its own. Prints its port.
 
 POST /plan sets what a turn looks like and resets the counts; GET /counts returns them. A request is
-answered with a tool call until it holds `steps` tool results, and then with text.
+answered with a tool call until it holds `steps` tool results, and then with text. Only Chat
+Completions can stream a tool call.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import socket
 from aiohttp import web
 
 MARKER = b"in-stock"
+READ = 10**6  # input tokens: more than any request holds, or Turnbuckle would warn of a cut prompt
 
 plan = {}
 counts = {}
@@ -28,7 +30,7 @@ def chat(call):
         function = {"name": "stock", "arguments": json.dumps(args(call))}
         message["tool_calls"] = [{"id": call, "type": "function", "function": function}]
     choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if call else "stop"}
-    usage = {"prompt_tokens": 10**6, "completion_tokens": 5, "total_tokens": 10**6 + 5}
+    usage = {"prompt_tokens": READ, "completion_tokens": 5, "total_tokens": READ + 5}
     return {
         "id": "c",
         "object": "chat.completion",
@@ -58,7 +60,7 @@ def responses(call):
         "model": "m",
         "status": "completed",
         "output": [item],
-        "usage": {"input_tokens": 10**6},
+        "usage": {"input_tokens": READ},
     }
 
 
@@ -68,7 +70,7 @@ def anthropic(call):
         if call
         else {"type": "text", "text": "done"}
     )
-    stop, usage = "tool_use" if call else "end_turn", {"input_tokens": 10**6, "output_tokens": 5}
+    stop, usage = "tool_use" if call else "end_turn", {"input_tokens": READ, "output_tokens": 5}
     return {
         "id": "m",
         "type": "message",
@@ -82,19 +84,20 @@ def anthropic(call):
 def gemini(call):
     part = {"functionCall": {"name": "stock", "args": args(call)}} if call else {"text": "done"}
     candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
-    return {"candidates": [candidate], "usageMetadata": {"promptTokenCount": 10**6}}
+    return {"candidates": [candidate], "usageMetadata": {"promptTokenCount": READ}}
 
 
-FORMATS = {"completions": chat, "responses": responses, "messages": anthropic}
+def event(**fields):
+    name = f"event: {fields['type']}\n" if "type" in fields else ""
+    return f"{name}data: {json.dumps(fields)}\n\n".encode()
 
 
 def chunk(delta, finish=None):
     choice = {"index": 0, "delta": delta, "finish_reason": finish}
-    event = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}
-    return f"data: {json.dumps(event)}\n\n".encode()
+    return event(id="c", object="chat.completion.chunk", created=1, model="m", choices=[choice])
 
 
-def chunks(call):
+def chat_stream(call):
     yield chunk({"role": "assistant"})
     if call:
         arguments = json.dumps({**args(call), "sku": "K" * plan["argument_bytes"]})
@@ -108,19 +111,58 @@ def chunks(call):
     yield chunk({}, "tool_calls" if call else "stop") + b"data: [DONE]\n\n"
 
 
+def responses_stream(_):
+    response = responses(None)
+    response["output"][0]["content"][0]["text"] = "word " * plan["deltas"]
+    delta = event(
+        type="response.output_text.delta", item_id="m", output_index=0, content_index=0, delta="word "
+    )
+    yield from itertools.repeat(delta, plan["deltas"])
+    yield event(type="response.output_item.done", output_index=0, item=response["output"][0])
+    yield event(type="response.completed", response=response)
+
+
+def anthropic_stream(_):
+    delta = event(type="content_block_delta", index=0, delta={"type": "text_delta", "text": "word "})
+    yield event(type="message_start", message={**anthropic(None), "content": [], "stop_reason": None})
+    yield event(type="content_block_start", index=0, content_block={"type": "text", "text": ""})
+    yield from itertools.repeat(delta, plan["deltas"])
+    yield event(type="content_block_stop", index=0)
+    yield event(type="message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": 5})
+    yield event(type="message_stop")
+
+
+def gemini_stream(_):
+    delta = event(
+        candidates=[{"content": {"role": "model", "parts": [{"text": "word "}]}}],
+        usageMetadata={"promptTokenCount": READ},
+    )
+    yield from itertools.repeat(delta, plan["deltas"])
+    yield event(candidates=[{"finishReason": "STOP"}])
+
+
+FORMATS = {
+    "completions": (chat, chat_stream),
+    "responses": (responses, responses_stream),
+    "messages": (anthropic, anthropic_stream),
+}
+
+
 async def answer(request):
     body = await request.read()
     results = body.count(MARKER)
     call = f"call_{next(ids)}" if results < plan["steps"] else None
     counts["requests"] += 1
+    counts["bytes"] += len(body)
     counts["results"] += 0 if call else results
     if plan["delay"]:
         await asyncio.sleep(plan["delay"])
+    whole, stream = FORMATS.get(request.path.rpartition("/")[2], (gemini, gemini_stream))
     if not plan["deltas"]:
-        return web.json_response(FORMATS.get(request.path.rpartition("/")[2], gemini)(call))
+        return web.json_response(whole(call))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
-    for piece in chunks(call) if plan["pace"] else [b"".join(chunks(call))]:
+    for piece in stream(call) if plan["pace"] else [b"".join(stream(call))]:
         await response.write(piece)
         await asyncio.sleep(plan["pace"])
     return response
@@ -128,7 +170,7 @@ async def answer(request):
 
 async def set_plan(request):
     plan.update(await request.json())
-    counts.update(requests=0, results=0)
+    counts.update(requests=0, results=0, bytes=0)
     return web.json_response({})
 
 

@@ -5,10 +5,10 @@ one runs a turn and returns the answer, the other streams a turn and returns the
 """
 
 import asyncio
-import faulthandler
 import gc
 import json
 import os
+import signal
 import sys
 import time
 from typing import Literal
@@ -78,7 +78,7 @@ def serve(make):
             result = "in-stock".ljust(task["result_bytes"], ".")
             if not task["cold"]:
                 gc.collect()
-            faulthandler.dump_traceback_later(task["patience"], exit=True)
+            signal.alarm(task["patience"])
             began = time.process_time()
             runner.run(sample(task))
             used = {
@@ -87,5 +87,6 @@ def serve(make):
                 "memory": megabytes("VmRSS"),
             }
             used |= {name: len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")}  # noqa: PTH208
-            faulthandler.cancel_dump_traceback_later()
+            used["fd"] -= 1  # the listing's own
+            signal.alarm(0)
             print("\nsample", json.dumps(used), flush=True)
