@@ -347,7 +347,7 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
     def _reconfigure(self, model: Model | str | None, runtime: RuntimeChoice) -> None:
         reference, kit = reference_to(model), self._compiled()
         if runtime is not None and (not isinstance(runtime, RuntimeConfig) or runtime.validate_on_creation):
-            check(select(runtime, reference), with_declared(kit.needs, runtime), reference)
+            check(select(runtime, reference), with_declared(kit.needs, runtime), reference, kit.settled_tools)
         self._model, self._runtime = model, runtime
 
     def _compiled(self) -> Kit:

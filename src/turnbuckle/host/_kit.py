@@ -147,7 +147,7 @@ class Kit:
         return (
             any(slot.definition.defer_loading or slot.tool.prepare for slot in self.slots.values())
             or any(part.deferred or part.search or part.toolsets for part in self.parts)
-            or any(hook.point.name == "prepare_tools" for part in self.parts for hook in part.hooks)
+            or self._prepares_tools
         )
 
     @cached_property
@@ -171,6 +171,17 @@ class Kit:
     def schemas(self) -> tuple[ToolSchema, ...]:
         view = self.view(())
         return tuple(slot.schema for slot in view.shown(view.slots).values())
+
+    @cached_property
+    def settled_tools(self) -> tuple[ToolDefinition, ...]:
+        """The tools, loaded or not, that nothing can edit or drop before they are offered."""
+        if self._prepares_tools:
+            return ()
+        return tuple(slot.definition for slot in self.slots.values() if not slot.tool.prepare)
+
+    @property
+    def _prepares_tools(self) -> bool:
+        return any(hook.point.name == "prepare_tools" for part in self.parts for hook in part.hooks)
 
     @cached_property
     def needs(self) -> Needs:

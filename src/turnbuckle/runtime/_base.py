@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from turnbuckle.config import REDUCED_FEATURES, RuntimeCapabilityMatrix
 from turnbuckle.policy import RunnerCapabilityMatrix
 from turnbuckle.turn.context import ModelReference, PreparedTurnContext, RuntimeMode
+from turnbuckle.turn.definitions import ToolDefinition
 
 
 class Runtime(ABC):
@@ -38,6 +39,10 @@ class Runtime(ABC):
 
     def check_model(self, model: ModelReference) -> None:
         """Raise `UserError` for a model that it cannot serve."""
+        return
+
+    def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
+        """Raise `UserError` for a tool that it cannot offer. Asked before the turn, of deferred ones too."""
         return
 
     def get_supported_modes(self) -> list[RuntimeMode]:

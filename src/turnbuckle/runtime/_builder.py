@@ -43,6 +43,7 @@ from turnbuckle.turn.context import (
     SessionCorrelation,
     TranscriptWindow,
 )
+from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.frozen import EMPTY, freeze
 from turnbuckle.turn.journal import Store
 from turnbuckle.usage import UsageLimits
@@ -107,7 +108,7 @@ class DefaultTurnContextBuilder:
             needs = also(needs, RuntimeCapability.STREAMING_DELTAS, "run_stream")
         if has_media(messages[-1]) or (not runner.features.multi_modal and any(messages.derive(has_media))):
             needs = also(needs, RuntimeCapability.MULTI_MODAL, "a file in the conversation")
-        check(runner, needs, reference)
+        check(runner, needs, reference, kit.settled_tools)
         runner = runner.or_fallback(choice, model, source.begun_on)
         if model is None and runner.uses_host_model:
             with suppress(
@@ -152,10 +153,12 @@ class DefaultTurnContextBuilder:
 default_context_builder = DefaultTurnContextBuilder()
 
 
-def check(runner: Selected, needs: Needs, model: ModelReference) -> None:
+def check(runner: Selected, needs: Needs, model: ModelReference, tools: Sequence[ToolDefinition]) -> None:
     runner.check(needs)
     if model.model_id and hasattr(runner.runtime, "check_model"):
         runner.runtime.check_model(model)
+    if hasattr(runner.runtime, "check_tools"):
+        runner.runtime.check_tools(tools)
 
 
 def reference_to(model: Model | str | None, settings: Mapping[str, Any] = EMPTY) -> ModelReference:

@@ -8,6 +8,7 @@ import pytest
 
 from tests.runtimes.clis.rig import BIN, eventually, is_alive, on
 from turnbuckle import Agent, tool
+from turnbuckle.capabilities import Capability, PrepareTools
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import (
     RuntimeFailedError,
@@ -18,6 +19,7 @@ from turnbuckle.exceptions import (
 )
 from turnbuckle.messages import ImageUrl
 from turnbuckle.policy import Grant, Policy
+from turnbuckle.store import open_store
 from turnbuckle.tools import Tool
 from turnbuckle.turn.pending import ToolApproved
 
@@ -231,6 +233,38 @@ async def test_the_request_limit_stops_an_agent_that_keeps_asking(fake):
 async def test_a_tool_whose_name_the_cli_would_lose_is_refused(fake, scrap, runtime, name):
     with pytest.raises(UserError, match=f"{name}.*Rename|Rename.*{name}"):
         await fake(runtime, "", tools=[scrap.replace(name=name)]).run("Go.")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "name", "parameter"),
+    [("claude-code", "measure", "größe"), ("codex", "wait", "size"), ("gemini-cli", "ask_user", "size")],
+)
+async def test_a_deferred_tool_that_the_cli_would_lose_is_refused_before_the_turn(runtime, name, parameter):
+    lost = Tool.from_schema(dict, name, "Measure.", {"properties": {parameter: {"type": "string"}}})
+    later = Capability(id="later", description="For later.", tools=[lost], defer_loading=True)
+    with pytest.raises(UserError, match=name):
+        Agent(runtime=runtime, capabilities=[later])
+
+    store = open_store("memory")
+    with pytest.raises(UserError, match=name):
+        await Agent(capabilities=[later], store=store).run("Go.", runtime=config(runtime), session_id="s")
+    assert await store.entries("s") == []
+
+
+@pytest.mark.parametrize("own_function", [True, False])
+async def test_a_tool_that_may_be_dropped_is_refused_only_when_offered(fake, scrap, own_function):
+    lost = scrap.replace(name="wait")
+    if own_function:
+        parts = {"tools": [lost.replace(prepare=lambda ctx, tool: tool if ctx.deps else None)]}
+    else:
+        parts = {
+            "tools": [lost],
+            "capabilities": [PrepareTools(lambda ctx, tools: tools if ctx.deps else [])],
+        }
+    agent = fake("codex", "", **parts)
+    assert (await agent.run("Go.", deps=False)).status == "completed"
+    with pytest.raises(UserError, match="Codex keeps the name 'wait'"):
+        await agent.run("Go.", deps=True)
 
 
 async def test_two_tools_that_codex_would_take_for_one_are_refused(fake, scrap):

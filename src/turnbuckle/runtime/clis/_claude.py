@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -32,6 +32,7 @@ from turnbuckle.runtime.clis._conversation import (
 from turnbuckle.runtime.clis._mcp import LONGEST_RESULT, SERVER, ToolServer
 from turnbuckle.runtime.clis._process import Broken, Json
 from turnbuckle.runtime.clis._runtime import CliRuntime
+from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.protocols import BuiltinTool
 from turnbuckle.usage import RequestUsage
 
@@ -85,13 +86,6 @@ class ClaudeConversation(Conversation):
 
     async def prepare(self) -> Invocation:
         launch, settings = self.launch, self.launch.settings
-        for name, tool in launch.tools.items():
-            for parameter in tool.parameters_json_schema.get("properties", ()):
-                if not _PARAMETER.fullmatch(parameter):
-                    raise UserError(
-                        "Claude Code takes parameter names of up to 64 ASCII letters, digits, underscores, "
-                        f"dots or hyphens. Rename {parameter!r:.80} in the tool {name!r}."
-                    )
         servers = {SERVER: {"type": "sdk", "name": SERVER}} if launch.tools else {}
         args = [
             *_FLAGS,
@@ -310,3 +304,12 @@ class ClaudeCode(CliRuntime):
     settings = frozenset({"timeout", "max_retries", "max_tokens", "thinking"})
     login_advice = "Set ANTHROPIC_API_KEY to a valid key, or unset it and run `claude auth login`."
     stays_off = "search, web, notebook, subagent and background tools"
+
+    def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
+        for tool in tools:
+            for parameter in tool.parameters_json_schema.get("properties", ()):
+                if not _PARAMETER.fullmatch(parameter):
+                    raise UserError(
+                        "Claude Code takes parameter names of up to 64 ASCII letters, digits, underscores, "
+                        f"dots or hyphens. Rename {parameter!r:.80} in the tool {tool.name!r}."
+                    )

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -111,7 +111,6 @@ class CodexConversation(RpcConversation):
     async def prepare(self) -> Invocation:
         """Codex gets a folder of its own, since the user's may hold rules and servers that skip approval."""
         launch = self.launch
-        _check_names(launch.tools)
         (home := launch.scratch / "codex").mkdir()
         provider: Json = {
             "name": "OpenAI",
@@ -249,17 +248,6 @@ class CodexConversation(RpcConversation):
         return [Asked(ToolCallPart(tool.name, args, id), tool, allow, deny)]
 
 
-def _check_names(names: Iterable[str]) -> None:
-    """Some models get the tools as JavaScript functions, and only one of those that are spelled alike."""
-    spelled: dict[str, str] = {}
-    for name in names:
-        identifier = re.sub(r"-|^\d", "_", name)
-        if identifier in _TAKEN_NAMES or name.partition("__")[0] == "mcp":
-            raise UserError(f"Codex keeps the name {name!r} for a tool of its own. Rename the agent's.")
-        if (other := spelled.setdefault(identifier, name)) != name:
-            raise UserError(f"Codex may take the tools {other!r} and {name!r} for one. Rename either.")
-
-
 def _listing(tool: ToolDefinition) -> Json:
     description, schema = for_codex(tool)
     return {"type": "function", "name": tool.name, "description": description, "inputSchema": schema}
@@ -343,3 +331,13 @@ class Codex(CliRuntime):
     settings = frozenset({"timeout", "max_retries", "thinking"})
     login_advice = "Set OPENAI_API_KEY to a valid key, or unset it and run `codex login`."
     stays_off = "view_image, input to a running command, web search, subagents and plugins"
+
+    def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
+        """Some models get the tools as JavaScript functions, and only one of those that are spelled alike."""
+        spelled: dict[str, str] = {}
+        for name in (tool.name for tool in tools):
+            identifier = re.sub(r"-|^\d", "_", name)
+            if identifier in _TAKEN_NAMES or name.partition("__")[0] == "mcp":
+                raise UserError(f"Codex keeps the name {name!r} for a tool of its own. Rename the agent's.")
+            if (other := spelled.setdefault(identifier, name)) != name:
+                raise UserError(f"Codex may take the tools {other!r} and {name!r} for one. Rename either.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,8 +51,6 @@ class GeminiConversation(AcpConversation):
 
     async def prepare(self) -> Invocation:
         launch = self.launch
-        for tool in launch.tools.values():
-            _check(tool)
         await super().prepare()
         decisions = {_PREFIX + name: "allow" for name in launch.tools}
         instructions = launch.instructions
@@ -197,3 +195,7 @@ class GeminiCli(CliRuntime):
     settings = frozenset({"timeout", "max_retries"})
     login_advice = "Set GEMINI_API_KEY to a valid key, or unset it and log in by running `gemini`."
     stays_off = "run_shell_command, which runs some commands unasked, and search, web and subagent tools"
+
+    def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
+        for tool in tools:
+            _check(tool)

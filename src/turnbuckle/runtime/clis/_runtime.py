@@ -128,6 +128,7 @@ class CliRuntime(Runtime):
     def _plan(
         self, context: PreparedTurnContext, options: Options, offer: ModelRequestParameters, scratch: Path
     ) -> Launch:
+        self.check_tools(offer.tools)  # a toolset or a hook may have made some since the turn began
         if offer.native_tools:
             raise UserError(
                 f"The runtime {self.id!r} cannot offer a provider's own tool, such as "

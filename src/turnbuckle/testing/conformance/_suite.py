@@ -69,7 +69,7 @@ def check_runtime(
 def _served_by(selected: Selected) -> str:
     for model in _MODELS:
         try:
-            check(selected, {}, reference_to(model))
+            check(selected, {}, reference_to(model), ())
         except UserError:
             continue
         return model
