@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
+from turnbuckle._cancellation import finish
 from turnbuckle._record import Record
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UserError
@@ -272,8 +273,7 @@ class Session:
             )
         for child in self.children.values():
             in_doubt += tuple(unreported(child))
-        entries.append(journal.TurnEnded(status, output, in_doubt))
-        await (self.give_up(self.children, *entries) if self.children else self.commit(*entries))
+        await self.give_up(self.children, *entries, journal.TurnEnded(status, output, in_doubt))
 
     async def give_up(self, children: Iterable[str], *entries: Writable) -> None:
         """Commit entries that leave these handoffs with no caller, and end those that are unfinished.
@@ -289,7 +289,7 @@ class Session:
                 with suppress(SessionBusyError):  # it is still running, and will end itself
                     await self._end_child(id)
 
-        await (_uninterrupted(both()) if unfinished else both())
+        await (finish(asyncio.create_task(both())) if unfinished else both())
 
     async def _end_child(self, id: str) -> None:
         """Nothing can carry this handoff on now, so it must not go on waiting or keep a call unreceipted."""
@@ -301,20 +301,6 @@ class Session:
                 await child.end("cancelled")
         finally:
             await child.close()
-
-
-async def _uninterrupted(work: Coroutine[Any, Any, None]) -> None:
-    task, cancellation = asyncio.create_task(work), None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancellation = error
-    try:
-        task.result()
-    finally:
-        if cancellation:
-            raise cancellation
 
 
 def check_session_id(id: object) -> None:

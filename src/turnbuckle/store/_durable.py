@@ -7,12 +7,14 @@ lease that is lost in any way cannot put two writers' entries in one journal.
 from __future__ import annotations
 
 import asyncio
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
+from turnbuckle._cancellation import finish
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError
 from turnbuckle.store import _rows as rows
@@ -21,7 +23,7 @@ from turnbuckle.store._codec import escape
 from turnbuckle.store._folded import Folded, FoldedCache
 from turnbuckle.store._rows import Row, Sql
 from turnbuckle.store._words import query_words, words
-from turnbuckle.store._workers import Workers, finish
+from turnbuckle.store._workers import Workers
 from turnbuckle.turn import journal
 from turnbuckle.turn.journal import Entry, GrantUse, Journal, LateOutcome, Note, SessionInfo
 
@@ -46,6 +48,7 @@ class Job(NamedTuple):
     work: Callable[[Sql], Any]
     access: Access
     future: Future[Any]
+    queued_at: float
 
 
 class Lease(NamedTuple):
@@ -79,7 +82,7 @@ class DurableStore(BuiltinStore):
     def _submit(self, work: Callable[[Sql], T], access: Access) -> Future[T]:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
-        self._workers.submit(Job(work, access, future))
+        self._workers.submit(Job(work, access, future, time.monotonic()))
         return future
 
     async def _read(self, work: Callable[[Sql], T]) -> T:

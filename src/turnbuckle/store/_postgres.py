@@ -7,6 +7,7 @@ from typing import Any
 from turnbuckle.exceptions import MissingExtraError, StoreError
 from turnbuckle.store._durable import DurableStore, Lease
 from turnbuckle.store._rows import Sql
+from turnbuckle.store._workers import Workers
 
 
 class PostgresStore(DurableStore):
@@ -20,14 +21,14 @@ class PostgresStore(DurableStore):
     def __init__(self, url: str) -> None:
         try:
             from turnbuckle.store._postgres_leases import Leases
-            from turnbuckle.store._postgres_pool import Pool, Queue
+            from turnbuckle.store._postgres_pool import Pool
             from turnbuckle.store._postgres_url import parse
         except ImportError as error:
             raise MissingExtraError("The PostgreSQL store", "postgres") from error
         self._address = parse(url)
         self._pool = Pool(self._address)
         self._leases = Leases(self._pool)
-        super().__init__(Queue(self._pool.run, self._rest, threads=self._address.pool))
+        super().__init__(Workers(self._pool.run, self._rest, threads=self._address.pool))
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._address.name!r})"

@@ -22,7 +22,6 @@ from turnbuckle.store import _postgres_schema as schema
 from turnbuckle.store._durable import Access, Job
 from turnbuckle.store._postgres_url import Address
 from turnbuckle.store._rows import Cursor, new_token
-from turnbuckle.store._workers import Workers
 
 _PASSING = ("08", "40", "57P", "25P03", "55P03")
 """SQLSTATE prefixes: a lost connection, a deadlock, a shutdown, and the idle and lock time limits."""
@@ -49,13 +48,6 @@ _RIGHTS = (
     " Let this user create schemas, or create the schema 'turnbuckle' and make it the owner. If the store"
     " is there already, grant it USAGE on the schema, and SELECT, INSERT, UPDATE and DELETE on the tables."
 )
-
-
-class Queue(Workers[Any]):
-    """Passes on each job with the time at which it began to wait."""
-
-    def submit(self, job: Job) -> None:
-        super().submit((job, time.monotonic()))
 
 
 class _Outage(NamedTuple):
@@ -106,10 +98,10 @@ class Pool:
                 return self._idle.pop()
             raise
 
-    def run(self, jobs: list[tuple[Job, float]]) -> None:
-        for job, queued_at in jobs:
+    def run(self, jobs: list[Job]) -> None:
+        for job in jobs:
             try:
-                job.future.set_result(self._transact(job, queued_at))
+                job.future.set_result(self._transact(job))
             except Exception as error:
                 job.future.set_exception(error)
 
@@ -118,12 +110,12 @@ class Pool:
             while True:
                 self._idle.pop().close()
 
-    def _transact(self, job: Job, queued_at: float) -> Any:
+    def _transact(self, job: Job) -> Any:
         mark = (f"{self._id}/{threading.get_ident()}", new_token())
         failed_at, pause = None, 0.0
         result, blocked = None, False
         if outage := self._outage:  # Time in the queue counts, or each job would wait out `retry` in turn.
-            failed_at = max(queued_at, outage.began)
+            failed_at = max(job.queued_at, outage.began)
             if outage.last_seen - failed_at > self.address.retry:
                 raise StoreError(outage.message)
         while True:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import os
 import threading
@@ -73,20 +72,6 @@ class Workers(Generic[T]):
         self._rest()
         for stopped in stopping:
             stopped.set_result(None)
-
-
-async def finish(future: Future[T]) -> T:
-    """The future's result. A cancellation is held back until it is done, so no write is left in flight."""
-    done = asyncio.wrap_future(future)
-    cancellation = None
-    while not done.done():
-        try:
-            await asyncio.wait([done])
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation is not None:
-        raise cancellation from done.exception()
-    return done.result()
 
 
 _all: WeakSet[Workers[Any]] = WeakSet()

@@ -1,0 +1,23 @@
+"""Waiting for work that must not be left half done."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def finish(future: Future[T] | asyncio.Future[T]) -> T:
+    """The future's result. A cancellation is held back until it is done, so no write is left in flight."""
+    done = asyncio.wrap_future(future)
+    cancellation = None
+    while not done.done():
+        try:
+            await asyncio.wait([done])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation is not None:
+        raise cancellation from done.exception()
+    return done.result()
