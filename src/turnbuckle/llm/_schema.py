@@ -50,7 +50,7 @@ def for_openai_strict(schema: Schema) -> Schema:
     """Every object is closed and every property required. An optional one may be null instead."""
 
     def rewrite(node: Schema) -> Schema:
-        node = _closed(_keep(node, _OPENAI))
+        node = _closed(keeping(node, _OPENAI))
         for name, inner in node.get("properties", {}).items():
             if name not in node.get("required", ()) and not _takes_null(inner):
                 described = {key: inner.pop(key) for key in ("description",) if key in inner}
@@ -64,7 +64,7 @@ def for_openai_strict(schema: Schema) -> Schema:
 
 
 def for_anthropic_strict(schema: Schema) -> Schema:
-    result = _rewritten(schema, lambda node: _closed(_keep(node, _STRUCTURE)))
+    result = _rewritten(schema, lambda node: _closed(keeping(node, _STRUCTURE)))
     definitions = result.get("$defs", {})
     if any(name in _reachable(node, definitions) for name, node in definitions.items()):
         raise Unconvertible("strict mode has no recursive types. Use a tool without strict=True")
@@ -79,8 +79,8 @@ def for_gemini(schema: Schema) -> Schema:
             isinstance(value, bool) or not isinstance(value, str | int | float)
             for value in node.get("enum", ())
         ):
-            node = _keep(node, _GEMINI - {"enum"})
-        node = _keep(node, _GEMINI)
+            node = keeping(node, _GEMINI - {"enum"})
+        node = keeping(node, _GEMINI)
         if isinstance(kinds := node.get("type"), list):
             rest = {key: node.pop(key) for key in list(node) if key != "description"}
             node["anyOf"] = [{"type": kind} if kind == "null" else {**rest, "type": kind} for kind in kinds]
@@ -196,8 +196,9 @@ def _resolve(ref: str, root: Schema) -> Schema:
     return node
 
 
-def _keep(node: Schema, keywords: set[str]) -> Schema:
-    kept = {k: v for k, v in node.items() if k in keywords or (k == "format" and v in _FORMATS)}
+def keeping(node: Schema, keywords: set[str], formats: tuple[str, ...] = _FORMATS) -> Schema:
+    """`node` with only these keywords and formats. Its other rules are written into its description."""
+    kept = {k: v for k, v in node.items() if k in keywords or (k == "format" and v in formats)}
     notes = [
         f"{key}: {to_json(value).decode()}"
         for key, value in node.items()

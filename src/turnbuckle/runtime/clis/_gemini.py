@@ -168,20 +168,6 @@ class GeminiConversation(AcpConversation):
         return replace(tool, name=name, effects=_BUILTINS[name], holds_result=name == "write_file"), args
 
 
-def _check(tool: ToolDefinition) -> None:
-    """Refuse a tool that it would drop or change without saying so."""
-    if len(tool.name) > _LONGEST_NAME:
-        raise UserError(
-            f"Gemini CLI takes tool names of up to {_LONGEST_NAME} characters. Rename {tool.name!r}."
-        )
-    if tool.name == "ask_user":
-        raise UserError("Over ACP, Gemini CLI hides every tool named 'ask_user'. Rename the agent's.")
-    if ADDED_ARGUMENT in tool.parameters_json_schema.get("properties", ()):
-        raise UserError(
-            f"Gemini CLI gives every tool its own parameter {ADDED_ARGUMENT!r}. Rename that of {tool.name!r}."
-        )
-
-
 class GeminiCli(CliRuntime):
     id = "gemini-cli"
     conversation = GeminiConversation
@@ -198,4 +184,14 @@ class GeminiCli(CliRuntime):
 
     def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
         for tool in tools:
-            _check(tool)
+            if len(tool.name) > _LONGEST_NAME:
+                raise UserError(
+                    f"Gemini CLI takes tool names of up to {_LONGEST_NAME} characters. Rename {tool.name!r}."
+                )
+            if tool.name == "ask_user":
+                raise UserError("Over ACP, Gemini CLI hides every tool named 'ask_user'. Rename the agent's.")
+            if ADDED_ARGUMENT in tool.parameters_json_schema.get("properties", ()):
+                raise UserError(
+                    f"Gemini CLI gives every tool its own parameter {ADDED_ARGUMENT!r}. "
+                    f"Rename that of {tool.name!r}."
+                )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from turnbuckle._text import to_json
+from turnbuckle.llm._schema import keeping
 from turnbuckle.runtime.clis._process import Json
 from turnbuckle.turn.definitions import ToolDefinition
 
@@ -13,7 +14,6 @@ _NAMED = ("properties", "$defs", "definitions")
 _LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
 _CODEX_KEEPS = {*_NAMED, "anyOf", "oneOf", "allOf", "items", "additionalProperties"}
 _CODEX_KEEPS |= {"type", "description", "enum", "const", "required", "$ref"}
-_NOISE = ("title", "discriminator")
 _CODEX_LARGEST = 4500
 """Past 5,000 bytes in its own spelling, it drops a schema's descriptions and then its deeper levels."""
 
@@ -40,17 +40,10 @@ def for_codex(tool: ToolDefinition) -> tuple[str, Json]:
 
 
 def _noted(node: Json) -> Json:
-    kept = {key: value for key, value in node.items() if key in _CODEX_KEEPS}
-    notes = [
-        f"{key}: {to_json(value).decode()}"
-        for key, value in node.items()
-        if not (key in kept or key in _NOISE or key.startswith("$") or (key, value) == ("default", None))
-    ]
+    rules = {key: value for key, value in node.items() if (key, value) != ("default", None)}
     if "array" in node.get("type", ()) and not isinstance(node.get("items"), dict):
-        kept["items"] = {}  # or it would ask for strings
-    if notes:
-        kept["description"] = f"{node.get('description', '')} ({', '.join(notes)})".lstrip()
-    return kept
+        rules["items"] = {}  # or it would ask for strings
+    return keeping(rules, _CODEX_KEEPS, formats=())
 
 
 def _rewritten(schema: Any, rewrite: Callable[[Json], Json]) -> Json:
