@@ -51,7 +51,7 @@ def ask(call):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, ScriptedAPI(script()) as api:
         repository = shutil.copytree(PROJECT, Path(scratch, "project"))
-        model = LLM("anthropic:claude-sonnet-4-5", api_base=api.url, api_key="dummy")
+        model = LLM("anthropic:claude-sonnet-4-6", api_base=api.url, api_key="dummy")
         result = fix(coding_agent(repository, model), ask)
     print(result.output)
     for receipt in result.receipts:
