@@ -1,0 +1,1 @@
+from tests.llm.conftest import api  # noqa: F401
