@@ -14,8 +14,8 @@ from tests.llm.support import ANTHROPIC, CHAT, GEMINI, ask
 from tests.schema.cases import CASES
 from turnbuckle._text import canonical_json, to_json
 from turnbuckle.exceptions import UserError
-from turnbuckle.models._example import example
-from turnbuckle.runtime.clis._schemas import for_codex, for_mcp
+from turnbuckle.schema.cli_dialects import for_codex, for_mcp
+from turnbuckle.schema.example import example
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text(encoding="utf-8"))
 
@@ -47,8 +47,8 @@ def test_schemas_and_their_examples(case):
     schema = tool.definition.parameters_json_schema
     assert_as_released(tool, "schema", schema)
     assert_as_released(tool, "examples", [example(schema, seed) for seed in range(2)])
-    assert_as_released(tool, "mcp", for_mcp(tool.definition))
-    assert_as_released(tool, "codex", for_codex(tool.definition))
+    assert_as_released(tool, "mcp", for_mcp(schema))
+    assert_as_released(tool, "codex", for_codex(tool.description, schema))
 
 
 @each_tool

@@ -22,9 +22,9 @@ from turnbuckle.messages import (
     UserPromptPart,
 )
 from turnbuckle.models import ModelRequestParameters
-from turnbuckle.models._example import example
 from turnbuckle.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 from turnbuckle.models.test import TestModel
+from turnbuckle.schema.example import example
 from turnbuckle.tools import ToolDefinition, tool
 from turnbuckle.tools._schema import type_schema, wrapped
 from turnbuckle.turn.definitions import OutputObjectDefinition

@@ -22,7 +22,7 @@ from pydantic import BaseModel, Field
 
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import ModelRetry, UserError
-from turnbuckle.models._example import example
+from turnbuckle.schema.example import example
 from turnbuckle.tools import Tool
 from turnbuckle.tools._schema import json_schema_type, type_schema, wrapped
 

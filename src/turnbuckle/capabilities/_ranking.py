@@ -6,9 +6,9 @@ import heapq
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+from turnbuckle.schema.walk import Schema, walk
 from turnbuckle.turn.definitions import ToolDefinition
 
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75  # BM25's usual k1 and b
@@ -27,17 +27,10 @@ def _terms(text: str) -> list[str]:
     return [_ENDING.sub("", _ENDING.sub("", word)) for word in words if not _FILLER.fullmatch(word)]
 
 
-def _schema_texts(schema: Any) -> Iterator[str]:
-    if isinstance(schema, Mapping):
-        for key, value in schema.items():
-            if key == "description" and isinstance(value, str):
-                yield value
-            elif key in ("properties", "enum") and isinstance(value, Mapping | list):
-                yield from map(str, value)
-            yield from _schema_texts(value)
-    elif isinstance(schema, list):
-        for item in schema:
-            yield from _schema_texts(item)
+def _schema_texts(schema: Schema) -> Iterator[str]:
+    for node in walk(schema):
+        yield str(node.get("description", ""))
+        yield from map(str, (*node.get("properties", ()), *node.get("enum", ())))
 
 
 class Index:

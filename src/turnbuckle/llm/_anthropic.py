@@ -24,7 +24,7 @@ from turnbuckle.llm._encoding import (
     system_prompts,
     take,
 )
-from turnbuckle.llm._schema import as_object, converted, for_anthropic_strict
+from turnbuckle.llm._schema import converted
 from turnbuckle.llm._wire import Turn, Wire
 from turnbuckle.messages import (
     BinaryContent,
@@ -48,6 +48,7 @@ from turnbuckle.native_tools import (
     WebFetchTool,
     WebSearchTool,
 )
+from turnbuckle.schema.dialects import as_object, for_anthropic_strict
 from turnbuckle.turn.definitions import ToolDefinition
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}

@@ -24,7 +24,7 @@ from turnbuckle.llm._encoding import (
     take,
 )
 from turnbuckle.llm._gemini_reader import GeminiReader
-from turnbuckle.llm._schema import as_object, converted, for_gemini
+from turnbuckle.llm._schema import converted
 from turnbuckle.llm._wire import Wire
 from turnbuckle.messages import (
     BinaryContent,
@@ -40,6 +40,7 @@ from turnbuckle.messages import (
 )
 from turnbuckle.models import ModelRequestParameters
 from turnbuckle.native_tools import CodeExecutionTool, ImageGenerationTool, WebFetchTool, WebSearchTool
+from turnbuckle.schema.dialects import as_object, for_gemini
 from turnbuckle.turn.definitions import ToolDefinition
 
 _NAMES = {

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from turnbuckle.llm._encoding import EFFORTS, Json, nearest, present
-from turnbuckle.llm._schema import Unconvertible, as_object, converted, for_openai_strict
+from turnbuckle.llm._schema import converted
 from turnbuckle.llm._wire import Wire
+from turnbuckle.schema.dialects import Unconvertible, as_object, for_openai_strict
 from turnbuckle.turn.definitions import OutputObjectDefinition, ToolDefinition
 
 

@@ -21,7 +21,6 @@ from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.exceptions import TurnbuckleWarning, UnsupportedSettingWarning, UserError
 from turnbuckle.llm._encoding import EFFORTS, Entries, Json, options, readable
 from turnbuckle.llm._providers import Format
-from turnbuckle.llm._schema import drop_nulls
 from turnbuckle.messages import (
     BinaryContent,
     Emit,
@@ -40,6 +39,7 @@ from turnbuckle.messages import (
 )
 from turnbuckle.models import ModelRequestParameters
 from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
+from turnbuckle.schema.dialects import drop_nulls
 from turnbuckle.settings import ModelSettings
 
 if TYPE_CHECKING:

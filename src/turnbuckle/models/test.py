@@ -29,7 +29,7 @@ from turnbuckle.messages import (
 )
 from turnbuckle.models import Model, ModelRequestParameters, emit_whole
 from turnbuckle.models._estimate import estimate_usage
-from turnbuckle.models._example import example
+from turnbuckle.schema.example import example
 from turnbuckle.settings import ModelSettings
 from turnbuckle.turn.definitions import ToolDefinition
 

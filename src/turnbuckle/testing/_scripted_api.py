@@ -13,7 +13,7 @@ from itertools import count
 from typing import Self
 
 from turnbuckle.exceptions import UserError
-from turnbuckle.models._example import example
+from turnbuckle.schema.example import example
 from turnbuckle.testing._request import Request
 from turnbuckle.testing._script import Call, Error, Reply
 from turnbuckle.testing._server import Outcome, Server

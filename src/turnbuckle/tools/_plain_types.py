@@ -23,7 +23,9 @@ from msgspec import NODEFAULT
 
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import ModelRetry
-from turnbuckle.tools._json_schema import DEFS, Schema, tidy
+from turnbuckle.schema.compose import tidy
+from turnbuckle.schema.resolve import DEFS
+from turnbuckle.schema.walk import Schema
 from turnbuckle.tools._reading import problem
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}

@@ -15,8 +15,9 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from turnbuckle.exceptions import UserError
+from turnbuckle.schema.compose import tidy
+from turnbuckle.schema.walk import Schema
 from turnbuckle.tools._hints import local_names
-from turnbuckle.tools._json_schema import Schema, tidy
 from turnbuckle.tools._plain_types import is_typed_dict, typed_dict_fields
 from turnbuckle.tools._reading import path_of, problem, retry
 

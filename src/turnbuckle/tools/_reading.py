@@ -15,7 +15,8 @@ from typing import Any
 import msgspec
 
 from turnbuckle.exceptions import ModelRetry
-from turnbuckle.tools._json_schema import Schema
+from turnbuckle.schema.resolve import alternatives
+from turnbuckle.schema.walk import Schema
 
 MAX_DEPTH = 100
 TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} levels deep. Send a flatter value."
@@ -119,35 +120,7 @@ class Reader:
         return text
 
     def _options(self, schemas: list[Any], kind: str | None = None) -> list[Schema]:
-        """The alternatives that `schemas` stand for, less those that rule out the JSON type `kind`."""
-        found: list[Schema] = []
-        followed: set[str] = set()
-        waiting = list(schemas)
-        while waiting:
-            node = waiting.pop()
-            if node is False:
-                continue
-            if not isinstance(node, dict):
-                node = {}
-            types = node.get("type")
-            if kind and types and kind != types and not (isinstance(types, list) and kind in types):
-                continue
-            if ref := node.get("$ref"):
-                if ref not in followed:
-                    followed.add(ref)
-                    waiting.append(self._resolve(ref))
-            elif not types and (members := node.get("anyOf") or node.get("oneOf")):
-                waiting += members
-            else:
-                found.append(node)
-        return found
-
-    def _resolve(self, ref: str) -> Any:
-        """What `ref` points at. Where that takes more than a plain pointer, assume nothing."""
-        node: Any = self._root if ref == "#" or ref.startswith("#/") else True
-        for step in ref.split("/")[1:]:
-            node = node.get(step, True) if isinstance(node, dict) else True
-        return node
+        return alternatives(schemas, self._root, kind)
 
 
 def _spells_non_finite(text: str) -> bool:

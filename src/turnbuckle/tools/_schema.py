@@ -9,8 +9,9 @@ from typing import Any
 
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.schema.compose import embed
+from turnbuckle.schema.walk import Schema, references
 from turnbuckle.tools import _plain_types
-from turnbuckle.tools._json_schema import Schema, embed, references
 from turnbuckle.tools._reading import TOO_DEEP, Reader, parse_json, path_of, problem, retry
 
 

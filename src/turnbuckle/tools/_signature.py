@@ -14,9 +14,10 @@ from msgspec import NODEFAULT
 
 from turnbuckle._text import did_you_mean, to_plain
 from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.schema.compose import embed
+from turnbuckle.schema.walk import Schema
 from turnbuckle.tools._docstring import parse_docstring
 from turnbuckle.tools._hints import resolve
-from turnbuckle.tools._json_schema import Schema, embed
 from turnbuckle.tools._plain_types import is_pydantic_field, with_default
 from turnbuckle.tools._reading import problem, retry
 from turnbuckle.tools._schema import TypeSchema, json_schema_type, type_schema

@@ -42,7 +42,7 @@ from turnbuckle.runtime.clis._conversation import (
 from turnbuckle.runtime.clis._process import Broken, Json
 from turnbuckle.runtime.clis._rpc import RpcConversation
 from turnbuckle.runtime.clis._runtime import CliRuntime
-from turnbuckle.runtime.clis._schemas import for_codex
+from turnbuckle.schema.cli_dialects import for_codex
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.protocols import BuiltinTool
 from turnbuckle.usage import RequestUsage
@@ -249,7 +249,7 @@ class CodexConversation(RpcConversation):
 
 
 def _listing(tool: ToolDefinition) -> Json:
-    description, schema = for_codex(tool)
+    description, schema = for_codex(tool.description, tool.parameters_json_schema)
     return {"type": "function", "name": tool.name, "description": description, "inputSchema": schema}
 
 

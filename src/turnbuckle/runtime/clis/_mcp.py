@@ -17,7 +17,7 @@ from turnbuckle._text import new_id, to_json
 from turnbuckle.messages import ToolCallPart, ToolResultPart
 from turnbuckle.runtime.clis._conversation import Called, images_in, is_failure
 from turnbuckle.runtime.clis._process import Json
-from turnbuckle.runtime.clis._schemas import for_mcp
+from turnbuckle.schema.cli_dialects import for_mcp
 from turnbuckle.turn.definitions import ToolDefinition
 
 SERVER = "host"
@@ -61,7 +61,7 @@ def _listing(tool: ToolDefinition) -> Json:
     return {
         "name": tool.name,
         "description": tool.description or "",
-        "inputSchema": for_mcp(tool),
+        "inputSchema": for_mcp(tool.parameters_json_schema),
         "_meta": _CLAUDE_HINTS,
     }
 

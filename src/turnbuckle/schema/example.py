@@ -12,6 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from turnbuckle._text import to_plain
+from turnbuckle.schema.resolve import merge, resolve_or_any
 
 
 def _day(seed: int) -> str:
@@ -62,7 +63,7 @@ def _make(schema: Any, root: dict[str, Any], seed: int, open_refs: frozenset[str
     if ref := schema.get("$ref"):
         if ref in open_refs:
             raise _Endless
-        return _make(_merge(schema, "$ref", _resolve(root, ref)), root, seed, open_refs | {ref})
+        return _make(_merge(schema, "$ref", resolve_or_any(ref, root)), root, seed, open_refs | {ref})
     if members := schema.get("allOf"):
         return make(_merge(schema | {"allOf": members[1:]}, "", _followed(members[0], root)))
     for keyword in ("anyOf", "oneOf", "type"):
@@ -89,27 +90,15 @@ def _make(schema: Any, root: dict[str, Any], seed: int, open_refs: frozenset[str
     return _string(schema, seed)
 
 
-def _resolve(root: Any, ref: str) -> Any:
-    for step in ref.split("/")[1:]:
-        root = root[int(step)] if isinstance(root, list) else root.get(step.replace("~1", "/"), {})
-    return root
-
-
 def _followed(schema: Any, root: dict[str, Any]) -> Any:
     has_ref = isinstance(schema, dict) and "$ref" in schema
-    return _merge(schema, "$ref", _resolve(root, schema["$ref"])) if has_ref else schema
+    return _merge(schema, "$ref", resolve_or_any(schema["$ref"], root)) if has_ref else schema
 
 
 def _merge(schema: dict[str, Any], spent: str, other: Any) -> dict[str, Any]:
     """`schema` without the keyword `spent`, and with what `other` demands."""
-    other = other if isinstance(other, dict) else {}  # a boolean schema demands nothing
-    merged: dict[str, Any] = {key: value for key, value in schema.items() if key != spent} | other
-    if "properties" in schema:
-        merged["properties"] = schema["properties"] | other.get("properties", {})
-    for key in ("required", "allOf"):
-        if key in schema:
-            merged[key] = [*schema[key], *other.get(key, ())]
-    return merged
+    rest = {key: value for key, value in schema.items() if key != spent}
+    return merge(rest, other) if isinstance(other, dict) else rest
 
 
 def _object(schema: dict[str, Any], make: Callable[..., Any]) -> dict[str, Any]:

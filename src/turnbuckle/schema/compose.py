@@ -1,64 +1,21 @@
-"""Walks, tidies and nests JSON Schemas. Every function returns a copy."""
+"""Tidies a generated schema, and nests one schema in another."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
 
 from turnbuckle._text import to_json
+from turnbuckle.schema.resolve import DEFS, is_recursive
+from turnbuckle.schema.walk import Schema, map_children, references, rewrite
 
-Schema: TypeAlias = dict[str, Any]
-
-DEFS = "#/$defs/"
 _LARGEST_REPEAT = 2000  # bytes; inlining every shared definition could grow a schema exponentially
-
-# Keywords whose values hold schemas. The rest hold data, in which "title" or "$ref" means nothing.
-_BY_NAME = frozenset({"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"})
-_IN_PLACE = frozenset(
-    {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "contentSchema"}
-    | {"additionalProperties", "unevaluatedProperties", "propertyNames"}
-    | {"anyOf", "oneOf", "allOf", "not", "if", "then", "else"}
-)
-
-
-def map_children(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """`schema` with `change` applied to each schema directly inside it."""
-
-    def visit(node: Any) -> Any:
-        if isinstance(node, list):
-            return [visit(item) for item in node]
-        return change(node) if isinstance(node, dict) else node
-
-    changed = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in _BY_NAME:
-            changed[keyword] = {name: visit(child) for name, child in value.items()}
-        elif keyword in _IN_PLACE:
-            changed[keyword] = visit(value)
-    return changed
-
-
-def references(schema: Schema) -> Iterator[str]:
-    """Every `$ref` in `schema`."""
-    waiting = [schema]
-
-    def note(child: Schema) -> Schema:
-        waiting.append(child)
-        return child
-
-    while waiting:
-        node = waiting.pop()
-        if "$ref" in node:
-            yield node["$ref"]
-        map_children(node, note)
 
 
 def tidy(schema: Schema) -> Schema:
     """A generated schema without titles, and with `$defs` only for recursive or large, shared types."""
     defs = {DEFS + name: body for name, body in schema.get("$defs", {}).items()}
     uses = Counter(references(schema))
-    kept = {ref for ref in defs if _is_recursive(ref, defs)}
+    kept = {ref for ref in defs if is_recursive(ref, schema)}
     done: dict[str, Schema] = {}
 
     def definition(ref: str) -> Schema:
@@ -90,16 +47,6 @@ def tidy(schema: Schema) -> Schema:
     return root
 
 
-def _is_recursive(ref: str, defs: dict[str, Schema]) -> bool:
-    seen: set[str] = set()
-    waiting = [ref]
-    while waiting:
-        found = set(references(defs.get(waiting.pop(), {}))) - seen
-        seen |= found
-        waiting += found
-    return ref in seen
-
-
 def _requiring(member: Schema, tag: str) -> Schema:
     """A tag with a default is optional in its own model, yet a union cannot choose without it."""
     if "anyOf" in member:
@@ -114,8 +61,7 @@ def embed(schema: Schema, pointer: str, defs: dict[str, Schema]) -> Schema:
     clash = any(defs.get(name, body) != body for name, body in own.items())
     suffix = f"_{len(defs)}" if clash else ""
 
-    def visit(node: Schema) -> Schema:
-        node = map_children(node, visit)
+    def move(node: Schema) -> Schema:
         ref = node.get("$ref", "")
         if ref.startswith(DEFS):
             name, slash, rest = ref.removeprefix(DEFS).partition("/")
@@ -124,6 +70,6 @@ def embed(schema: Schema, pointer: str, defs: dict[str, Schema]) -> Schema:
             node["$ref"] = pointer + ref[1:]
         return node
 
-    moved = visit({key: value for key, value in schema.items() if key not in ("$schema", "$id")})
+    moved = rewrite({key: value for key, value in schema.items() if key not in ("$schema", "$id")}, move)
     defs.update({name + suffix: body for name, body in moved.pop("$defs", {}).items()})
     return moved
