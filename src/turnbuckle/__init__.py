@@ -78,7 +78,7 @@ if TYPE_CHECKING:
         XSearchTool,
     )
     from turnbuckle.output import NativeOutput, PromptedOutput, StructuredDict, TextOutput, ToolOutput
-    from turnbuckle.policy import Grant, Policy
+    from turnbuckle.policy import Grant, Policy, Principal
     from turnbuckle.settings import ModelSettings
     from turnbuckle.tools import (
         DeferredToolRequests,
@@ -124,7 +124,7 @@ else:
             "turnbuckle.native_tools": "CodeExecutionTool ImageGenerationTool MCPServerTool WebFetchTool "
             "WebSearchTool XSearchTool",
             "turnbuckle.output": "NativeOutput PromptedOutput StructuredDict TextOutput ToolOutput",
-            "turnbuckle.policy": "Grant Policy",
+            "turnbuckle.policy": "Grant Policy Principal",
             "turnbuckle.settings": "ModelSettings",
             "turnbuckle.tools": "DeferredToolRequests DeferredToolResults RunContext Tool "
             "ToolApproved ToolDefinition ToolDenied ToolOutcome tool",
@@ -187,6 +187,7 @@ __all__ = [
     "PartStartEvent",
     "PendingCall",
     "Policy",
+    "Principal",
     "PromptedOutput",
     "RequestUsage",
     "RetryPromptPart",

@@ -5,7 +5,8 @@ from decimal import Decimal
 
 from turnbuckle import messages as m
 from turnbuckle.turn import journal as j
-from turnbuckle.turn.pending import PendingCall, ToolApproved, ToolDenied, ToolOutcome
+from turnbuckle.turn.pending import EarlierAttempt, PendingCall, ToolApproved, ToolDenied, ToolOutcome
+from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.usage import RequestUsage
 
@@ -106,6 +107,14 @@ EVERY_KIND = [
     j.ValueSet("todo", [1, 2.5, None, {"a": "b"}]),
     ENDED,
     LATE,
+]
+
+_EARLIER = EarlierAttempt(id="s1 c1 1", tool_name="refund", args={"order": "A-17"}, idempotency_key="k")
+ADDED_IN_FORMAT_2 = [
+    j.Voted("q1", ToolApproved(principal=Principal("bo", tenant="acme", roles=["lead"])), AT),
+    j.Doubted((_EARLIER,), ("s1 c0 1",)),
+    j.Labelled(("read_mail",)),
+    j.CallClosed("c1"),
 ]
 
 

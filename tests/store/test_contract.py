@@ -9,6 +9,7 @@ from typing import get_args
 import pytest
 
 from tests.store.samples import (
+    ADDED_IN_FORMAT_2,
     ENDED,
     EVERY_KIND,
     LATE,
@@ -54,7 +55,9 @@ async def ids(store, **filters):
 
 
 async def test_every_kind_of_entry_comes_back(store):
-    assert {type(entry) for entry in EVERY_KIND} == set(get_args(Entry))
+    assert {type(entry) for entry in EVERY_KIND + ADDED_IN_FORMAT_2} == set(get_args(Entry))
+    await write(store, "new", STARTED, asked(), *ADDED_IN_FORMAT_2)
+    assert await store.entries("new", start=2) == ADDED_IN_FORMAT_2
     state = await write(store, "s", *EVERY_KIND)
     assert (state.status, len(state.messages)) == ("completed", 3)
     assert await store.entries("s") == EVERY_KIND

@@ -20,6 +20,7 @@ from turnbuckle.policy._matrix import (
 )
 from turnbuckle.policy._policy import Action, Decision, Policy
 from turnbuckle.policy._redact import redact, redact_text
+from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Decision",
     "Grant",
     "Policy",
+    "Principal",
     "Receipt",
     "RunnerCapability",
     "RunnerCapabilityMatrix",

@@ -17,7 +17,7 @@ from turnbuckle.policy._builtin import matrix_for
 from turnbuckle.policy._grant import Grant
 from turnbuckle.policy._matrix import RunnerCapabilityMatrix
 from turnbuckle.policy._redact import redact
-from turnbuckle.turn.journal import GrantUse
+from turnbuckle.turn.shared import GrantUse
 
 KEY_VARIABLE = "TURNBUCKLE_RECEIPT_KEY"
 

@@ -12,8 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from turnbuckle._record import Record
 from turnbuckle.messages import ModelMessage, ToolResultPart
-from turnbuckle.turn.pending import Answer, PendingCall
+from turnbuckle.turn.pending import Answer, EarlierAttempt, PendingCall, ToolApproved
+from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
+from turnbuckle.turn.shared import Charge, Claim
+from turnbuckle.turn.shared import GrantSpent as GrantSpent
+from turnbuckle.turn.shared import GrantUse as GrantUse
 
 if TYPE_CHECKING:
     from turnbuckle.turn.session import SessionState
@@ -35,20 +39,30 @@ class TurnStarted(_Entry, frozen=True, tag="turn_started"):
     source: str | None = None
     """Where the agent was loaded from, so that a command can load it again."""
     caller: str | None = None
-    """For a handoff, the session at the top of it. Only resuming that one carries this turn on."""
+    """For a delegation, the session at the top of it. Only resuming that one carries this turn on."""
     folder: str | None = None
     """With `source`, the working directory, since an agent that is loaded again may take paths from it."""
+    principal: Principal | None = None
+    """Who asked for the turn. The first turn's principal owns the session."""
+    standalone: bool = False
+    """True when a `Gate` made the turn, with no agent. It lasts for as long as one of its calls is open."""
+    keyed: bool = False
+    """Whether its receipts are sealed with a key, which a writer without the policy cannot otherwise tell."""
 
 
 class TurnResumed(_Entry, frozen=True, tag="turn_resumed"):
     runtime: str
+    agent: str | None = None
+    """Set when the turn goes on under another agent than the one that ran it last. Empty if unnamed."""
 
 
 class TurnEnded(_Entry, frozen=True, tag="turn_ended"):
     status: TurnStatus
     output: Any = None
     in_doubt: tuple[str, ...] = ()
-    """Digests of calls that a crashed turn made but never reported on. An identical call asks."""
+    """Format 1 kept doubts here, as digests. They are still read, and `Doubted` is written."""
+    reason: str = ""
+    """Why it failed, with secrets masked."""
 
 
 class MessageAdded(_Entry, frozen=True, tag="message"):
@@ -70,6 +84,22 @@ class Intent(_Entry, frozen=True, tag="intent"):
     idempotent: bool = False
     approval: str | None = None
     """The id of the question whose approval this attempt uses up."""
+    sent: dict[str, str] | None = None
+    """A digest of each argument as its caller sent it, if defaults or hooks made `args` differ."""
+    repeats: EarlierAttempt | None = None
+    """The attempt that this one repeats. It takes that one's idempotency key."""
+    settles: tuple[str, ...] = ()
+    """The ids of the doubts that end if this attempt succeeds."""
+    grants: tuple[str, ...] = ()
+    answered_by: tuple[str, ...] = ()
+    observed: Literal["allow", "ask", "deny"] | None = None
+    observed_reason: str = ""
+    charges: tuple[Charge, ...] = ()
+    """What it took from budgets. This is given back if the tool says that nothing happened."""
+    restores: tuple[Claim, ...] = ()
+    """What would free the targets that it claimed for a `once` tool, in that same case."""
+    labels: tuple[str, ...] = ()
+    """Sources of untrusted text that its result brings into the session."""
 
 
 class Outcome(_Entry, frozen=True, tag="outcome"):
@@ -78,6 +108,8 @@ class Outcome(_Entry, frozen=True, tag="outcome"):
     tool_call_id: str
     attempt: int
     status: Literal["passed", "failed", "unknown", "deferred"]
+    in_doubt: bool = False
+    """True for a failure that may have taken effect. An unknown outcome is always in doubt."""
 
 
 class LateOutcome(_Entry, frozen=True, tag="late_outcome"):
@@ -95,11 +127,30 @@ class CallFinished(_Entry, frozen=True, tag="call_finished"):
 
     result: ToolResultPart
     in_doubt: tuple[str, ...] = ()
-    """Digests of calls that its handoff made but never reported on. An identical call asks."""
+    """Format 1 kept doubts here, as digests. They are still read, and `Doubted` is written."""
+
+
+class CallClosed(_Entry, frozen=True, tag="call_closed"):
+    """A call with no agent is over. In an agent's turn, the message with its result says that."""
+
+    tool_call_id: str
+
+
+class Doubted(_Entry, frozen=True, tag="doubted"):
+    """A call that repeats one of `attempts` now asks, and the doubts in `settled` have ended."""
+
+    attempts: tuple[EarlierAttempt, ...] = ()
+    settled: tuple[str, ...] = ()
+
+
+class Labelled(_Entry, frozen=True, tag="labelled"):
+    """The session has been given untrusted text from these sources."""
+
+    sources: tuple[str, ...]
 
 
 class Asked(_Entry, frozen=True, tag="asked"):
-    """These are now the open questions of a call. A handoff may have several."""
+    """These are now the open questions of a call. A delegation may have several."""
 
     tool_call_id: str
     questions: tuple[PendingCall, ...]
@@ -111,6 +162,14 @@ class Answered(_Entry, frozen=True, tag="answered"):
     answered_at: datetime
 
 
+class Voted(_Entry, frozen=True, tag="voted"):
+    """An approval that is not yet enough, since the call's review needs more people."""
+
+    question_id: str
+    approval: ToolApproved
+    voted_at: datetime
+
+
 class Receipted(_Entry, frozen=True, tag="receipt"):
     receipt: Receipt
 
@@ -120,6 +179,8 @@ class ValueSet(_Entry, frozen=True, tag="value"):
 
     key: str
     value: Any
+    owner: Literal["user", "turnbuckle"] | None = None
+    """Whose key it is, so that a user's cannot clash with a built-in one. Format 1 did not say."""
 
 
 Entry: TypeAlias = (
@@ -131,24 +192,15 @@ Entry: TypeAlias = (
     | Outcome
     | LateOutcome
     | CallFinished
+    | CallClosed
+    | Doubted
+    | Labelled
     | Asked
     | Answered
+    | Voted
     | Receipted
     | ValueSet
 )
-
-
-class GrantUse(Record, frozen=True):
-    grant_id: str
-    max_uses: int
-
-
-class GrantSpent(Exception):
-    """A grant has no use left. Nothing was written and no other grant was charged."""
-
-    def __init__(self, grant_id: str) -> None:
-        super().__init__(grant_id)
-        self.grant_id = grant_id
 
 
 class SessionInfo(Record, frozen=True, kw_only=True):

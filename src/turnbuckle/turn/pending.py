@@ -7,9 +7,33 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
+from msgspec.structs import force_setattr
+
 from turnbuckle._record import Record
+from turnbuckle.turn.people import Principal, Reviewers
 
 PendingKind: TypeAlias = Literal["approval", "outcome_unknown", "external", "handoff"]
+
+
+class EarlierAttempt(Record, frozen=True, kw_only=True):
+    """An attempt that has, or may have, taken effect, and that a later call would repeat."""
+
+    id: str
+    session_id: str = ""
+    tool_call_id: str = ""
+    tool_name: str
+    args: dict[str, Any] = {}
+    targets: tuple[str, ...] = ()
+    digest: str = ""
+    sent: dict[str, str] | None = None
+    """A digest of each argument as its caller sent it, if defaults or hooks made `args` differ."""
+    idempotency_key: str = ""
+    """A repeat is given this key again."""
+    kind: Literal["in_doubt", "finished", "once"] = "in_doubt"
+    """"in_doubt" may have taken effect. "finished" succeeded in a turn that then failed or was cancelled.
+    "once" is an earlier call of a `once` tool."""
+    reason: str = ""
+    """What happened to it, as a sentence for the approver."""
 
 
 class PendingCall(Record, frozen=True, kw_only=True):
@@ -30,10 +54,17 @@ class PendingCall(Record, frozen=True, kw_only=True):
     digest: str = ""
     """Of the tool's name and final arguments. An approval holds for this digest alone."""
     path: tuple[str, ...] = ()
-    """The agents that were handed off to on the way to this call."""
+    """The agents that were delegated to on the way to this call."""
     asked_at: datetime | None = None
     expires_at: datetime | None = None
     metadata: dict[str, Any] | None = None
+    repeats: EarlierAttempt | None = None
+    """Set if approving may make something happen a second time."""
+    requester: Principal | None = None
+    reviews: tuple[Reviewers, ...] = ()
+    """Who must approve. A delegated call may be under a review of each agent's policy."""
+    votes: tuple[ToolApproved, ...] = ()
+    """The approvals so far, while the call waits for more."""
 
     def args_as_dict(self) -> dict[str, Any]:
         return self.args
@@ -43,7 +74,25 @@ class PendingCall(Record, frozen=True, kw_only=True):
         return self.expires_at is not None and self.expires_at <= datetime.now(UTC)
 
 
-class ToolApproved(Record, frozen=True, kw_only=True, tag="approved", tag_field="kind"):
+class AlwaysAllow(Record, frozen=True):
+    """Turns an approval into a stored grant for the same tool on the same targets."""
+
+    scope: Literal["session", "tenant"] = "session"
+    """"tenant" covers every session of the tenant. Sessions with no tenant count as one tenant."""
+    expires_at: datetime | None = None
+    """By default the grant lasts 30 days."""
+
+
+class _Answer(Record, frozen=True, kw_only=True, tag_field="kind"):
+    principal: Principal | None = None
+    """Who answers. It sets `by`, and a call under a review needs one."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.principal, Principal):
+            force_setattr(self, "by", self.principal.id)
+
+
+class ToolApproved(_Answer, frozen=True, kw_only=True, tag="approved"):
     """Run the call, once."""
 
     by: str | None = None
@@ -51,16 +100,20 @@ class ToolApproved(Record, frozen=True, kw_only=True, tag="approved", tag_field=
     """Run it with these arguments in place of the model's."""
     expires_at: datetime | None = None
     """If the call has not started by then, it asks again."""
+    repeat: bool = False
+    """A handler inside the turn must set this to approve a call that `repeats` an earlier attempt."""
+    always: AlwaysAllow | bool = False
+    """Also store a grant, so that the same call need not ask again. True is `AlwaysAllow()`."""
 
 
-class ToolDenied(Record, frozen=True, tag="denied", tag_field="kind"):
+class ToolDenied(_Answer, frozen=True, tag="denied"):
     """Do not run the call. The model is given `message`."""
 
     message: str = "The tool call was denied."
     by: str | None = None
 
 
-class ToolOutcome(Record, frozen=True, tag="outcome", tag_field="kind"):
+class ToolOutcome(_Answer, frozen=True, tag="outcome"):
     """Here is what happened: `value` is the call's result, and the tool does not run."""
 
     value: Any

@@ -31,6 +31,23 @@ class Receipt(Record, frozen=True, kw_only=True):
     """Why it was denied, failed or is unknown. Redacted."""
     reported: bool = False
     """True when the host did not see the outcome, but was told it by a provider, a CLI or a person."""
+    in_doubt: bool = False
+    """True when the attempt may have taken effect although it did not succeed."""
+    repeats: str | None = None
+    """The `tool_call_id` of the earlier attempt that this one repeated."""
+    cancelled: bool = False
+    """True for a call that never ran because its turn ended while it waited."""
+    grants: tuple[str, ...] = ()
+    """The id of every grant that the attempt used, when `allowed_by` does not name exactly these."""
+    answered_by: tuple[str, ...] = ()
+    """Everyone who answered a question of this attempt, when there were several or one was a principal."""
+    requested_by: str | None = None
+    """The id of the principal that asked for the turn."""
+    tenant: str | None = None
+    observed: Literal["allow", "ask", "deny"] | None = None
+    """Under `mode="observe"`, the verdict that the rules gave. `reason` then says why."""
+    labels: tuple[str, ...] = ()
+    """The sources of untrusted text that the session had read."""
     sequence: int = 0
     """Its place in the session's chain, from 1."""
     keyed: bool = False

@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from turnbuckle._record import Record
 from turnbuckle.messages import MessageList, ModelResponse, ToolResultPart, UserContent
+from turnbuckle.turn.people import Principal
 from turnbuckle.usage import RunUsage
 
 if TYPE_CHECKING:
@@ -84,6 +85,8 @@ class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
     run_id: str | None = None
     """The turn's id, which stays the same across resumes."""
     run_step: int = 0
+    principal: Principal | None = None
+    """Who asked for the turn, also after someone else resumed it."""
 
     tool_name: str | None = None
     tool_call_id: str | None = None
