@@ -116,7 +116,7 @@ async def test_a_missing_key_is_reported_at_the_request(api, monkeypatch):
     with pytest.raises(ModelAuthenticationError, match="No key was sent: set ANTHROPIC_API_KEY"):
         await ask(hosted)
     monkeypatch.delenv("ANTHROPIC_BASE_URL")
-    monkeypatch.setattr("turnbuckle.llm.llm.post", None)
+    monkeypatch.setattr("turnbuckle.llm._service.post", None)
     with pytest.raises(UserError, match="needs a key: set ANTHROPIC_API_KEY"):
         await ask("claude-haiku-4-5")
 

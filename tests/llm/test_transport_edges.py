@@ -38,7 +38,7 @@ async def server(reply, *, hang_up=True, **options):
     async def serve(reader, writer):
         heads.append((await reader.readuntil(b"\r\n\r\n")).decode().lower())
         await reader.readexactly(
-            int(heads[-1].partition("content-length: ")[2].strip() or 0) if "post" in heads[-1][:4] else 0
+            int(heads[-1].partition("content-length: ")[2].split()[0]) if "post" in heads[-1][:4] else 0
         )
         writer.write(reply)
         if not hang_up:

@@ -1,8 +1,7 @@
-"""HTTP: post a body and feed the answer to a reader. The only module that touches aiohttp.
+"""HTTP: post a body and feed the answer to a reader, through aiohttp's `ClientSession`.
 
-A connection belongs to the loop that opened it, so each loop has its own pool, which closes with it.
-aiohttp connects, tunnels and parses. Its sessions are not used: they cost as much as all the rest of a
-step, for cookies, redirects and tracing, which a model request must not have or does not need.
+A connection belongs to the process and the loop that opened it, so each loop has its own pool, which
+closes with it. Cookies are not kept and redirects are not followed.
 """
 
 from __future__ import annotations
@@ -11,29 +10,33 @@ import asyncio
 import atexit
 import math
 import os
-from collections.abc import AsyncGenerator, Awaitable
+import re
+import socket
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from turnbuckle.exceptions import ModelConnectionError, ModelTimeoutError, UserError
+from turnbuckle.exceptions import ModelConnectionError, ModelTimeoutError
+from turnbuckle.llm._addresses import Endpoint, proxy_for
 from turnbuckle.llm._failures import Failure, from_status
-from turnbuckle.llm._providers import Provider
+from turnbuckle.llm._tls import ClientCert, tls_context
 
 if TYPE_CHECKING:
-    from aiohttp import ClientTimeout, StreamReader
-    from aiohttp.client_proto import ResponseHandler
-    from aiohttp.connector import Connection
-    from aiohttp.http import RawResponseMessage
-    from yarl import URL
+    from types import SimpleNamespace
+
+    from aiohttp import ClientResponse, ClientSession, ClientTimeout
 
 _MAX_ERROR_BYTES = 2**16
 _MAX_HEADER_BYTES = 2**16  # a gateway's cookies and policies can pass aiohttp's 8 KB
+_ONE_WRITE = 2**18
 _LINGER_SECONDS = 1.0
-_MAX_ROUTES = 256
-_ONE_WRITE = 2**16  # past this, copying a body costs more than a second write
-_ONE_READ = 2**16  # asyncio asks for 256 KB, which glibc maps, shrinks and unmaps again at every read
-_FRAMING = ("content-length", "transfer-encoding")
+_STALE_SECONDS = 5.0  # a stale connection fails within a round trip; later, the server had the request
+_MAX_PROXIES = 256
+_CLIENT_CERTIFICATE_ALERT = r"ALERT_(UNKNOWN_CA|\w*CERTIFICATE\w*)"
+# A model may think in silence for longer than a NAT gateway remembers an idle connection (350 s on AWS).
+# The first two are the names of one option on Linux and on macOS.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}
 
 
 class Sink(Protocol):
@@ -45,33 +48,14 @@ class Sink(Protocol):
         """Take more of the body, or `b""` at its end. True once there is no need to read on."""
 
 
-class Endpoint(NamedTuple):
-    url: URL
-    origin: str
-    """Scheme, host and port alone, which are safe to show."""
-
-
-@lru_cache(maxsize=256)
-def endpoint_at(address: str, provider: Provider, path: str) -> Endpoint:
-    """`path`, which may have a query, below an address as a person would write it."""
-    from yarl import URL
-
-    try:
-        base = URL(address if "://" in address else f"http://{address}")
-        if "://" not in address and not base.explicit_port and provider.address.startswith("http:"):
-            base = base.with_port(URL(provider.address).port)
-        valid = base.scheme in ("http", "https") and base.host and base.port
-    except ValueError:
-        valid = False
-    if not valid or base.user or base.password:
-        source = " or ".join(["api_base", *provider.address_variables])
-        raise UserError(f"{source} must be like 'https://host/v1', with no user name or password in it.")
-    tail = URL(path)
-    stem = base.raw_path.rstrip("/") or provider.default_path
-    # Accept an address that already has the API's version on it, or the whole path.
-    stem = stem.removesuffix(tail.raw_path).removesuffix(f"/{tail.parts[1]}")
-    url = base.with_path(stem + tail.raw_path, encoded=True).with_query({**base.query, **tail.query})
-    return Endpoint(url, str(base.origin()))
+class Request(NamedTuple):
+    endpoint: Endpoint
+    headers: dict[str, str]
+    """With lower-case names. They have been checked to be single lines of ASCII."""
+    body: bytes
+    client_cert: ClientCert | None
+    repeatable: bool
+    """Whether it is safe for the server to receive this request twice."""
 
 
 class Overdue(Exception):
@@ -86,142 +70,124 @@ class Patience(NamedTuple):
     deadline: float
 
 
-async def post(
-    endpoint: Endpoint, headers: dict[str, str], body: bytes, sink: Sink, patience: Patience
-) -> None:
-    """Raises `Overdue` at the deadline, `Failure` for any other fault, and whatever `sink` raises."""
+async def post(request: Request, sink: Sink, patience: Patience) -> Failure | None:
+    """Feed the response to `sink`. If the status is an error, return that error and feed nothing.
+
+    Raises `Overdue` at the deadline, `Failure` for a fault of the network, and whatever `sink` raises.
+    """
     loop = asyncio.get_running_loop()
     pool = _pools.get(loop) or await _open_pool(loop)
-    route = pool.route(endpoint)
-    try:
-        connection = await pool.connect(route, min(patience.connect, patience.deadline - loop.time()))
-    except pool.faults as error:
-        if loop.time() >= patience.deadline:
-            raise Overdue from None
-        raise _network_failure(error, endpoint, patience) from None
-    watchdog = _Watchdog(loop, connection, patience)
-    feeding = False
-    try:
-        response, content = await _send(connection, route.head(headers, len(body)), body)
-        watchdog.heard(content)
-        if response.code >= 300:
-            raise from_status(response.code, response.headers, await _error_body(content, pool.faults))
-        while True:
-            data = await content.readany()
-            watchdog.heard(content)
-            feeding = True
-            if sink.feed(data):
-                break
-            feeding = False
-    except pool.faults as error:
-        _abandon(connection)
-        if feeding:  # a listener's own error is not the network's
-            raise
-        if not sink.complete:
-            watchdog.check_deadline()
-            raise _network_failure(error, endpoint, patience) from None
-    except BaseException:
-        _abandon(connection)
-        raise
-    else:
-        pool.release(connection, content)
-    finally:
-        watchdog.stop()
+    return await _Exchange(pool, request, patience).run(sink)
 
 
-async def _send(connection: Connection, head: bytes, body: bytes) -> tuple[RawResponseMessage, StreamReader]:
-    protocol, transport = connection.protocol, connection.transport
-    if protocol is None or transport is None:
-        raise ConnectionResetError
-    if hasattr(transport, "max_size"):
-        transport.max_size = _ONE_READ
-    protocol.set_response_params(read_until_eof=True, max_field_size=_MAX_HEADER_BYTES)
-    for piece in (head + body,) if len(body) < _ONE_WRITE else (head, body):
-        transport.write(piece)
-    while True:
-        response, content = await protocol.read()
-        if response.code >= 200:  # anything lower only says that the real response is coming
-            return response, content
+class _Exchange:
+    """One request and its response. One timer enforces both the idle timeout and the deadline."""
+
+    def __init__(self, pool: _Pool, request: Request, patience: Patience) -> None:
+        self._pool, self._request, self._patience = pool, request, patience
+        self._timer = asyncio.timeout_at(patience.deadline)
+        self._running = True
+        self._progress_at = pool.loop.time()
+        self.reused_connection = False
+
+    async def run(self, sink: Sink) -> Failure | None:
+        response, feeding, read_enough, error_body = None, False, False, b""
+        try:
+            async with self._timer:
+                response = await self._start()
+                self._note_progress()
+                while response.status >= 300 and len(error_body) < _MAX_ERROR_BYTES:
+                    if not (data := await response.content.readany()):
+                        break
+                    error_body += data
+                while response.status < 300 and not read_enough:
+                    data = await response.content.readany()
+                    feeding = True
+                    read_enough = sink.feed(data)
+                    feeding = False
+                    self._note_progress()
+        except self._pool.faults as error:
+            if feeding:  # a listener's own error is not the network's
+                raise
+            # An error's status says enough without the rest of its body.
+            if response is None or not (response.status >= 300 or sink.complete):
+                raise self._explain(error) from None
+        finally:
+            self._running = False
+            if response is not None and read_enough:
+                self._pool.release(response)
+            elif response is not None:
+                response.close()
+        if response.status >= 300:
+            return from_status(response.status, response.headers, error_body[:_MAX_ERROR_BYTES])
+        return None
+
+    async def _start(self) -> ClientResponse:
+        """Send the request. A pooled connection that the server has dropped is replaced at once."""
+        pool = self._pool
+        if self._request.repeatable:
+            try:
+                return await self._send(pool.session)
+            except pool.disconnections:
+                if not self.reused_connection or pool.loop.time() - self._progress_at > _STALE_SECONDS:
+                    raise
+            self._timer.reschedule(self._patience.deadline)
+        return await self._send(pool.unpooled_session)
+
+    async def _send(self, session: ClientSession) -> ClientResponse:
+        endpoint, headers, body, client_cert, _ = self._request
+        headers = headers | {"content-length": str(len(body))}
+        headers.pop("transfer-encoding", None)
+        return await session.post(
+            endpoint.url,
+            data=self._pieces(),
+            headers=headers,
+            allow_redirects=False,
+            proxy=self._pool.proxy(endpoint),
+            ssl=tls_context(client_cert) if endpoint.url.scheme == "https" else True,
+            timeout=_connect_timeout(self._patience.connect),
+            trace_request_ctx=self,
+        )
+
+    async def _pieces(self) -> AsyncIterator[memoryview]:
+        """The body, a piece at a time, so that the rest of a request that is given up is never sent."""
+        body = memoryview(self._request.body)
+        for start in range(0, len(body), _ONE_WRITE):
+            self._note_progress()
+            yield body[start : start + _ONE_WRITE]
+
+    def _note_progress(self) -> None:
+        # aiohttp sends the body from a task of its own, which can outlast the exchange.
+        if self._running and not self._timer.expired():
+            self._progress_at = self._pool.loop.time()
+            self._timer.reschedule(min(self._progress_at + self._patience.idle, self._patience.deadline))
+
+    def _explain(self, error: Exception) -> Exception:
+        where = f"at {self._request.endpoint.origin}"
+        if not self._timer.expired():
+            return _network_failure(error, where, self._patience)
+        if self._timer.when() == self._patience.deadline:
+            return Overdue()
+        return Failure(ModelTimeoutError, f"{where} was silent for {self._patience.idle:g} s (idle_timeout).")
 
 
-def _abandon(connection: Connection) -> None:
-    """Closing alone would first send the rest of the request, for as long as the server takes to read it."""
-    if transport := connection.transport:
-        transport.abort()
-    connection.close()
-
-
-class _Silence(OSError):
-    """The watchdog ended the wait."""
-
-
-class _Watchdog:
-    """Ends a wait that is silent or late. One timer serves a request, however many pieces arrive.
-
-    It fails the reader itself. Ending the connection would not do: after a malformed chunk aiohttp has
-    ended it already, and left the reader waiting.
-    """
-
-    __slots__ = ("_awaited", "_fired", "_heard_at", "_loop", "_patience", "_timer")
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, connection: Connection, patience: Patience) -> None:
-        self._loop, self._patience = loop, patience
-        self._awaited: ResponseHandler | StreamReader | None = connection.protocol
-        self._fired = False
-        self._heard_at = loop.time()
-        self._timer = loop.call_at(self._due, self._look)
-
-    @property
-    def _due(self) -> float:
-        return min(self._heard_at + self._patience.idle, self._patience.deadline)
-
-    def _look(self) -> None:
-        if self._due > self._timer.when():
-            self._timer = self._loop.call_at(self._due, self._look)
-        elif self._awaited is not None:
-            self._fired = True
-            self._awaited.set_exception(_Silence())
-
-    def heard(self, content: StreamReader) -> None:
-        if self._fired:  # just as this arrived, and it will not fire again
-            raise _Silence
-        self._awaited, self._heard_at = content, self._loop.time()
-
-    def check_deadline(self) -> None:
-        if self._fired and self._due == self._patience.deadline:
-            raise Overdue from None
-
-    def stop(self) -> None:
-        self._timer.cancel()
-
-
-async def _error_body(content: StreamReader, faults: tuple[type[Exception], ...]) -> bytes:
-    body = b""
-    with suppress(*faults):  # the status says enough
-        while len(body) < _MAX_ERROR_BYTES and (data := await content.readany()):
-            body += data
-    return body[:_MAX_ERROR_BYTES]
-
-
-def _network_failure(error: Exception, endpoint: Endpoint, patience: Patience) -> Failure:
+def _network_failure(error: Exception, where: str, patience: Patience) -> Failure:
     import aiohttp
 
-    where = f"at {endpoint.origin}"
-    if isinstance(error, TimeoutError):
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
         return Failure(
             ModelTimeoutError, f"{where} did not connect in {patience.connect:g} s (connect_timeout)."
         )
-    if isinstance(error, _Silence):
-        return Failure(ModelTimeoutError, f"{where} was silent for {patience.idle:g} s (idle_timeout).")
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = getattr(error.certificate_error, "verify_message", None) or "its certificate was refused"
+        advice = "To trust a private authority, add it to the system's store or set SSL_CERT_FILE."
+        return _tls_failure(where, cause, advice)
+    if alert := re.search(_CLIENT_CERTIFICATE_ALERT, str(error)):
+        advice = "If the server wants a client certificate, check client_cert= or TURNBUCKLE_CLIENT_CERT."
+        return _tls_failure(where, alert[0], advice)
     if isinstance(error, aiohttp.ClientSSLError):
-        if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            cause = getattr(error.certificate_error, "verify_message", "its certificate was refused")
-            advice = "To trust a private authority, set SSL_CERT_FILE."
-        else:
-            cause = getattr(error.os_error, "reason", None) or error.strerror
-            advice = "If the server does not use TLS, start its address with http://."
-        message = f"{where} failed TLS: {str(cause).rstrip('.')}. {advice}"
-        return Failure(ModelConnectionError, message, retryable=False)
+        cause = getattr(error.os_error, "reason", None) or error.strerror
+        return _tls_failure(where, cause, "If the server does not use TLS, start its address with http://.")
     if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
         cause = f"HTTP {error.status}" if isinstance(error, aiohttp.ClientHttpProxyError) else error.strerror
         advice = "Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY."
@@ -230,116 +196,99 @@ def _network_failure(error: Exception, endpoint: Endpoint, patience: Patience) -
         advice = "Check the address, and that the server is running."
         cause = error.strerror or "it hung up"
         return Failure(ModelConnectionError, f"{where} cannot be reached: {cause}. {advice}")
-    if isinstance(error, aiohttp.http.HttpProcessingError):
+    if isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
         return Failure(ModelConnectionError, f"{where} did not answer in valid HTTP. Check the address.")
     return Failure(ModelConnectionError, f"{where} broke off the connection ({type(error).__name__}).")
 
 
-def proxy_for(url: URL) -> str | None:
-    """Looked up once per endpoint, since aiohttp's `trust_env` would visit a thread on every request."""
-    import ipaddress
-    import urllib.request
-
-    host = url.host or ""
-    with suppress(ValueError):
-        if host == "localhost" or (ip := ipaddress.ip_address(host)).is_loopback or ip.is_unspecified:
-            return None
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(f"{host}:{url.port}"):
-        return None
-    if "://" in proxy and not proxy.startswith(("http://", "https://")):
-        raise UserError(
-            f"Only HTTP proxies are supported. Set HTTPS_PROXY to one, or add {host} to NO_PROXY."
-        )
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-class _Route:
-    """How to reach one endpoint, and the part of a request's head that never changes."""
-
-    def __init__(self, url: URL, loop: asyncio.AbstractEventLoop) -> None:
-        from aiohttp import ClientRequest
-        from yarl import URL
-
-        proxy = proxy_for(url)
-        self.request = ClientRequest("POST", url, loop=loop, proxy=URL(proxy) if proxy else None)
-        target = str(url) if proxy and url.scheme == "http" else url.raw_path_qs
-        self._line = f"POST {target} HTTP/1.1\r\n"
-        self._latest: tuple[dict[str, str], bytes] = ({}, b"")
-
-    def head(self, headers: dict[str, str], length: int) -> bytes:
-        """`headers` have lower-case names, and have been checked to be single lines of ASCII."""
-        if headers != self._latest[0]:
-            # aiohttp has put the host there, what it can decompress, and any credentials for a proxy.
-            usual = {
-                name: value for name, value in self.request.headers.items() if name.lower() not in headers
-            }
-            lines = (
-                f"{name}: {value}\r\n"
-                for name, value in (usual | headers).items()
-                if name.lower() not in _FRAMING
-            )
-            self._latest = headers, (self._line + "".join(lines)).encode()
-        return b"%bcontent-length: %d\r\n\r\n" % (self._latest[1], length)
-
-
-class _Pool:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        import aiohttp
-
-        self.faults = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError)
-        self.loop = loop
-        self.pid = os.getpid()
-        self.lifetime = self._live()
-        self._connector = aiohttp.TCPConnector(limit=0)
-        self._routes: dict[Endpoint, _Route] = {}
-        self._lingering: set[Connection] = set()
-
-    async def _live(self) -> AsyncGenerator[None]:
-        # Closing its async generators is the one thing that a loop does for others as it shuts down.
-        try:
-            yield
-        finally:
-            _pools.pop(self.loop, None)
-            await self._connector.close()  # first, since it alone copes with a loop that is closed
-            for connection in tuple(self._lingering):
-                connection.close()
-
-    def route(self, endpoint: Endpoint) -> _Route:
-        if (route := self._routes.get(endpoint)) is None:
-            if len(self._routes) >= _MAX_ROUTES:
-                self._routes.clear()
-            route = self._routes[endpoint] = _Route(endpoint.url, self.loop)
-        return route
-
-    def connect(self, route: _Route, seconds: float) -> Awaitable[Connection]:
-        return self._connector.connect(route.request, [], _within(max(seconds, 1e-3)))
-
-    def release(self, connection: Connection, content: StreamReader) -> None:
-        """Keep the connection. A stream that has said all it will gets a moment to end its body."""
-        if content.is_eof():
-            connection.release()
-            return
-
-        def let_go() -> None:
-            timer.cancel()
-            self._lingering.discard(connection)
-            connection.release()  # which closes it, unless its body has ended
-
-        self._lingering.add(connection)
-        timer = self.loop.call_later(_LINGER_SECONDS, let_go)
-        content.on_eof(let_go)
+def _tls_failure(where: str, cause: object, advice: str) -> Failure:
+    message = f"{where} failed TLS: {str(cause).rstrip('.')}. {advice}"
+    return Failure(ModelConnectionError, message, retryable=False)
 
 
 @lru_cache(maxsize=8)
-def _within(seconds: float) -> ClientTimeout:
+def _connect_timeout(seconds: float) -> ClientTimeout:
     from aiohttp import ClientTimeout
 
     return ClientTimeout(connect=seconds if math.isfinite(seconds) else None)
 
 
+def _socket_with_keep_alive(address: tuple[Any, ...]) -> socket.socket:
+    family, kind, protocol, *_ = address
+    opened = socket.socket(family, kind, protocol)
+    with suppress(OSError):  # some sandboxes refuse these options, and a request works without them
+        opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return opened
+
+
+async def _note_reuse(_session: ClientSession, context: SimpleNamespace, _params: object) -> None:
+    context.trace_request_ctx.reused_connection = True
+
+
+class _Pool:
+    """One loop's sessions. `unpooled_session` opens a connection for each request, which cannot be stale."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        import aiohttp
+
+        def session(*, pooled: bool) -> ClientSession:
+            tracing = aiohttp.TraceConfig()
+            tracing.on_connection_reuseconn.append(_note_reuse)
+            return aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(
+                    limit=0, force_close=not pooled, socket_factory=_socket_with_keep_alive
+                ),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                max_field_size=_MAX_HEADER_BYTES,
+                trace_configs=[tracing],
+            )
+
+        self.faults = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+        self.disconnections = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError)
+        self.loop = loop
+        self.session, self.unpooled_session = session(pooled=True), session(pooled=False)
+        self.lifetime = self._live(os.getpid())
+        self._proxies: dict[Endpoint, str | None] = {}
+        self._lingering: set[ClientResponse] = set()
+
+    async def _live(self, pid: int) -> AsyncGenerator[None]:
+        # Closing its async generators is the one thing that a loop does for others as it shuts down.
+        try:
+            yield
+        finally:
+            if pid == os.getpid():
+                _pools.pop(self.loop, None)
+                await self.session.close()  # before the responses, since it copes with a closed loop
+                await self.unpooled_session.close()
+                for response in tuple(self._lingering):
+                    response.close()
+
+    def proxy(self, endpoint: Endpoint) -> str | None:
+        if endpoint not in self._proxies:
+            if len(self._proxies) >= _MAX_PROXIES:
+                self._proxies.clear()
+            self._proxies[endpoint] = proxy_for(endpoint.url)
+        return self._proxies[endpoint]
+
+    def release(self, response: ClientResponse) -> None:
+        """Keep the connection. A stream that has said all it will gets a moment to end its body."""
+        if response.content.is_eof():
+            response.release()
+        else:
+            self._lingering.add(response)  # aiohttp pools the connection as soon as the body ends
+            self.loop.call_later(_LINGER_SECONDS, self._let_go, response)
+
+    def _let_go(self, response: ClientResponse) -> None:
+        self._lingering.discard(response)
+        response.close()
+
+
 _pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+_inherited: list[_Pool] = []
+"""A parent process's pools. Collecting them would close connections that the parent still uses."""
 
 
 async def _open_pool(loop: asyncio.AbstractEventLoop) -> _Pool:
@@ -350,16 +299,28 @@ async def _open_pool(loop: asyncio.AbstractEventLoop) -> _Pool:
 
 
 def _close_orphans() -> None:
-    """Drop the pools of loops that were closed without being shut down. Closing those never waits."""
+    """Drop the pools of loops that were closed without being shut down.
+
+    Such a pool has nothing to wait for, so its closing is stepped through here, without a loop.
+    """
     for loop in list(_pools):
         if loop.is_closed() and (pool := _pools.pop(loop, None)):
-            with suppress(StopIteration):
-                pool.lifetime.aclose().send(None)
+            for _ in pool.lifetime.aclose().__await__():
+                pass
 
 
 @atexit.register
 def _close_at_exit() -> None:
     _close_orphans()
     for loop, pool in list(_pools.items()):
-        if pool.pid == os.getpid() and not loop.is_running():
+        if not loop.is_running():
             loop.run_until_complete(pool.lifetime.aclose())
+
+
+def _leave_pools_to_the_parent() -> None:
+    _inherited.extend(_pools.values())
+    _pools.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_pools_to_the_parent)

@@ -16,7 +16,9 @@ from turnbuckle.exceptions import ModelAPIError, ModelTimeoutError, TurnbuckleWa
 from turnbuckle.llm import _window
 from turnbuckle.llm._failures import Failure
 from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS, Provider, split_prefix
-from turnbuckle.llm._transport import Endpoint, Overdue, Patience, endpoint_at, post
+from turnbuckle.llm._service import ApiKey, Draft, Service
+from turnbuckle.llm._tls import ClientCertOption, client_cert_from
+from turnbuckle.llm._transport import Overdue, Patience
 from turnbuckle.llm._wire import Wire, has_remote_effects, wire_for, without_reasoning
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
@@ -38,6 +40,7 @@ class LLM(Model):
     """A model behind an HTTP API.
 
     The provider's variables are read here, once. Nothing is sent, and no key is needed, until a request.
+    `api_key` is the key, or a sync or async function that is asked for it at each attempt.
     `settings` are defaults that each request's own override. `idle_timeout` is the longest silence, which
     for a request that is not streamed is the time to write the whole answer.
     """
@@ -47,22 +50,23 @@ class LLM(Model):
         model: str,
         *,
         api_base: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         headers: Mapping[str, str] | None = None,
         settings: ModelSettings | None = None,
         dialect: ChatDialect | None = None,
         context_window: int | None = None,
         connect_timeout: float | None = 10.0,
         idle_timeout: float | None = 600.0,
+        client_cert: ClientCertOption | None = None,
     ) -> None:
-        if not isinstance(api_key, str | None):
-            raise UserError(f"api_key= takes the key as text, not a {type(api_key).__name__}.")
         provider, self.model_name, self._address = _locate(model, api_base)
         self.model = model
         self.provider = provider.id
         self.runner_id = provider.runner_id
         self._provider = provider
-        self._key = provider.key() if api_key is None else api_key.strip()
+        self._service = Service(
+            provider, self.model_name, self._address, api_key, client_cert_from(client_cert)
+        )
         self._headers = dict(headers) if headers else {}
         self._settings = merge_settings(settings) if settings else None
         self._dialect = _checked(dialect, provider) if dialect else ()
@@ -88,7 +92,7 @@ class LLM(Model):
         return wire_for(self._provider.format, self.provider, self.model_name, self._dialect)
 
     def supports_native_tool(self, tool: AbstractNativeTool) -> bool:
-        return self._wire.supports(tool)
+        return self._wire.supports(tool) and self._service.runs(tool)
 
     async def request(
         self,
@@ -125,15 +129,14 @@ class LLM(Model):
         body = wire.body(messages, settings, parameters, stream)
         if self._declared_window:
             _window.check_fits(self._declared_window, messages, parameters)
-        endpoint = self._endpoint(wire.path(stream))
-        headers = self._request_headers(wire, settings, parameters)
+        headers = self._extra_headers(settings)
         repeatable = not has_remote_effects(parameters)
         retries = settings.get("max_retries", _DEFAULT_RETRIES) if repeatable else 0
         for attempt in count():
             reader = wire.reader(emit)
             try:
-                await post(endpoint, headers, body, reader, patience)
-                response = reader.response()
+                draft = Draft(wire, parameters, stream, headers, body)
+                response = await self._service.send(draft, reader, patience)
                 break
             except Failure as failure:
                 if repeatable and failure.rejects_reasoning and (bare := without_reasoning(messages)):
@@ -148,33 +151,12 @@ class LLM(Model):
                 if emit and reader.started:
                     emit(StreamResetEvent(str(self._error(failure, settings, parameters))))
             await asyncio.sleep(pause)
-        if not self._hosted:
+        if not self._service.hosted:
             _window.warn_if_cut(self.model, response.usage.input_tokens, len(body), messages, parameters)
         return wire.restore_defaults(response, parameters)
 
-    @property
-    def _hosted(self) -> bool:
-        """Whether this is the vendor's own service, and not a local server or a gateway."""
-        return self._address == self._provider.address and self._address.startswith("https:")
-
-    def _endpoint(self, path: str) -> Endpoint:
-        provider = self._provider
-        if not self._address:
-            raise UserError(
-                f"{self.model} needs an address: set {provider.address_variables[0]} or api_base=."
-            )
-        if self._hosted and not self._key and not self._headers:
-            raise UserError(f"{self.model} needs a key: {self._key_advice}.")
-        return endpoint_at(self._address, provider, path)
-
-    @property
-    def _key_advice(self) -> str:
-        return " or ".join([*(f"set {name}" for name in self._provider.key_variables[:1]), "pass api_key="])
-
-    def _request_headers(
-        self, wire: Wire, settings: ModelSettings, parameters: ModelRequestParameters
-    ) -> dict[str, str]:
-        headers = wire.headers(self._key, parameters)
+    def _extra_headers(self, settings: ModelSettings) -> dict[str, str]:
+        headers = {}
         for extra in (self._headers, settings.get("extra_headers", {})):
             for name, value in extra.items():
                 if not _HEADER_NAME.fullmatch(name):  # it is not shown: it may be a whole line, with a key
@@ -182,25 +164,18 @@ class LLM(Model):
                         f"A header name for {self.model} is not valid. Write {{'Name': 'value'}}."
                     )
                 headers[name.lower()] = value
-        for name, value in headers.items():
-            if not (isinstance(value, str) and (line := name + value).isprintable() and line.isascii()):
-                raise UserError(
-                    f"The {name!r} header for {self.model} is not one line of ASCII text. "
-                    "If it carries the key, copy the key again."
-                )
         return headers
 
     def _error(
         self, failure: Failure, settings: ModelSettings, parameters: ModelRequestParameters
     ) -> ModelAPIError:
-        secrets = [self._key, *self._headers.values(), *settings.get("extra_headers", {}).values()]
+        secrets = [*self._headers.values(), *settings.get("extra_headers", {}).values()]
         secrets += [pair.partition("=")[2] for pair in self._address.partition("?")[2].split("&")]
         for tool in parameters.native_tools:
             if isinstance(tool, MCPServerTool):
                 secrets += [tool.authorization_token or "", *(tool.headers or {}).values()]
                 failure.retryable = False
-        advice = f"{'Check the key' if self._key else 'No key was sent'}: {self._key_advice}."
-        return failure.public(self.model_name, secrets, advice)
+        return failure.public(self.model_name, secrets, self._service.advice)
 
 
 def _seconds(name: str, value: float | None) -> float:

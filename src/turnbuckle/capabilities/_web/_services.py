@@ -89,7 +89,7 @@ async def _post(name: str, query: Query, login: Mapping[str, str], body: Mapping
     from yarl import URL
 
     from turnbuckle.capabilities._web._download import read_body
-    from turnbuckle.llm._transport import proxy_for
+    from turnbuckle.llm._addresses import proxy_for
 
     url = URL(query.address) / "search"
     try:
