@@ -27,8 +27,8 @@ capabilities._skills MAX_SKILL_BYTES MAX_FRONT_MATTER
 capabilities._skills _MAX_LISTED _MAX_DEPTH
 cli._options MAX_TEXT_BYTES
 cli._receipts MAX_EXPORT_BYTES policy._chain.MAX_DEPTH
-policy _grant.MAX_TARGET _targets.MAX_PATH
-policy._grant MAX_ID
+policy _spelling.MAX_TARGET _targets.MAX_PATH
+policy._check MAX_ID
 store._codec MAX_ENTRY_BYTES
 store._sqlite_file BUSY_SECONDS
 store._words MAX_NOTE_WORDS MAX_QUERY_WORDS

@@ -1,5 +1,7 @@
-"""What a call may do to the world, and the record that it leaves: matrices, grants and receipts."""
+"""What a call may do to the world, and the record that it leaves: matrices, rules and receipts."""
 
+from turnbuckle.policy._action import Action, Decision
+from turnbuckle.policy._budget import Budget, BudgetCharge
 from turnbuckle.policy._builtin import (
     CANONICAL_CAPABILITIES,
     MODEL_CAPABILITIES,
@@ -9,6 +11,7 @@ from turnbuckle.policy._builtin import (
     undeclared_matrix,
 )
 from turnbuckle.policy._chain import Verification, from_json_lines, seal, to_json_lines, verify
+from turnbuckle.policy._deny import Deny
 from turnbuckle.policy._grant import Grant
 from turnbuckle.policy._matrix import (
     RunnerCapability,
@@ -18,8 +21,9 @@ from turnbuckle.policy._matrix import (
     capability_requires_grant,
     capability_supported,
 )
-from turnbuckle.policy._policy import Action, Decision, Policy
+from turnbuckle.policy._policy import Policy
 from turnbuckle.policy._redact import redact, redact_text
+from turnbuckle.policy._review import Review
 from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 
@@ -27,11 +31,15 @@ __all__ = [
     "CANONICAL_CAPABILITIES",
     "MODEL_CAPABILITIES",
     "Action",
+    "Budget",
+    "BudgetCharge",
     "Decision",
+    "Deny",
     "Grant",
     "Policy",
     "Principal",
     "Receipt",
+    "Review",
     "RunnerCapability",
     "RunnerCapabilityMatrix",
     "RunnerMetadata",

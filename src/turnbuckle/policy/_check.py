@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.exceptions import UserError
 
 T = TypeVar("T")
+
+MAX_ID = 400  # a store indexes it
+
+
+@contextmanager
+def inside(*keys: str | int) -> Iterator[None]:
+    """Note on an error which part of a policy was being read, so that a file can name the line."""
+    try:
+        yield
+    except UserError as error:
+        vars(error)["_policy_keys"] = (*keys, *keys_of(error))
+        raise
+
+
+def keys_of(error: UserError) -> tuple[str | int, ...]:
+    return getattr(error, "_policy_keys", ())
 
 
 def instance(what: str, value: object, kind: type[T]) -> T:
@@ -22,6 +39,21 @@ def text(what: str, value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise UserError(f"{what} must be a string that is not empty, not {value!r:.80}.")
     return value
+
+
+def optional_text(owner: str, key: str, value: object) -> str | None:
+    if value is None:
+        return None
+    with inside(key):
+        return text(f"{owner}'s {key}", value)
+
+
+def rule_id(owner: str, value: object) -> str | None:
+    given = optional_text(owner, "id", value)
+    if given and len(given) > MAX_ID:
+        with inside("id"):
+            raise UserError(f"{owner}'s id has at most {MAX_ID} characters. Choose a shorter one.")
+    return given
 
 
 def effect(what: str, value: object) -> str:
@@ -53,7 +85,8 @@ def keys(what: str, data: object, known: Collection[str], required: Iterable[str
         raise UserError(f"{what} must be a mapping, not a {type(data).__name__}.")
     for key in data:
         if key not in known:
-            raise UserError(f"{what} has an unknown key {key!r:.80}. {did_you_mean(key, known)}")
+            with inside(str(key)):
+                raise UserError(f"{what} has an unknown key {key!r:.80}. {did_you_mean(key, known)}")
     for key in required:
         if key not in data:
             raise UserError(f"{what} needs the key {key!r}.")

@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
-from turnbuckle._text import to_json, to_plain
+from turnbuckle._text import canonical_json, to_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy import _check
 from turnbuckle.policy._glob import has_wildcard
+from turnbuckle.policy._rule import Rule, names_effect
+from turnbuckle.policy._spelling import MAX_TARGET
+from turnbuckle.policy._when import When, read_when
 
 if TYPE_CHECKING:
     from turnbuckle.policy._hosts import HostScope
     from turnbuckle.policy._targets import PathScope, TextScope
 
-MAX_TARGET = 65_536
-MAX_ID = 400  # a store indexes it
-
 
 @dataclass(frozen=True, init=False)
-class Grant:
+class Grant(Rule):
     """Allows `effect`, a name or a glob such as "payments.*", without asking.
 
     With `targets` or `exclude`, a call must have targets, and each must match one of the former and none
     of the latter. They are paths for `file.*` effects, hosts for `network.*`, commands for `shell.*` and
     otherwise plain text. Relative paths start from the working directory as it is now.
 
+    `when` holds tests that the arguments must pass. Under `Policy(untrusted="ask")`, only a grant with
+    `after_untrusted=True` covers a call once the session has read untrusted text.
+
     `session_id` covers that session and its handoffs. The store counts `max_uses` under `id`, which by
     default derives from every term but `reason`: other terms make another grant, with a fresh count.
     """
 
-    effect: str
     targets: tuple[str, ...] | None
     exclude: tuple[str, ...]
     expires_at: datetime | None
@@ -41,6 +43,10 @@ class Grant:
     session_id: str | None
     reason: str | None
     id: str
+    when: When | None
+    after_untrusted: bool
+
+    _noun = "A grant"
 
     def __init__(
         self,
@@ -53,20 +59,34 @@ class Grant:
         session_id: str | None = None,
         reason: str | None = None,
         id: str | None = None,
+        when: Mapping[str, Mapping[str, Any]] | None = None,
+        after_untrusted: bool = False,
     ) -> None:
         _check.effect("A grant's effect", effect)
-        if targets is not None and not (targets := _check.texts("a grant's targets", targets)):
-            raise UserError(f"The grant for {effect!r} has no targets. To allow any, leave `targets` out.")
+        with _check.inside("targets"):
+            if targets is not None and not (targets := _check.texts("a grant's targets", targets)):
+                raise UserError(
+                    f"The grant for {effect!r} has no targets. To allow any, leave `targets` out."
+                )
+        with _check.inside("exclude"):
+            exclude = _check.texts("a grant's excludes", exclude)
         if max_uses is not None and (type(max_uses) is not int or not 0 < max_uses < 2**31):
-            raise UserError(f"max_uses must be a whole number from 1 to {2**31 - 1}, not {max_uses!r:.80}.")
-        for name, value in (("session_id", session_id), ("reason", reason), ("id", id)):
-            if value is not None:
-                _check.text(f"A grant's {name}", value)
-        if id and len(id) > MAX_ID:
-            raise UserError(f"A grant's id has at most {MAX_ID} characters. Put longer text in its reason.")
-        targets, exclude, scope = _scope(effect, targets, _check.texts("a grant's excludes", exclude))
-        expires_at = None if expires_at is None else _moment(expires_at)
+            with _check.inside("max_uses"):
+                raise UserError(
+                    f"max_uses must be a whole number from 1 to {2**31 - 1}, not {max_uses!r:.80}."
+                )
+        _check.optional_text("A grant", "session_id", session_id)
+        _check.optional_text("A grant", "reason", reason)
+        _check.rule_id("A grant", id)
+        with _check.inside("after_untrusted"):
+            _check.instance("after_untrusted", after_untrusted, bool)
+        with _check.inside("expires_at"):
+            expires_at = None if expires_at is None else _moment(expires_at)
+        targets, exclude, scope = _scope(effect, targets, exclude)
+        when = read_when(when)
         terms = [effect, sorted({*(targets or ())}), sorted({*exclude}), expires_at, max_uses, session_id]
+        if when or after_untrusted:  # only then, since stores count uses under the ids of grants without them
+            terms.append(canonical_json([dict(when or {}), after_untrusted]).decode())
         self._scope: TextScope | PathScope | HostScope | None
         vars(self).update(
             effect=effect,
@@ -77,17 +97,21 @@ class Grant:
             session_id=session_id,
             reason=reason,
             id=id or f"g_{hashlib.sha256(to_json(terms)).hexdigest()[:16]}",
+            when=when,
+            after_untrusted=after_untrusted,
             _scope=scope,
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_dict, (self.to_dict(),)
+    def is_for(self, effect: str) -> bool:
+        return names_effect(self.effect, effect)
 
-    def obstacle(self, targets: Sequence[str], session_ids: Sequence[str] = ()) -> str | None:
-        """Why this grant does not cover a call with its effect, or None. The store counts its uses."""
+    def obstacle(
+        self, targets: Sequence[str], session_ids: Sequence[str] = (), *, now: datetime | None = None
+    ) -> str | None:
+        """Why this grant does not cover these targets in this session, or None. `when` is judged apart."""
         if self.session_id is not None and self.session_id not in session_ids:
             return "is for another session"
-        if self.expires_at is not None and datetime.now(UTC) >= self.expires_at:
+        if self.expires_at is not None and (now or datetime.now(UTC)) >= self.expires_at:
             return f"expired at {self.expires_at:%Y-%m-%d %H:%M:%S} UTC"
         if self._scope is None:
             return None
@@ -96,18 +120,6 @@ class Grant:
         if all(len(target) <= MAX_TARGET and self._scope.admits(target) for target in targets):
             return None
         return "does not cover this target" if len(targets) == 1 else "does not cover all of these targets"
-
-    def to_dict(self) -> dict[str, Any]:
-        terms = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: to_plain(value) for name, value in terms.items() if value}
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        terms = _check.keys("A grant", data, [field.name for field in fields(cls)], ["effect"])
-        for name in ("targets", "exclude", "expires_at", "max_uses", "session_id"):
-            if name in terms and terms[name] is None:  # a blank in YAML must not lift a limit
-                raise UserError(f"A grant's {name!r} is blank. Give it a value, or leave it out.")
-        return cls(**terms)
 
 
 def _scope(

@@ -1,85 +1,90 @@
-"""The decision: allow a call, ask about it, or deny it. The host acts on it and counts the uses of grants."""
+"""`Policy`: the rules, and the questions that the gate puts to them. Nothing here reads or writes a store."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, field
-from datetime import timedelta
-from fnmatch import fnmatchcase
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
-from turnbuckle._record import Record
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy import _check
+from turnbuckle.policy._action import Action, Decision, denial_for
+from turnbuckle.policy._arguments import Arguments
+from turnbuckle.policy._budget import Budget, BudgetCharge, Unchargeable
 from turnbuckle.policy._builtin import matrix_for
+from turnbuckle.policy._decide import ALWAYS_ASKS, Deliberation
+from turnbuckle.policy._deny import Deny
 from turnbuckle.policy._grant import Grant
 from turnbuckle.policy._matrix import RunnerCapabilityMatrix
 from turnbuckle.policy._redact import redact
-from turnbuckle.turn.shared import GrantUse
+from turnbuckle.policy._review import Review, choose
+from turnbuckle.policy._rule import names_effect
+from turnbuckle.turn.people import Reviewers
 
 KEY_VARIABLE = "TURNBUCKLE_RECEIPT_KEY"
 
+_Identified = TypeVar("_Identified", Grant, Budget)
 
-class Action(Record, frozen=True, kw_only=True):
-    """A call, with its final arguments, as the policy sees it."""
-
-    tool_name: str
-    effects: tuple[str, ...] = ()
-    targets: tuple[str, ...] = ()
-    requires_approval: bool = False
-    brings_grant: bool = False
-    """The capability that owns the tool grants its effects, unless the policy is strict."""
-    session_ids: tuple[str, ...] = ()
-    """The session and its ancestors."""
-
-
-class Decision(Record, frozen=True):
-    verdict: Literal["allow", "ask", "deny"]
-    reason: str
-    """For the person who is asked, or the model that is denied. It never quotes the call's arguments."""
-    allowed_by: str | None = None
-    """Set when the verdict is "allow". Several authorities are joined by ", "."""
-    spend: tuple[GrantUse, ...] = ()
-    """The uses to charge if the call runs."""
-
-
+_ALWAYS_DISTRUSTED = ("network.*", "mcp.*")
+_MAX_INDEXED = 10_000
 _NO_EFFECTS = Decision("allow", "The tool declares no effects.", "no-effects")
 _UNDECLARED = Decision("ask", "The tool declares no effects, and a strict policy asks about such tools.")
-_ALWAYS_ASKS = "The tool requires approval for every call."
+
+
+class _Rules(NamedTuple):
+    """All that a policy says about one effect."""
+
+    denials: tuple[Deny, ...]
+    grants: tuple[Grant, ...]
+    reviews: tuple[Review, ...]
+    budgets: tuple[Budget, ...]
+    distrusted: bool
 
 
 @dataclass(frozen=True, init=False)
 class Policy:
     """What an agent's tools may do.
 
-    `deny` takes effect names or globs, and beats every grant. `strict` asks about tools that declare no
-    effects and drops the grants that capabilities bring. Each of `matrices` replaces the matrix of the
-    runner with its id. `receipt_key` signs receipts; it defaults to `TURNBUCKLE_RECEIPT_KEY` as it is now.
+    `deny` takes effect names, globs and `Deny` rules, and beats every grant. `strict` asks about tools that
+    declare no effects and drops the grants that capabilities bring. Each of `matrices` replaces the matrix
+    of the runner with its id. `receipt_key` signs receipts; it defaults to `TURNBUCKLE_RECEIPT_KEY` as it
+    is now.
+
+    With `untrusted="ask"`, grants stop covering a session that has read untrusted text. Results from the
+    network and from MCP are untrusted, and `distrust` adds effects, such as "file.read" and "shell.*".
+    With `mode="observe"` every call runs, and its receipt says what the rules would have done.
     """
 
     grants: tuple[Grant, ...]
-    deny: tuple[str, ...]
+    deny: tuple[str | Deny, ...]
     strict: bool
     approval_ttl: float | None
     """In seconds."""
     matrices: tuple[RunnerCapabilityMatrix, ...] = field(hash=False)
     receipt_key: bytes | None = field(repr=False)
+    reviews: tuple[Review, ...]
+    budgets: tuple[Budget, ...]
+    untrusted: Literal["allow", "ask"]
+    mode: Literal["enforce", "observe"]
+    distrust: tuple[str, ...]
 
     def __init__(
         self,
         grants: Iterable[Grant] = (),
-        deny: Iterable[str] = (),
+        deny: Iterable[str | Deny] = (),
         strict: bool = False,
         approval_ttl: float | timedelta | None = None,
         matrices: Iterable[RunnerCapabilityMatrix] = (),
         receipt_key: str | bytes | None = None,
+        reviews: Iterable[Review] = (),
+        budgets: Iterable[Budget] = (),
+        untrusted: Literal["allow", "ask"] = "allow",
+        mode: Literal["enforce", "observe"] = "enforce",
+        distrust: Iterable[str] = (),
     ) -> None:
-        by_id: dict[str, Grant] = {}
-        for grant in _check.items("grants", grants):
-            if by_id.setdefault(_check.instance("Each of grants", grant, Grant).id, grant) != grant:
-                raise UserError(f"Two grants have the id {grant.id!r}. Drop one, or give it another `id`.")
         by_runner: dict[str, RunnerCapabilityMatrix] = {}
         for matrix in _check.items("matrices", matrices):
             runner = _check.instance("Each of matrices", matrix, RunnerCapabilityMatrix).runner.id
@@ -87,14 +92,64 @@ class Policy:
                 raise UserError(f"Two matrices are for the runner {runner!r}. Keep one.")
         if receipt_key is None:
             receipt_key = os.environ.get(KEY_VARIABLE) or None
+        with _check.inside("untrusted"):
+            _check.choice("untrusted", untrusted, ("allow", "ask"))
+        with _check.inside("mode"):
+            _check.choice("mode", mode, ("enforce", "observe"))
+        with _check.inside("distrust"):
+            distrust = tuple(
+                _check.effect("Each of distrust", name) for name in _check.texts("distrust", distrust)
+            )
+            if distrust and untrusted != "ask":
+                raise UserError("distrust changes nothing by itself. Set untrusted to 'ask' as well.")
+        with _check.inside("approval_ttl"):
+            approval_ttl = None if approval_ttl is None else _seconds(approval_ttl)
+        denials = (deny,) if isinstance(deny, str | Deny) else _check.items("deny", deny)
+        self._index: dict[str, _Rules]
         vars(self).update(
-            grants=tuple(by_id.values()),
-            deny=tuple(_check.effect("Each of deny", name) for name in _check.texts("deny", deny)),
+            grants=_distinct("grants", grants, Grant),
+            deny=tuple(
+                each if isinstance(each, Deny) else _check.effect("Each of deny", each) for each in denials
+            ),
             strict=_check.instance("strict", strict, bool),
-            approval_ttl=None if approval_ttl is None else _seconds(approval_ttl),
+            approval_ttl=approval_ttl,
             matrices=tuple(by_runner.values()),
             receipt_key=_check.receipt_key(receipt_key),
+            reviews=tuple(
+                _check.instance("Each of reviews", each, Review) for each in _check.items("reviews", reviews)
+            ),
+            budgets=_distinct("budgets", budgets, Budget),
+            untrusted=untrusted,
+            mode=mode,
+            distrust=distrust,
+            _index={},
         )
+
+    def _rules_for(self, effect: str) -> _Rules:
+        """Rules name effects by globs, so an effect's rules are gathered when it is first met."""
+        rules = self._index.get(effect)
+        if rules is None:
+            denials = (Deny(each) if isinstance(each, str) else each for each in self.deny)
+            distrusted = (*_ALWAYS_DISTRUSTED, *self.distrust)
+            rules = _Rules(
+                tuple(denial for denial in denials if denial.is_for(effect)),
+                tuple(grant for grant in self.grants if grant.is_for(effect)),
+                tuple(review for review in self.reviews if review.is_for(effect)),
+                tuple(budget for budget in self.budgets if budget.is_for(effect)),
+                any(names_effect(pattern.lower(), effect.lower()) for pattern in distrusted),
+            )
+            if len(self._index) < _MAX_INDEXED:
+                self._index[effect] = rules
+        return rules
+
+    @property
+    def uses_store(self) -> bool:
+        """Whether the rules keep totals, which need a `RuleStore`."""
+        return bool(self.budgets)
+
+    def distrusts(self, effects: Iterable[str]) -> bool:
+        """Whether the result of a call with these effects counts as untrusted text."""
+        return any(self._rules_for(effect).distrusted for effect in effects)
 
     def matrix(
         self, runner_id: str, declared: RunnerCapabilityMatrix | None = None
@@ -115,98 +170,116 @@ class Policy:
         """
         if not action.effects:
             if action.requires_approval:
-                return Decision("ask", _ALWAYS_ASKS)
+                return Decision("ask", ALWAYS_ASKS)
             return _UNDECLARED if self.strict else _NO_EFFECTS
         try:
-            return self._decide_effects(action, matrix, spent)
+            return Deliberation(self, action, matrix, spent).decide()
         except Exception as error:
-            return Decision("deny", f"The policy could not be applied ({type(error).__name__}).")
+            return denial_for(error)
 
-    def _decide_effects(self, action: Action, matrix: RunnerCapabilityMatrix, spent: Set[str]) -> Decision:
-        decisions: list[Decision] = []
-        for effect in dict.fromkeys(action.effects):
-            charged = {use.grant_id for decision in decisions for use in decision.spend}
-            decision = self._decide_effect(effect, action, matrix, spent, charged)
-            if decision.verdict == "deny":
-                return decision
-            decisions.append(decision)
-        if questions := [decision.reason for decision in decisions if decision.verdict == "ask"]:
-            return Decision("ask", " ".join(questions))
-        spend = tuple({use: None for decision in decisions for use in decision.spend})
-        if action.requires_approval:
-            return Decision("ask", _ALWAYS_ASKS, None, spend)
-        allowed_by = ", ".join({decision.allowed_by: None for decision in decisions if decision.allowed_by})
-        return Decision("allow", " ".join(decision.reason for decision in decisions), allowed_by, spend)
+    def reviews_for(self, action: Action) -> tuple[Reviewers, ...]:
+        """Who must approve the call if it asks: what the review of each of its effects demands."""
+        if not self.reviews:
+            return ()
+        arguments = Arguments(action.args, action.prompts)
+        chosen = (choose(self._rules_for(effect).reviews, arguments) for effect in action.effects)
+        return tuple({reviewers: None for reviewers in chosen if reviewers is not None})
 
-    def _decide_effect(
-        self, effect: str, action: Action, matrix: RunnerCapabilityMatrix, spent: Set[str], charged: Set[str]
-    ) -> Decision:
-        runner, entry = matrix.runner.id, matrix.entry(effect)
-        if any(fnmatchcase(effect.lower(), pattern.lower()) for pattern in self.deny):
-            return Decision("deny", f"The policy denies {effect}.")
-        if entry and entry.support == "unsupported":
-            return Decision("deny", f"The {runner} runner does not support {effect}.")
-        if entry and not entry.grant_required:
-            return Decision("allow", f"{effect} needs no grant on the {runner} runner.", f"matrix:{runner}")
+    def charges(self, action: Action) -> tuple[BudgetCharge, ...] | Decision:
+        """What the call would add to each account, or a denial if that cannot be worked out."""
+        if not self.budgets:
+            return ()
+        budgets = {each.id: each for effect in action.effects for each in self._rules_for(effect).budgets}
+        arguments, now = Arguments(action.args), action.now or datetime.now(UTC)
+        try:
+            return tuple(
+                charge for each in budgets.values() for charge in each._charges(action, arguments, now)
+            )
+        except Unchargeable as error:
+            return Decision("deny", str(error))
+        except Exception as error:
+            return denial_for(error)
 
-        grant, obstacles = self._find_grant(effect, action, spent, charged)
-        if action.brings_grant and not self.strict and (grant is None or grant.max_uses):
-            return Decision("allow", f"The tool's capability brings a grant for {effect}.", "capability")
-        if grant:
-            spend = (GrantUse(grant.id, grant.max_uses),) if grant.max_uses else ()
-            return Decision("allow", f"Grant {grant.id} allows {effect}.", f"grant:{grant.id}", spend)
+    def check_tools(self, tools: Iterable[tuple[str, tuple[str, ...], Mapping[str, Any]]]) -> None:
+        """Raise `UserError` for a rule that cannot work with these tools' names, effects and JSON Schemas."""
+        conditional = (*self.grants, *self.deny, *self.reviews)
+        rules = [rule for rule in conditional if not isinstance(rule, str) and rule.when]
+        if rules or self.budgets:
+            from turnbuckle.policy._schemas import check_rules
 
-        lack = f"No grant allows {effect}" + (f" ({'; '.join(obstacles[:3])})" if obstacles else "")
-        if entry and entry.support == "prompt-handoff":
-            return Decision("ask", f"{lack}, and the {runner} runner hands it back for review.")
-        if matrix.trust.default_grant_posture == "prompt-for-approval":
-            return Decision("ask", f"{lack}, so it needs approval.")
-        return Decision("deny", f"{lack}, and the {runner} runner denies what is not granted.")
-
-    def _find_grant(
-        self, effect: str, action: Action, spent: Set[str], charged: Set[str]
-    ) -> tuple[Grant | None, list[str]]:
-        """The cheapest grant that fits, and what is wrong with those that do not."""
-        fitting, obstacles = [], []
-        for grant in self.grants:
-            if not fnmatchcase(effect, grant.effect):
-                continue
-            obstacle = grant.obstacle(action.targets, action.session_ids)
-            if obstacle or grant.id in spent:
-                obstacles.append(f"grant {grant.id} {obstacle or 'is used up'}")
-            elif grant.max_uses is None:
-                return grant, obstacles
-            else:
-                fitting.append(grant)
-        return min(fitting, key=lambda grant: grant.id not in charged, default=None), obstacles
+            check_rules([*rules, *self.budgets], tools)
 
     def to_dict(self) -> dict[str, Any]:
         """The policy as JSON that `from_dict` reads. The receipt key is left out."""
         matrices = [matrix.to_dict() for matrix in self.matrices]
         for matrix in matrices:
             matrix["runner"]["metadata"] = redact(matrix["runner"]["metadata"])
+        optional = {
+            "reviews": [review.to_dict() for review in self.reviews],
+            "budgets": [budget.to_dict() for budget in self.budgets],
+            "untrusted": self.untrusted != "allow" and self.untrusted,
+            "mode": self.mode != "enforce" and self.mode,
+            "distrust": list(self.distrust),
+        }
         return {
             "grants": [grant.to_dict() for grant in self.grants],
-            "deny": list(self.deny),
+            "deny": [each if isinstance(each, str) else each.to_dict() for each in self.deny],
             "strict": self.strict,
             "approval_ttl": self.approval_ttl,
             "matrices": matrices,
+            **{name: value for name, value in optional.items() if value},
         }
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Read the `policy:` of a spec. Raises `UserError` for an unknown key or a bad value."""
+        """Read what `to_dict` gives. Raises `UserError` for an unknown key or a bad value."""
         if isinstance(data, Mapping) and "receipt_key" in data:
-            raise UserError(f"A spec is no place for the receipt key. Set {KEY_VARIABLE} instead.")
-        terms = _check.keys("The policy", data, ("grants", "deny", "strict", "approval_ttl", "matrices"))
-        for name, read in (("grants", Grant.from_dict), ("matrices", RunnerCapabilityMatrix.from_dict)):
-            entries, terms[name] = _check.items(name, terms.get(name) or ()), []
-            for index, entry in enumerate(entries):
-                try:
-                    terms[name].append(read(entry))
-                except UserError as error:
-                    raise UserError(f"{name}[{index}]: {error}") from None
+            with _check.inside("receipt_key"):
+                raise UserError(f"A spec is no place for the receipt key. Set {KEY_VARIABLE} instead.")
+        terms = _check.keys(
+            "The policy", data, [key.name for key in fields(cls) if key.name != "receipt_key"]
+        )
+        if isinstance(terms.get("deny"), str):
+            terms["deny"] = [terms["deny"]]
+        for name, read in _READERS.items():
+            if name in terms:
+                with _check.inside(name):
+                    terms[name] = _read_each(name, terms[name] if name == "deny" else terms[name] or (), read)
         return cls(**terms)
+
+
+def _read_denial(entry: Any) -> str | Deny:
+    return Deny.from_dict(entry) if isinstance(entry, Mapping) else _check.effect("Each of deny", entry)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "grants": Grant.from_dict,
+    "deny": _read_denial,
+    "reviews": Review.from_dict,
+    "budgets": Budget.from_dict,
+    "matrices": RunnerCapabilityMatrix.from_dict,
+}
+
+
+def _read_each(name: str, entries: object, read: Callable[[Any], Any]) -> list[Any]:
+    rules = []
+    for index, entry in enumerate(_check.items(name, entries)):
+        try:
+            rules.append(read(entry))
+        except UserError as error:
+            with _check.inside(index, *_check.keys_of(error)):
+                raise UserError(f"{name}[{index}]: {error}") from None
+    return rules
+
+
+def _distinct(name: str, rules: object, kind: type[_Identified]) -> tuple[_Identified, ...]:
+    """A store keeps counts and totals by id, so two different rules cannot share one."""
+    by_id: dict[str, _Identified] = {}
+    for index, rule in enumerate(_check.items(name, rules)):
+        if by_id.setdefault(_check.instance(f"Each of {name}", rule, kind).id, rule) != rule:
+            with _check.inside(name, index):
+                raise UserError(f"Two {name} have the id {rule.id!r}. Drop one, or give it another `id`.")
+    return tuple(by_id.values())
 
 
 def _seconds(ttl: object) -> float:

@@ -101,7 +101,7 @@ def redact(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _is_secret_name(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     return _compiled(_SECRET_NAME).search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()) is not None
 
 
@@ -112,7 +112,7 @@ def _labels_secret(value: object) -> bool:
         and len(value) <= _SHORT_TEXT
         and value.replace("-", "").replace("_", "").isalnum()
         and redact_text(value) == value
-        and _is_secret_name(value)
+        and is_secret_name(value)
     )
 
 
@@ -149,7 +149,7 @@ class _Copier:
         copy: dict[str, Any] = {}
         for key, value in islice(mapping.items(), MAX_ITEMS):
             name = key if type(key) is str else str(self.copy(key, 1))
-            secret = _is_secret_name(name[:_SHORT_TEXT]) or (labelled and name == "value")
+            secret = is_secret_name(name[:_SHORT_TEXT]) or (labelled and name == "value")
             if not _is_short_word(name):
                 name = redact_text(name, limit=_SHORT_TEXT)
             self._room -= len(name)

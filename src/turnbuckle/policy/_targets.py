@@ -8,22 +8,16 @@ from __future__ import annotations
 
 import os
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy._glob import Glob, escape, has_wildcard
+from turnbuckle.policy._spelling import climbs, fold, loosely
 
 MAX_PATH = 4096
 
-_PARENT = r"(?<![^/\\\s=:])\.\.(?![^/\\\s;?#])"
 _SHELL_SYNTAX = ";&|<>(){}$`\\#"
-
-
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
 
 
 class TextScope:
@@ -39,7 +33,7 @@ class TextScope:
     @staticmethod
     def _loosely(text: str) -> str:
         """What a forgiving tool might take the text for."""
-        return " ".join(_fold(unquote(text)).split())
+        return loosely(text)
 
     def admits(self, target: str) -> bool:
         loose = self._loosely(target)
@@ -47,7 +41,7 @@ class TextScope:
             return False
         if target in self._exact:
             return True
-        if not target.isprintable() or (".." in loose and re.search(_PARENT, loose)):
+        if not target.isprintable() or climbs(loose):
             return False
         return any(glob.matches(target) for glob in self._globs)
 
@@ -71,7 +65,7 @@ class PathScope:
         trees = {f"{pattern.removesuffix('/**').rstrip('/')}/**" for pattern in exclude}
         # "[id]" may well be a folder's real name, so it is also taken as written.
         trees |= {re.sub(r"(\[[*?\[]\])|\[", lambda found: found[1] or "[[]", tree) for tree in trees}
-        self._exclude = [Glob(p, stops="/", deep=True) for p in {*trees, *map(_fold, trees)}]
+        self._exclude = [Glob(p, stops="/", deep=True) for p in {*trees, *map(fold, trees)}]
 
     def admits(self, target: str) -> bool:
         # Some tools expand "~" or take a URL, and some do not.
@@ -84,7 +78,7 @@ class PathScope:
         except (OSError, RecursionError):
             return False
         names = {f"{path.replace(os.sep, '/')}/" for path in (written, *places)}
-        if any(glob.matches(name) or glob.matches(_fold(name)) for glob in self._exclude for name in names):
+        if any(glob.matches(name) or glob.matches(fold(name)) for glob in self._exclude for name in names):
             return False
         return all(any(glob.matches(p.replace(os.sep, "/")) for glob in self._globs) for p in places)
 

@@ -1,0 +1,51 @@
+"""What a policy is asked about, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any, Literal
+
+from turnbuckle._record import Record
+from turnbuckle.turn.people import Principal
+from turnbuckle.turn.shared import GrantUse
+
+
+class Action(Record, frozen=True, kw_only=True):
+    """A call, with its final arguments, as the policy sees it."""
+
+    tool_name: str
+    effects: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    requires_approval: bool = False
+    brings_grant: bool = False
+    """The capability that owns the tool grants its effects, unless the policy is strict."""
+    session_ids: tuple[str, ...] = ()
+    """The session and its ancestors."""
+    args: Any = None
+    """The validated arguments: a mapping by name, or the one object whose fields stand in for them."""
+    principal: Principal | None = None
+    """Who asked for the turn."""
+    labels: tuple[str, ...] = ()
+    """The sources of untrusted text that the session has read."""
+    prompts: Callable[[], Iterable[str]] | None = None
+    """Gives the prompts of the session's user. It is called only for a `from_user` test."""
+    now: datetime | None = None
+    """The time to decide at. None reads the clock."""
+
+
+class Decision(Record, frozen=True):
+    verdict: Literal["allow", "ask", "deny"]
+    reason: str
+    """For the person who is asked, or the model that is denied. It quotes only values that a rule tests."""
+    allowed_by: str | None = None
+    """Set when the verdict is "allow". Several authorities are joined by ", "."""
+    spend: tuple[GrantUse, ...] = ()
+    """The uses to charge if the call runs."""
+    grants: tuple[str, ...] = ()
+    """The ids of the grants that allow the call, also if it asks only because its tool always does."""
+
+
+def denial_for(error: Exception) -> Decision:
+    """A fault while deciding denies the call. The error's text may hold arguments, so it is left out."""
+    return Decision("deny", f"The policy could not be applied ({type(error).__name__}).")

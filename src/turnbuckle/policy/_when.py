@@ -1,0 +1,326 @@
+"""`when`: tests on a call's arguments.
+
+A test can say more than yes or no, so that each kind of rule can resolve doubt in its own safe direction.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from enum import Enum
+from typing import Any, ClassVar
+
+from turnbuckle._text import canonical_json
+from turnbuckle.exceptions import UserError
+from turnbuckle.policy import _check
+from turnbuckle.policy._arguments import (
+    Arguments,
+    Value,
+    as_number,
+    check_number,
+    check_path,
+    number_to_json,
+    show,
+    show_argument,
+)
+from turnbuckle.policy._glob import Glob
+from turnbuckle.policy._spelling import MAX_TARGET, climbs, loosely
+
+TESTS = ("min", "max", "in", "not_in", "matches", "from_user")
+_MAX_LISTED = 5
+
+
+class Fit(Enum):
+    YES = "yes"
+    NO = "no"
+    PARTLY = "partly"
+    """It holds for some items of a list, or for one way in which a tool might read the value."""
+    UNREADABLE = "unreadable"
+    """The value is missing, of another type or not finite."""
+
+
+YES, NO, PARTLY, UNREADABLE = Fit
+
+
+class Test:
+    """One test on one value."""
+
+    name: str
+    """Its key in a policy."""
+    written: Any
+    """Its operand as JSON, in one spelling."""
+    kinds: frozenset[str]
+    """The kinds of value that can pass it, of "number", "text" and "boolean"."""
+
+    def fit(self, value: Value, arguments: Arguments) -> Fit:
+        raise NotImplementedError
+
+    def phrase(self, passed: bool) -> str:
+        """What is said of a value that passed or failed, such as "is at most 50"."""
+        raise NotImplementedError
+
+
+class _Bound(Test):
+    kinds = frozenset({"number"})
+
+    def __init__(self, name: str, what: str, operand: object) -> None:
+        self.name = name
+        self.bound = check_number(what, operand)
+        self.written = number_to_json(self.bound)
+
+    def fit(self, value: Value, arguments: Arguments) -> Fit:
+        number = as_number(value)
+        if number is None:
+            return UNREADABLE
+        return YES if (number <= self.bound if self.name == "max" else number >= self.bound) else NO
+
+    def phrase(self, passed: bool) -> str:
+        bound = show(self.bound)
+        if self.name == "max":
+            return f"is at most {bound}" if passed else f"is over the {bound} that runs alone"
+        return f"is at least {bound}" if passed else f"is under {bound}, the least that runs alone"
+
+
+class _Membership(Test):
+    def __init__(self, name: str, what: str, operand: object) -> None:
+        self.name = name
+        given = (operand,) if isinstance(operand, str | int | float | Decimal) else operand
+        members = [self._member(what, member) for member in _check.items(what, given)]
+        if not members:
+            raise UserError(f"{what} is an empty list. List at least one value, or leave the test out.")
+        self._texts = {member for member in members if isinstance(member, str)}
+        self._loose_texts = set(map(loosely, self._texts))
+        self._numbers = {member for member in members if isinstance(member, Decimal)}
+        self._booleans = {member for member in members if isinstance(member, bool)}
+        by_kind = {"text": self._texts, "number": self._numbers, "boolean": self._booleans}
+        self.kinds = frozenset(kind for kind, found in by_kind.items() if found)
+        numbers = sorted(self._numbers)
+        self.written = [*sorted(self._texts), *map(number_to_json, numbers), *sorted(self._booleans)]
+        self._members: list[Value] = [*sorted(self._texts), *numbers, *sorted(self._booleans)]
+
+    @staticmethod
+    def _member(what: str, member: object) -> str | bool | Decimal:
+        member = member.value if isinstance(member, Enum) else member
+        if isinstance(member, str | bool):
+            return member
+        if not isinstance(member, int | float | Decimal):
+            raise UserError(f"{what} lists text, numbers, true or false, not {member!r:.80}.")
+        number = check_number(f"Each number in {what}", member)
+        if isinstance(number_to_json(number), str):
+            raise UserError(f"{what} lists {number}, which has too many digits. Use min and max for it.")
+        return number
+
+    def fit(self, value: Value, arguments: Arguments) -> Fit:
+        if isinstance(value, bool) and self._booleans:
+            found = value in self._booleans
+        elif isinstance(value, str) and value in self._texts:
+            found = True
+        elif self._numbers and (number := as_number(value)) is not None:
+            found = number in self._numbers
+        elif isinstance(value, str) and self._texts and len(value) <= MAX_TARGET:
+            if loosely(value) in self._loose_texts:
+                return PARTLY
+            found = False
+        else:
+            return UNREADABLE
+        return YES if found == (self.name == "in") else NO
+
+    def phrase(self, passed: bool) -> str:
+        listed = ", ".join(map(show, self._members[:_MAX_LISTED]))
+        if (more := len(self._members) - _MAX_LISTED) > 0:
+            listed += f" and {more} more"
+        verb = "is" if passed == (self.name == "in") else "is not"
+        return f"{verb} one of {listed}" if len(self._members) > 1 else f"{verb} {listed}"
+
+
+class _Pattern(Test):
+    kinds = frozenset({"text"})
+
+    def __init__(self, name: str, what: str, operand: object) -> None:
+        self.name = name
+        patterns = sorted(set(_check.texts(what, operand)))
+        if not patterns:
+            raise UserError(f"{what} is an empty list. Give a pattern, or leave the test out.")
+        self.written = patterns[0] if len(patterns) == 1 else patterns
+        self._patterns = patterns
+        self._globs = [Glob(pattern) for pattern in patterns]
+        self._loose_globs = [Glob(loosely(pattern)) for pattern in patterns]
+
+    def fit(self, value: Value, arguments: Arguments) -> Fit:
+        if not isinstance(value, str) or len(value) > MAX_TARGET:
+            return UNREADABLE
+        loose = loosely(value)
+        if any(glob.matches(value) for glob in self._globs):
+            return PARTLY if climbs(loose) and value not in self._patterns else YES
+        return PARTLY if any(glob.matches(loose) for glob in self._loose_globs) else NO
+
+    def phrase(self, passed: bool) -> str:
+        patterns = " or ".join(map(show, self._patterns[:_MAX_LISTED]))
+        return f"{'matches' if passed else 'does not match'} {patterns}"
+
+
+class _FromUser(Test):
+    """A value stands whole where only quotes, brackets and punctuation lie between it and white space."""
+
+    kinds = frozenset({"text", "number"})
+    _BEFORE: ClassVar = r"""(?<!\S)[("'`<\[$€£¥\u201c\u2018]{0,4}"""
+    _AFTER: ClassVar = r"""[)"'`>\].,;:!?€\u201d\u2019]{0,4}(?!\S)"""
+    _NUMBER: ClassVar = r"(-?(?:0|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}|[1-9][0-9]{0,29})(?:\.[0-9]{1,30})?)"
+
+    def __init__(self, name: str, what: str, operand: object) -> None:
+        self.name = name
+        self.written = _check.instance(what, operand, bool)
+
+    def fit(self, value: Value, arguments: Arguments) -> Fit:
+        prompts = arguments.prompts()
+        if prompts is None:
+            return UNREADABLE
+        if isinstance(value, str) and value.strip() and len(value) <= MAX_TARGET:
+            whole = self._BEFORE + re.escape(value) + self._AFTER
+            found = any(value in prompt and re.search(whole, prompt) for prompt in prompts)
+        elif isinstance(value, Decimal) and value.is_finite():
+            find_numbers = re.compile(self._BEFORE + self._NUMBER + self._AFTER).findall
+            spelled = (number for prompt in prompts for number in find_numbers(prompt))
+            found = any(Decimal(number.replace(",", "")) == value for number in spelled)
+        else:
+            return UNREADABLE
+        return YES if found == self.written else NO
+
+    def phrase(self, passed: bool) -> str:
+        return f"{'is' if passed == self.written else 'is not'} in the user's own words"
+
+
+_MAKERS = dict(zip(TESTS, (_Bound, _Bound, _Membership, _Membership, _Pattern, _FromUser), strict=True))
+
+
+class When(Mapping[str, Mapping[str, Any]]):
+    """A rule's checked tests. As a mapping, it is what was written, in one spelling."""
+
+    def __init__(self, written: object) -> None:
+        if not isinstance(written, Mapping) or not written:
+            raise UserError(
+                f"`when` maps arguments to tests, as in {{amount: {{max: 50}}}}. It is not {written!r:.80}."
+            )
+        self.tests: dict[str, list[Test]] = {}
+        for path, tests in written.items():
+            with _check.inside(path):
+                self.tests[check_path("Each key of `when`", path)] = _read_tests(path, tests)
+        self._key = canonical_json(dict(self))
+
+    def __getitem__(self, path: str) -> Mapping[str, Any]:
+        return {test.name: test.written for test in self.tests[path]}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tests)
+
+    def __len__(self) -> int:
+        return len(self.tests)
+
+    def __eq__(self, other: object) -> bool:
+        return self._key == other._key if isinstance(other, When) else dict(self) == other
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return When, (dict(self),)
+
+    def holds(self, arguments: Arguments) -> bool:
+        """Whether every test clearly holds for every value, as a grant needs."""
+        for path, tests in self.tests.items():
+            for value in arguments.at(path):
+                for test in tests:
+                    if test.fit(value, arguments) is not YES:
+                        return False
+        return True
+
+    def why_not(self, arguments: Arguments) -> str:
+        """The first test that does not hold, in words."""
+        for path, tests in self.tests.items():
+            for value in arguments.at(path):
+                for test in tests:
+                    if (fit := test.fit(value, arguments)) is not YES:
+                        return f"{show_argument(path, value)} {_finding(test, value, fit)}"
+        return ""
+
+    def fit(self, arguments: Arguments, *, empty_list: Fit) -> Fit:
+        """How the call fits. One value that cannot be read decides, whatever the other tests say."""
+        overall = YES
+        for path, tests in self.tests.items():
+            fits = [_fit_of(tests, value, arguments) for value in arguments.at(path)] or [empty_list]
+            if UNREADABLE in fits:
+                return UNREADABLE
+            if fits.count(NO) == len(fits):
+                overall = NO
+            elif overall is YES and fits.count(YES) < len(fits):
+                overall = PARTLY
+        return overall
+
+    def why(self, arguments: Arguments) -> str:
+        """What made the call fit, wholly or not, in words."""
+        clauses = []
+        for path, tests in self.tests.items():
+            hits: list[str] = []
+            for value in arguments.at(path):
+                findings = [(test, test.fit(value, arguments)) for test in tests]
+                for test, fit in findings:
+                    if fit is UNREADABLE:
+                        return f"{show_argument(path, value)} {_finding(test, value, fit)}"
+                if not hits and all(fit is not NO for _, fit in findings):
+                    said = " and ".join(_finding(test, value, fit) for test, fit in findings)
+                    hits.append(f"{show_argument(path, value)} {said}")
+            clauses += hits
+        return ", and ".join(clauses)
+
+
+def _fit_of(tests: list[Test], value: Value, arguments: Arguments) -> Fit:
+    overall = YES
+    for test in tests:
+        fit = test.fit(value, arguments)
+        if fit is UNREADABLE:
+            return fit
+        if fit is NO or overall is YES:
+            overall = fit
+    return overall
+
+
+def _finding(test: Test, value: Value, fit: Fit) -> str:
+    if fit is PARTLY:
+        return f"can be read in two ways, and in one it {test.phrase(test.name != 'not_in')}"
+    if fit is not UNREADABLE:
+        return test.phrase(fit is YES)
+    if value is None:
+        return "is missing"
+    if isinstance(value, str) and len(value) > MAX_TARGET:
+        return "is too long to test"
+    if test.name == "from_user":
+        return "cannot be looked for in the user's own words"
+    wanted = {"number": "a finite number", "text": "text", "boolean": "true or false"}
+    return f"is not {' or '.join(wanted[kind] for kind in sorted(test.kinds))}"
+
+
+def _read_tests(path: str, written: object) -> list[Test]:
+    if not isinstance(written, Mapping) or not written:
+        raise UserError(
+            f"{path!r} needs tests, such as {{max: 50}} or {{in: [EUR, USD]}}, not {written!r:.80}."
+        )
+    given = _check.keys(f"The test of {path!r}", written, TESTS)
+    tests: dict[str, Any] = {}
+    for name in TESTS:
+        if name in given:
+            with _check.inside(name):
+                tests[name] = _MAKERS[name](name, f"`{name}` of {path!r}", given[name])
+    if "min" in tests and "max" in tests and tests["min"].bound > tests["max"].bound:
+        raise UserError(f"`min` of {path!r} is above its `max`, so no value can pass.")
+    return list(tests.values())
+
+
+def read_when(written: object) -> When | None:
+    if written is None or isinstance(written, When):
+        return written
+    with _check.inside("when"):
+        return When(written)
