@@ -16,6 +16,10 @@ ENDED = j.TurnEnded("completed", "done")
 LATE = j.LateOutcome("c1", 1, "refund", "passed", AT)
 
 
+def started_by(name, tenant=None, agent="clerk"):
+    return j.TurnStarted("t1", AT, "native", agent=agent, principal=Principal(name, tenant=tenant))
+
+
 def said(text):
     return j.MessageAdded(m.ModelRequest((m.UserPromptPart(text),), timestamp=AT))
 

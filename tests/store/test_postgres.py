@@ -222,7 +222,7 @@ async def test_a_migration_runs_once_and_a_newer_format_is_refused(postgres_url,
         assert (
             await asyncio.gather(*(connect(postgres_url).entries("s") for _ in range(6))) == [[STARTED]] * 6
         )
-    with pytest.raises(StoreError, match="has format 2.*Upgrade"):
+    with pytest.raises(StoreError, match="has format 3.*Upgrade"):
         await connect(postgres_url).open("s")
 
 

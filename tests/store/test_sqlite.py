@@ -14,7 +14,7 @@ import pytest
 
 from tests.store.samples import ENDED, EVERY_KIND, LATE, STARTED, answered, intent, said, texts, write
 from turnbuckle.exceptions import StoreError
-from turnbuckle.store import _rows, _sqlite_file
+from turnbuckle.store import _rule_rows, _sqlite_file
 from turnbuckle.turn.journal import GrantSpent, GrantUse, Outcome
 
 FORMAT_1 = Path(__file__).with_name("format-1.db")
@@ -106,14 +106,14 @@ async def test_a_file_that_stays_locked_gives_an_error(path, connect, monkeypatc
 
 
 async def test_a_write_that_fails_once_is_tried_again(path, connect, monkeypatch):
-    store, faults, charge = connect(path), [sqlite3.OperationalError("disk I/O error")], _rows.charge
+    store, faults, charge = connect(path), [sqlite3.OperationalError("disk I/O error")], _rule_rows.apply
 
-    def charge_then_fail(sql, spend):
-        charge(sql, spend)
+    def charge_then_fail(*arguments):
+        charge(*arguments)
         if faults:
             raise faults.pop()
 
-    monkeypatch.setattr(_rows, "charge", charge_then_fail)
+    monkeypatch.setattr(_rule_rows, "apply", charge_then_fail)
     await write(store, "s", intent(), spend=[GrantUse("g", 1)])
     assert (faults, await store.entries("s")) == ([], [intent()])
 

@@ -11,6 +11,17 @@ if TYPE_CHECKING:
     from turnbuckle.store._postgres import PostgresStore
     from turnbuckle.store._sqlite import SQLiteStore
     from turnbuckle.turn.journal import Journal, SessionInfo, Store
+    from turnbuckle.turn.shared import (
+        Account,
+        Change,
+        Charge,
+        Claim,
+        Conflict,
+        GrantSpent,
+        GrantUse,
+        RuleStore,
+        StoredGrant,
+    )
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -21,16 +32,28 @@ else:
             "turnbuckle.store._postgres": "PostgresStore",
             "turnbuckle.store._sqlite": "SQLiteStore",
             "turnbuckle.turn.journal": "Journal SessionInfo Store",
+            "turnbuckle.turn.shared": (
+                "Account Change Charge Claim Conflict GrantSpent GrantUse RuleStore StoredGrant"
+            ),
         },
     )
 
 __all__ = [
+    "Account",
+    "Change",
+    "Charge",
+    "Claim",
+    "Conflict",
+    "GrantSpent",
+    "GrantUse",
     "Journal",
     "MemoryStore",
     "PostgresStore",
+    "RuleStore",
     "SQLiteStore",
     "SessionInfo",
     "Store",
+    "StoredGrant",
     "copy_store",
     "open_store",
 ]

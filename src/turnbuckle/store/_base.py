@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.exceptions import StoreError, UserError
+from turnbuckle.store._rules import Shares
 from turnbuckle.turn.journal import Note, SessionInfo
+from turnbuckle.turn.pending import EarlierAttempt
+from turnbuckle.turn.shared import Account, StoredGrant
 
 MAX_NAME = 400
 """Characters. Escaped, the longest name still fits in a PostgreSQL index."""
@@ -18,11 +21,26 @@ _STATUSES = ("empty", "open", "suspended", "completed", "failed", "cancelled")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
+class KeptGrant(NamedTuple):
+    grant: StoredGrant
+    made_in: str
+    """The session in which it was approved."""
+    ends_at: int
+    """Zero once it is revoked. It is kept even then, so that a later copy cannot bring it back."""
+
+
+class Rules(NamedTuple):
+    uses: dict[tuple[str, str], int]
+    """By grant and by the store that counted them, so that copying twice never counts twice."""
+    accounts: dict[Account, Shares]
+    holders: dict[str, EarlierAttempt]
+    grants: list[KeptGrant]
+
+
 class Shared(NamedTuple):
     """What a store keeps apart from its sessions."""
 
-    uses: dict[tuple[str, str], int]
-    """By grant and by the store that counted them, so that copying twice never counts twice."""
+    rules: Rules
     notes: list[tuple[str, Note]]
     """Each with its namespace."""
 
@@ -70,4 +88,4 @@ def to_datetime(microseconds: int) -> datetime:
 
 
 def to_microseconds(moment: datetime) -> int:
-    return (moment - _EPOCH) // timedelta(microseconds=1)
+    return ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // timedelta(microseconds=1)

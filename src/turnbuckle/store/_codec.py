@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 import re
 from functools import cache
+from hashlib import blake2b
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from turnbuckle._text import _plain
 from turnbuckle.exceptions import StoreError
 from turnbuckle.turn.journal import Entry
+
+T = TypeVar("T")
 
 MAX_ENTRY_BYTES = 256 * 2**20
 
@@ -22,11 +26,7 @@ _ESCAPED = re.compile(r"\\u([0-9a-f]{4})")
 def encode(entry: Entry) -> bytes:
     """Refuses an entry that could not be read back, since one would make its whole session unreadable."""
     try:
-        try:
-            data = _encode(entry)
-        except UnicodeEncodeError:  # msgspec refuses lone surrogates
-            plain = msgspec.to_builtins(entry, enc_hook=_plain, str_keys=True)
-            data = json.dumps(plain, ensure_ascii=False).encode("utf-8", "surrogatepass")
+        data = dump(entry)
         if len(data) > MAX_ENTRY_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_ENTRY_BYTES >> 20} MB")
         decode(data)
@@ -37,16 +37,32 @@ def encode(entry: Entry) -> bytes:
 
 def decode(data: bytes) -> Entry:
     """Raises `ValueError` if this is not an entry."""
+    return load(data, cast(type[Entry], Entry))
+
+
+def dump(value: object) -> bytes:
     try:
-        return _decoder().decode(data)
+        return _encode(value)
+    except UnicodeEncodeError:  # msgspec refuses lone surrogates
+        plain = msgspec.to_builtins(value, enc_hook=_plain, str_keys=True)
+        return json.dumps(plain, ensure_ascii=False).encode("utf-8", "surrogatepass")
+
+
+def load(data: bytes, kind: type[T]) -> T:
+    try:
+        return cast(T, _decoder(cast(Any, kind)).decode(data))
     except (msgspec.DecodeError, UnicodeDecodeError):
-        entry: Entry = msgspec.convert(json.loads(data), Entry)
-        return entry
+        return msgspec.convert(json.loads(data), kind)
 
 
 @cache
-def _decoder() -> msgspec.json.Decoder[Entry]:
-    return msgspec.json.Decoder(Entry)
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)
+
+
+def digest(*names: str) -> str:
+    """A short key for names that together may be too long for an index."""
+    return blake2b("\0".join(map(escape, names)).encode(), digest_size=16).hexdigest()
 
 
 def escape(text: str) -> str:

@@ -11,6 +11,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from decimal import Decimal
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,14 +19,19 @@ from turnbuckle._cancellation import finish
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError
 from turnbuckle.store import _rows as rows
+from turnbuckle.store import _rule_rows as rule_rows
 from turnbuckle.store._base import BuiltinStore, Shared, check_listing, check_name, closed, now, to_datetime
 from turnbuckle.store._codec import escape
 from turnbuckle.store._folded import Folded, FoldedCache
-from turnbuckle.store._rows import Row, Sql
-from turnbuckle.store._words import query_words, words
+from turnbuckle.store._rows import Row
+from turnbuckle.store._rules import total
+from turnbuckle.store._sql import Sql
+from turnbuckle.store._words import query_words
 from turnbuckle.store._workers import Workers
 from turnbuckle.turn import journal
-from turnbuckle.turn.journal import Entry, GrantUse, Journal, LateOutcome, Note, SessionInfo
+from turnbuckle.turn.journal import Entry, Journal, LateOutcome, Note, SessionInfo
+from turnbuckle.turn.pending import EarlierAttempt
+from turnbuckle.turn.shared import Account, Change, StoredGrant
 
 T = TypeVar("T")
 
@@ -102,6 +108,7 @@ class DurableStore(BuiltinStore):
             if unseen is None:
                 folded, unseen = Folded(), rows.read(sql, session_id, 0)
             folded.extend(unseen)
+            folded.outline.advance([row.entry for row in unseen])
             return folded
 
         try:
@@ -119,10 +126,20 @@ class DurableStore(BuiltinStore):
         return await self._read(lambda sql: [row.entry for row in rows.read(sql, session_id, max(start, 0))])
 
     async def sessions(
-        self, *, status: str | None = None, parent_id: str | None = None, limit: int | None = None
+        self,
+        *,
+        status: str | None = None,
+        parent_id: str | None = None,
+        limit: int | None = None,
+        owner: str | None = None,
+        tenant: str | None = None,
     ) -> list[SessionInfo]:
         check_listing(limit, status)
-        return await self._read(lambda sql: rows.sessions(sql, status, parent_id, limit))
+        return await self._read(
+            lambda sql: rows.sessions(
+                sql, limit, status=status, parent_id=parent_id, owner=owner, tenant=tenant
+            )
+        )
 
     async def delete(self, session_id: str) -> bool:
         check_name("session id", session_id)
@@ -149,7 +166,7 @@ class DurableStore(BuiltinStore):
     async def remember(self, namespace: str, text: str) -> Note:
         check_name("namespace", namespace)
         note = Note(new_id("note"), text, to_datetime(now()))
-        await self._merge(Shared({}, [(namespace, note)]))
+        await self._write(lambda sql: rows.add_notes(sql, [(namespace, note)]))
         return note
 
     async def search(self, namespace: str, query: str, *, limit: int = 10) -> list[Note]:
@@ -169,13 +186,38 @@ class DurableStore(BuiltinStore):
         """Let go of threads and connections. Open journals stay open, and any later use reconnects."""
         await finish(self._workers.stop())
 
+    async def totals(self, accounts: Sequence[Account]) -> dict[Account, Decimal]:
+        return await self._read(lambda sql: rule_rows.totals(sql, accounts))
+
+    async def accounts(
+        self, *, budget_id: str | None = None, tenant: str | None = None, period: str | None = None
+    ) -> dict[Account, Decimal]:
+        found = await self._read(
+            lambda sql: rule_rows.accounts(sql, budget_id=budget_id, tenant=tenant, period=period)
+        )
+        return {account: total(shares) for account, shares in found.items()}
+
+    async def holders(self, keys: Sequence[str]) -> dict[str, EarlierAttempt]:
+        return await self._read(lambda sql: rule_rows.holders(sql, keys))
+
+    async def grants_for(
+        self, tool_name: str, tenant: str | None, session_ids: Sequence[str]
+    ) -> list[StoredGrant]:
+        return await self._read(lambda sql: rule_rows.grants_for(sql, tool_name, tenant, session_ids))
+
+    async def stored_grants(self, *, tenant: str | None = None) -> list[StoredGrant]:
+        return await self._read(lambda sql: rule_rows.stored_grants(sql, tenant))
+
+    async def revoke_grant(self, grant_id: str, *, tenant: str | None = None) -> bool:
+        return await self._write(lambda sql: rule_rows.revoke_grant(sql, grant_id, tenant), Access.EDIT)
+
     async def _export(self) -> Shared:
-        return await self._read(rows.export)
+        return await self._read(lambda sql: Shared(rule_rows.export(sql), rows.all_notes(sql)))
 
     async def _merge(self, shared: Shared) -> None:
         def work(sql: Sql) -> None:
-            notes = [(namespace, note, " ".join(words(note.text))) for namespace, note in shared.notes]
-            rows.merge(sql, shared.uses, notes)
+            rule_rows.merge(sql, shared.rules)
+            rows.add_notes(sql, shared.notes)
 
         await self._write(work)
 
@@ -189,12 +231,13 @@ class _DurableJournal:
         self._closed = False
         self.state = folded.state
 
-    async def append(self, entries: Sequence[Entry], spend: Sequence[GrantUse] = ()) -> None:
+    async def append(self, entries: Sequence[Entry], spend: Sequence[Change] = ()) -> None:
         folded, session_id = self._folded, self._lease.session_id
         if self._closed:
             raise closed(session_id)
         new = [Row.of(entry) for entry in entries]
-        summary = folded.summary_after(entries)
+        folded.outline.advance(entries)
+        summary = folded.outline.summary
 
         def work(sql: Sql) -> list[Row]:
             if not self._store._holds(sql, self._lease):
@@ -202,7 +245,7 @@ class _DurableJournal:
             if new:
                 rows.summarise(sql, session_id, self._parent_id, summary)
             added = rows.append(sql, session_id, folded.length, folded.stamp, new)
-            rows.charge(sql, spend)
+            rule_rows.apply(sql, session_id, spend)
             return added
 
         unsynced = not spend and all(isinstance(entry, _NEED_NO_SYNC) for entry in entries)
@@ -212,6 +255,8 @@ class _DurableJournal:
         finally:
             if future.done() and future.exception() is None:
                 folded.extend(future.result())
+            else:
+                folded.outline.undo()
 
     async def close(self, *, discard: bool = False) -> None:
         if self._closed:

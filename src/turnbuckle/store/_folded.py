@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections import ChainMap, OrderedDict
-from collections.abc import Sequence
-from copy import copy
-from typing import Any, cast
+from collections import OrderedDict
 
-from msgspec.structs import astuple
-
-from turnbuckle.store._rows import Row, Summary
-from turnbuckle.turn.journal import Asked, Entry
-from turnbuckle.turn.session import CallState, SessionState
+from turnbuckle.store._outline import Outline
+from turnbuckle.store._rows import Row
+from turnbuckle.turn.session import SessionState
 
 MAX_SESSIONS = 1024
 MAX_BYTES = 64 * 2**20
@@ -21,10 +16,12 @@ MAX_BYTES = 64 * 2**20
 class Folded:
     """The state after a session's first `length` entries, the last of which has `stamp`."""
 
-    __slots__ = ("length", "size", "stamp", "state")
+    __slots__ = ("length", "outline", "size", "stamp", "state")
 
     def __init__(self) -> None:
         self.state = SessionState()
+        self.outline = Outline()
+        """The writer advances this ahead of each commit."""
         self.length = self.stamp = self.size = 0
 
     def extend(self, rows: list[Row]) -> None:
@@ -33,26 +30,6 @@ class Folded:
             self.length += 1
             self.stamp = row.stamp
             self.size += len(row.data)
-
-    def summary_after(self, entries: Sequence[Entry]) -> Summary:
-        """Looks ahead without changing `state`, which shows only what is committed.
-
-        The entries are folded onto a copy of the few parts that decide a status, whose size does not
-        grow with the session.
-        """
-        state, trial = self.state, SessionState()
-        trial.turn, trial.ended = state.turn, state.ended
-        trial.answers = cast(Any, ChainMap({}, state.answers))
-        asked = {entry.tool_call_id for entry in entries if type(entry) is Asked}
-        trial.calls = {
-            call_id: CallState(*map(copy, astuple(call)))
-            for call_id, call in state.calls.items()
-            if call.questions or call_id in asked
-        }
-        for entry in entries:
-            trial.apply(entry)
-        agent = trial.turn.agent if trial.turn else None
-        return Summary(trial.status, agent, len(state.messages) + len(trial.messages))
 
 
 class FoldedCache:

@@ -6,6 +6,8 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import asdict
+
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError
 from turnbuckle.store._base import (
@@ -18,13 +20,26 @@ from turnbuckle.store._base import (
     to_datetime,
     to_microseconds,
 )
+from turnbuckle.store._memory_rules import MemoryRules
+from turnbuckle.store._outline import Outline
 from turnbuckle.store._words import query_words, words
-from turnbuckle.turn.journal import Entry, GrantSpent, GrantUse, Journal, LateOutcome, Note, SessionInfo
+from turnbuckle.turn.journal import Entry, Journal, LateOutcome, Note, SessionInfo
 from turnbuckle.turn.session import SessionState
+from turnbuckle.turn.shared import Change
 
 
 class _Session:
-    __slots__ = ("created_at", "entries", "id", "parent_id", "state", "updated_at", "writer")
+    __slots__ = (
+        "_outline",
+        "_outlined",
+        "created_at",
+        "entries",
+        "id",
+        "parent_id",
+        "state",
+        "updated_at",
+        "writer",
+    )
 
     def __init__(self, session_id: str, parent_id: str | None) -> None:
         self.id = session_id
@@ -33,6 +48,8 @@ class _Session:
         self.state = SessionState()
         self.created_at = self.updated_at = now()
         self.writer: _MemoryJournal | None = None
+        self._outline: Outline | None = None
+        self._outlined = 0
 
     def add(self, entries: Sequence[Entry]) -> None:
         self.entries += entries
@@ -41,15 +58,15 @@ class _Session:
             self.state.apply(entry)
 
     def info(self) -> SessionInfo:
-        state = self.state
+        outline = self._outline = self._outline or Outline()
+        outline.advance(self.entries[self._outlined :])
+        self._outlined = len(self.entries)
         return SessionInfo(
             id=self.id,
-            status=state.status,
             created_at=to_datetime(self.created_at),
             updated_at=to_datetime(self.updated_at),
-            agent=state.turn.agent if state.turn else None,
             parent_id=self.parent_id,
-            message_count=len(state.messages),
+            **asdict(outline.summary),
         )
 
 
@@ -61,12 +78,12 @@ class _MemoryJournal:
         self._session = session
         self.state = session.state
 
-    async def append(self, entries: Sequence[Entry], spend: Sequence[GrantUse] = ()) -> None:
+    async def append(self, entries: Sequence[Entry], spend: Sequence[Change] = ()) -> None:
         with self._store._lock:
             if self._session.writer is not self:
                 raise closed(self._session.id)
             if spend:
-                self._store._charge(spend)
+                self._store._apply_rules(self._session.id, spend)
             if entries:
                 self._session.add(entries)
 
@@ -82,17 +99,16 @@ class _MemoryJournal:
                 store._remove([session.id])
 
 
-class MemoryStore(BuiltinStore):
+class MemoryStore(MemoryRules, BuiltinStore):
     """Keeps sessions as objects in this process. Entries are held as given, not copied."""
 
     durable = False
 
     def __init__(self) -> None:
+        super().__init__()
         self._lock = threading.Lock()
-        self._id = new_id("store")
         self._sessions: dict[str, _Session] = {}
         self._children: dict[str, set[str]] = {}
-        self._uses: dict[str, Counter[str]] = {}
         self._notes: dict[str, dict[str, tuple[Note, frozenset[str]]]] = {}
 
     def __repr__(self) -> str:
@@ -124,7 +140,13 @@ class MemoryStore(BuiltinStore):
             return session.entries[max(start, 0) :] if session else []
 
     async def sessions(
-        self, *, status: str | None = None, parent_id: str | None = None, limit: int | None = None
+        self,
+        *,
+        status: str | None = None,
+        parent_id: str | None = None,
+        limit: int | None = None,
+        owner: str | None = None,
+        tenant: str | None = None,
     ) -> list[SessionInfo]:
         check_listing(limit, status)
         with self._lock:
@@ -135,7 +157,8 @@ class MemoryStore(BuiltinStore):
                 if (session := self._sessions[name]).entries and status in (None, session.state.status)
             ]
             found.sort(key=lambda session: (-session.updated_at, session.id))
-            return [session.info() for session in found[:limit]]
+            infos = (session.info() for session in found)
+            return [i for i in infos if owner in (None, i.owner) and tenant in (None, i.tenant)][:limit]
 
     async def delete(self, session_id: str) -> bool:
         with self._lock:
@@ -149,7 +172,7 @@ class MemoryStore(BuiltinStore):
     async def remember(self, namespace: str, text: str) -> Note:
         check_name("namespace", namespace)
         note = Note(new_id("note"), text, to_datetime(now()))
-        await self._merge(Shared({}, [(namespace, note)]))
+        self._add_notes([(namespace, note)])
         return note
 
     async def search(self, namespace: str, query: str, *, limit: int = 10) -> list[Note]:
@@ -169,14 +192,6 @@ class MemoryStore(BuiltinStore):
     async def close(self) -> None:
         """There is nothing to let go of, so the sessions stay."""
 
-    def _charge(self, spend: Sequence[GrantUse]) -> None:
-        limits = {use.grant_id: use.max_uses for use in spend}
-        for grant_id, max_uses in sorted(limits.items()):
-            if self._uses.setdefault(grant_id, Counter()).total() >= max_uses:
-                raise GrantSpent(grant_id)
-        for grant_id in limits:
-            self._uses[grant_id][self._id] += 1
-
     def _family(self, session_id: str) -> list[str]:
         family = [session_id]
         for name in family:
@@ -188,6 +203,8 @@ class MemoryStore(BuiltinStore):
         for name in names:
             session = self._sessions.pop(name)
             session.writer = None
+            if self._grants:
+                self._grants = {id: k for id, k in self._grants.items() if k.grant.session_id != name}
             if session.parent_id is not None:
                 self._children[session.parent_id].remove(name)
                 if not self._children[session.parent_id]:
@@ -196,16 +213,18 @@ class MemoryStore(BuiltinStore):
     async def _export(self) -> Shared:
         with self._lock:
             return Shared(
-                {(grant, origin): n for grant, counts in self._uses.items() for origin, n in counts.items()},
+                self._export_rules(),
                 [(namespace, note) for namespace, notes in self._notes.items() for note, _ in notes.values()],
             )
 
     async def _merge(self, shared: Shared) -> None:
-        indexed = [(namespace, note, frozenset(words(note.text))) for namespace, note in shared.notes]
         with self._lock:
-            for (grant_id, origin), uses in shared.uses.items():
-                counts = self._uses.setdefault(grant_id, Counter())
-                counts[origin] = max(counts[origin], uses)
+            self._merge_rules(shared.rules)
+        self._add_notes(shared.notes)
+
+    def _add_notes(self, notes: list[tuple[str, Note]]) -> None:
+        indexed = [(namespace, note, frozenset(words(note.text))) for namespace, note in notes]
+        with self._lock:
             for namespace, note, known in indexed:
                 self._notes.setdefault(namespace, {}).setdefault(note.id, (note, known))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from turnbuckle.exceptions import MissingExtraError, StoreError
 from turnbuckle.store._durable import DurableStore, Lease
-from turnbuckle.store._rows import Sql
+from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers
 
 

@@ -18,7 +18,8 @@ from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.store._codec import escape
 from turnbuckle.store._durable import Lease
 from turnbuckle.store._postgres_pool import Pool
-from turnbuckle.store._rows import Sql, new_token
+from turnbuckle.store._rows import new_token
+from turnbuckle.store._sql import Sql
 
 # When one of its processes is killed, the server restarts under the same postmaster. The one trace of
 # that which any user may read is that its statistics were reset.

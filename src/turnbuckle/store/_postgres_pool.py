@@ -21,7 +21,8 @@ from turnbuckle.exceptions import StoreError
 from turnbuckle.store import _postgres_schema as schema
 from turnbuckle.store._durable import Access, Job
 from turnbuckle.store._postgres_url import Address
-from turnbuckle.store._rows import Cursor, new_token
+from turnbuckle.store._rows import new_token
+from turnbuckle.store._sql import Cursor
 
 _PASSING = ("08", "40", "57P", "25P03", "55P03")
 """SQLSTATE prefixes: a lost connection, a deadlock, a shutdown, and the idle and lock time limits."""

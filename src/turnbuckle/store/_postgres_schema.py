@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from turnbuckle.exceptions import StoreError
-from turnbuckle.store._rows import Sql
+from turnbuckle.store._sql import Sql
 
 _MIGRATION_LOCK = int.from_bytes(b"TnBk")
 
@@ -39,6 +39,25 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE TABLE leases (session_id text PRIMARY KEY, worker bigint NOT NULL, token bigint NOT NULL)",
         "CREATE INDEX leases_by_worker ON leases (worker)",
         "CREATE TABLE commits (writer text PRIMARY KEY, token bigint NOT NULL, made_at timestamptz NOT NULL)",
+    ),
+    (
+        "ALTER TABLE sessions ADD COLUMN owner TEXT",
+        "ALTER TABLE sessions ADD COLUMN tenant TEXT",
+        "ALTER TABLE sessions ADD COLUMN standalone BOOLEAN NOT NULL DEFAULT FALSE",
+        "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at) WHERE owner IS NOT NULL",
+        "CREATE INDEX sessions_by_tenant ON sessions (tenant, updated_at) WHERE tenant IS NOT NULL",
+        """CREATE TABLE accounts (
+            key TEXT PRIMARY KEY, budget_id TEXT NOT NULL, tenant TEXT NOT NULL, scope TEXT NOT NULL,
+            period TEXT NOT NULL, shares bytea NOT NULL
+        )""",
+        """CREATE TABLE claims (
+            key TEXT PRIMARY KEY, holder_id TEXT NOT NULL, session_id TEXT NOT NULL, holder bytea NOT NULL
+        )""",
+        """CREATE TABLE stored_grants (
+            id TEXT PRIMARY KEY, tool_key TEXT NOT NULL, tenant TEXT NOT NULL, session_id TEXT,
+            made_in TEXT NOT NULL, created_at BIGINT NOT NULL, ends_at BIGINT NOT NULL, data bytea NOT NULL
+        )""",
+        "CREATE INDEX stored_grants_by_tool ON stored_grants (tool_key, session_id)",
     ),
 ]
 

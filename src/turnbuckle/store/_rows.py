@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
-from turnbuckle.store._base import Shared, closed, now, to_datetime, to_microseconds
+from turnbuckle.store._base import closed, now, to_datetime, to_microseconds
 from turnbuckle.store._codec import decode, encode, escape, unescape
-from turnbuckle.turn.journal import Entry, GrantSpent, GrantUse, LateOutcome, Note, SessionInfo
-
-_ROWS_PER_INSERT = 150
-
-
-class Cursor(Protocol):
-    @property
-    def rowcount(self) -> int: ...
-
-    def fetchall(self) -> list[Any]: ...
-
-
-class Sql(Protocol):
-    def __call__(self, statement: str, values: Sequence[Any] = (), /) -> Cursor: ...
+from turnbuckle.store._outline import Summary
+from turnbuckle.store._sql import Sql, insert
+from turnbuckle.store._words import words
+from turnbuckle.turn.journal import Entry, LateOutcome, Note, SessionInfo
 
 
 class Row(NamedTuple):
@@ -34,14 +23,6 @@ class Row(NamedTuple):
     @classmethod
     def of(cls, entry: Entry) -> Row:
         return cls(entry, encode(entry), new_token())
-
-
-class Summary(NamedTuple):
-    """What a listing shows of a session. It is written with each append, so that listings fold nothing."""
-
-    status: str
-    agent: str | None
-    message_count: int
 
 
 def new_token() -> int:
@@ -87,15 +68,20 @@ def summarise(sql: Sql, session_id: str, parent_id: str | None, summary: Summary
     """This also locks the session's row, which orders an append against a late outcome."""
     time = now()
     sql(
-        "INSERT INTO sessions (id, parent_id, status, agent, message_count, created_at, updated_at)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET status = excluded.status,"
-        " agent = excluded.agent, message_count = excluded.message_count, updated_at = excluded.updated_at",
+        "INSERT INTO sessions"
+        " (id, parent_id, status, agent, message_count, owner, tenant, standalone, created_at, updated_at)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET status = excluded.status,"
+        " agent = excluded.agent, message_count = excluded.message_count, owner = excluded.owner,"
+        " tenant = excluded.tenant, standalone = excluded.standalone, updated_at = excluded.updated_at",
         (
             escape(session_id),
             parent_id and escape(parent_id),
             summary.status,
             summary.agent and escape(summary.agent),
             summary.message_count,
+            summary.owner and escape(summary.owner),
+            summary.tenant and escape(summary.tenant),
+            summary.standalone,
             time,
             time,
         ),
@@ -125,34 +111,14 @@ def _insert(sql: Sql, key: str, start: int, rows: list[Row]) -> None:
         (key, position, row.stamp, row.entry.__struct_config__.tag, row.data)
         for position, row in enumerate(rows, start)
     ]
-    for offset in range(0, len(values), _ROWS_PER_INSERT):
-        chunk = values[offset : offset + _ROWS_PER_INSERT]
-        marks = ", ".join(["(?, ?, ?, ?, ?)"] * len(chunk))
-        sql(
-            f"INSERT INTO entries (session_id, position, stamp, kind, data) VALUES {marks}",
-            [value for row in chunk for value in row],
-        )
+    insert(sql, "INSERT INTO entries (session_id, position, stamp, kind, data) VALUES {}", values)
 
 
-def charge(sql: Sql, spend: Sequence[GrantUse]) -> None:
-    """Counting first takes the row's lock, and doing so in order of id rules out deadlock."""
-    for grant_id, max_uses in sorted({use.grant_id: use.max_uses for use in spend}.items()):
-        key = escape(grant_id)
-        sql(
-            "INSERT INTO grant_uses (grant_id, origin, uses) VALUES (?, (SELECT id FROM store), 1)"
-            " ON CONFLICT (grant_id, origin) DO UPDATE SET uses = grant_uses.uses + 1",
-            (key,),
-        )
-        [(uses,)] = sql("SELECT sum(uses) FROM grant_uses WHERE grant_id = ?", (key,)).fetchall()
-        if uses > max_uses:
-            raise GrantSpent(grant_id)
-
-
-def sessions(sql: Sql, status: str | None, parent_id: str | None, limit: int | None) -> list[SessionInfo]:
-    filters = {"status = ?": status, "parent_id = ?": parent_id}
-    given = {clause: escape(value) for clause, value in filters.items() if value is not None}
+def sessions(sql: Sql, limit: int | None, **filters: str | None) -> list[SessionInfo]:
+    given = {f"{column} = ?": escape(value) for column, value in filters.items() if value is not None}
     found = sql(
-        "SELECT id, status, created_at, updated_at, agent, parent_id, message_count FROM sessions"
+        "SELECT id, status, created_at, updated_at, agent, parent_id, message_count, owner, tenant,"
+        " standalone FROM sessions"
         f" WHERE {' AND '.join(given) or 'TRUE'} ORDER BY updated_at DESC, id LIMIT ?",
         (*given.values(), 2**62 if limit is None else min(limit, 2**62)),
     ).fetchall()
@@ -164,9 +130,12 @@ def sessions(sql: Sql, status: str | None, parent_id: str | None, limit: int | N
             updated_at=to_datetime(updated_at),
             agent=agent and unescape(agent),
             parent_id=parent and unescape(parent),
-            message_count=message_count,
+            message_count=count,
+            owner=owner and unescape(owner),
+            tenant=tenant and unescape(tenant),
+            standalone=bool(standalone),
         )
-        for key, state, created_at, updated_at, agent, parent, message_count in found
+        for key, state, created_at, updated_at, agent, parent, count, owner, tenant, standalone in found
     ]
 
 
@@ -185,6 +154,7 @@ def remove(sql: Sql, session_id: str) -> bool:
     key = escape(session_id)
     existed = sql("DELETE FROM sessions WHERE id = ?", (key,)).rowcount > 0
     sql("DELETE FROM entries WHERE session_id = ?", (key,))
+    sql("DELETE FROM stored_grants WHERE session_id = ?", (key,))
     return existed
 
 
@@ -199,28 +169,18 @@ def note(note_id: str, text: str, created_at: int) -> Note:
     return Note(note_id, unescape(text), to_datetime(created_at))
 
 
-def export(sql: Sql) -> Shared:
-    uses = sql("SELECT grant_id, origin, uses FROM grant_uses").fetchall()
+def all_notes(sql: Sql) -> list[tuple[str, Note]]:
     notes = sql("SELECT namespace, id, text, created_at FROM notes ORDER BY created_at").fetchall()
-    return Shared(
-        {(unescape(grant_id), origin): count for grant_id, origin, count in uses},
-        [(unescape(namespace), note(*fields)) for namespace, *fields in notes],
-    )
+    return [(unescape(namespace), note(*fields)) for namespace, *fields in notes]
 
 
-def merge(sql: Sql, uses: dict[tuple[str, str], int], notes: list[tuple[str, Note, str]]) -> None:
-    """Each note comes with its namespace and its words."""
-    for (grant_id, origin), count in sorted(uses.items()):
-        sql(
-            "INSERT INTO grant_uses (grant_id, origin, uses) VALUES (?, ?, ?) ON CONFLICT (grant_id, origin)"
-            " DO UPDATE SET uses = excluded.uses WHERE excluded.uses > grant_uses.uses",
-            (escape(grant_id), origin, count),
-        )
-    for namespace, added, words in notes:
+def add_notes(sql: Sql, notes: list[tuple[str, Note]]) -> None:
+    for namespace, added in notes:
+        known = " ".join(words(added.text))
         sql(
             "INSERT INTO notes (id, namespace, text, words, created_at) VALUES (?, ?, ?, ?, ?)"
             " ON CONFLICT (id) DO NOTHING",
-            (added.id, escape(namespace), escape(added.text), words, to_microseconds(added.created_at)),
+            (added.id, escape(namespace), escape(added.text), known, to_microseconds(added.created_at)),
         )
 
 

@@ -13,7 +13,7 @@ from weakref import WeakSet
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.store import _locks, _sqlite_file
 from turnbuckle.store._durable import Access, DurableStore, Job, Lease
-from turnbuckle.store._rows import Sql
+from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers
 
 _MAX_GROUP = 256

@@ -46,6 +46,25 @@ MIGRATIONS: list[tuple[str, ...]] = [
             INSERT INTO note_index (note_index, rowid, words) VALUES ('delete', old.number, old.words);
         END""",
     ),
+    (
+        "ALTER TABLE sessions ADD COLUMN owner TEXT",
+        "ALTER TABLE sessions ADD COLUMN tenant TEXT",
+        "ALTER TABLE sessions ADD COLUMN standalone BOOLEAN NOT NULL DEFAULT FALSE",
+        "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at) WHERE owner IS NOT NULL",
+        "CREATE INDEX sessions_by_tenant ON sessions (tenant, updated_at) WHERE tenant IS NOT NULL",
+        """CREATE TABLE accounts (
+            key TEXT PRIMARY KEY, budget_id TEXT NOT NULL, tenant TEXT NOT NULL, scope TEXT NOT NULL,
+            period TEXT NOT NULL, shares BLOB NOT NULL
+        )""",
+        """CREATE TABLE claims (
+            key TEXT PRIMARY KEY, holder_id TEXT NOT NULL, session_id TEXT NOT NULL, holder BLOB NOT NULL
+        )""",
+        """CREATE TABLE stored_grants (
+            id TEXT PRIMARY KEY, tool_key TEXT NOT NULL, tenant TEXT NOT NULL, session_id TEXT,
+            made_in TEXT NOT NULL, created_at BIGINT NOT NULL, ends_at BIGINT NOT NULL, data BLOB NOT NULL
+        )""",
+        "CREATE INDEX stored_grants_by_tool ON stored_grants (tool_key, session_id)",
+    ),
 ]
 
 _UNWRITABLE = "Check that the file and its folder can be written, or choose another path."

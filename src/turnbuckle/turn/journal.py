@@ -212,6 +212,12 @@ class SessionInfo(Record, frozen=True, kw_only=True):
     agent: str | None = None
     parent_id: str | None = None
     message_count: int = 0
+    owner: str | None = None
+    """The id of the first turn's principal."""
+    tenant: str | None = None
+    """The owner's tenant."""
+    standalone: bool = False
+    """True when a `Gate` made the session, with no agent."""
 
 
 class Note(Record, frozen=True):
@@ -229,13 +235,17 @@ class Journal(Protocol):
     def state(self) -> SessionState:
         """Every committed entry, folded."""
 
-    async def append(self, entries: Sequence[Entry], spend: Sequence[GrantUse] = ()) -> None:
-        """Commit the entries and one use of each grant, all or nothing, then fold them into `state`.
+    async def append(self, entries: Sequence[Entry], spend: Sequence[Any] = ()) -> None:
+        """Commit the entries and the changes in `spend`, all or nothing, then fold them into `state`.
+
+        Every store takes a `GrantUse`, which is one use of that grant. A store is given other changes
+        only if it has the protocol that they belong to, such as `RuleStore`.
 
         A passing fault is retried without ever writing twice. If the caller is cancelled, the write
         still finishes and `state` shows it before the cancellation is raised.
 
-        Raises `GrantSpent`, `SessionBusyError` if the session was taken over, or `StoreError`.
+        Raises a `Conflict` such as `GrantSpent`, `SessionBusyError` if the session was taken over, or
+        `StoreError`.
         """
 
     async def close(self, *, discard: bool = False) -> None:

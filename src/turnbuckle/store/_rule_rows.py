@@ -1,0 +1,193 @@
+"""The queries for grant uses, budgets, `once` targets and stored grants.
+
+Every writer locks these rows table by table in that order, and by key within a table, so no two
+writers can deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from msgspec.structs import astuple
+
+from turnbuckle.store import _rules as rules
+from turnbuckle.store._base import KeptGrant, Rules, now, to_microseconds
+from turnbuckle.store._codec import digest, dump, escape, load, unescape
+from turnbuckle.store._rules import Shares
+from turnbuckle.store._sql import Sql, select_in
+from turnbuckle.turn.pending import EarlierAttempt
+from turnbuckle.turn.shared import Account, Claim, GrantSpent, GrantUse, StoredGrant
+
+
+def apply(sql: Sql, session_id: str, changes: Sequence[Any]) -> None:
+    """Raises `Conflict`, after which the caller must roll back."""
+    uses = {use.grant_id: use.max_uses for use in rules.of_kind(GrantUse, changes)}
+    for grant_id, max_uses in sorted(uses.items()):
+        _use_grant(sql, grant_id, max_uses)
+    charges = rules.by_account(changes)
+    for account in sorted(charges, key=_account_key):
+        _update_account(sql, account, partial(rules.charged, charges=charges[account]))
+    for claim in sorted(rules.of_kind(Claim, changes), key=lambda claim: claim.key):
+        if not _claim(sql, claim):
+            raise rules.claim_lost()
+    for grant in sorted(rules.of_kind(StoredGrant, changes), key=lambda grant: grant.id):
+        _keep_grant(sql, KeptGrant(grant, session_id, to_microseconds(grant.expires_at)))
+
+
+def _use_grant(sql: Sql, grant_id: str, max_uses: int) -> None:
+    """Counting first takes the row's lock."""
+    key = escape(grant_id)
+    sql(
+        "INSERT INTO grant_uses (grant_id, origin, uses) VALUES (?, (SELECT id FROM store), 1)"
+        " ON CONFLICT (grant_id, origin) DO UPDATE SET uses = grant_uses.uses + 1",
+        (key,),
+    )
+    [(uses,)] = sql("SELECT sum(uses) FROM grant_uses WHERE grant_id = ?", (key,)).fetchall()
+    if uses > max_uses:
+        raise GrantSpent(grant_id)
+
+
+def _account_key(account: Account) -> str:
+    return digest(*astuple(account))
+
+
+def _update_account(sql: Sql, account: Account, change: Callable[[Shares, str], Shares]) -> None:
+    """`change` is given the account and this store's id. It does the sums, since SQLite has no decimals."""
+    key = _account_key(account)
+    sql(
+        "INSERT INTO accounts (key, budget_id, tenant, scope, period, shares) VALUES (?, ?, ?, ?, ?, ?)"
+        " ON CONFLICT (key) DO UPDATE SET shares = accounts.shares",  # This locks the row.
+        (key, *map(escape, astuple(account)), dump({})),
+    )
+    [(shares, store_id)] = sql(
+        "SELECT shares, (SELECT id FROM store) FROM accounts WHERE key = ?", (key,)
+    ).fetchall()
+    sql("UPDATE accounts SET shares = ? WHERE key = ?", (dump(change(load(shares, Shares), store_id)), key))
+
+
+def _claim(sql: Sql, claim: Claim) -> bool:
+    """Whether the target had the holder that the claim replaces."""
+    key, holder = escape(claim.key), claim.holder
+    if claim.replaces is None and holder is None:
+        return not sql("SELECT 1 FROM claims WHERE key = ?", (key,)).fetchall()
+    if claim.replaces is None:
+        statement = (
+            "INSERT INTO claims (holder_id, session_id, holder, key) VALUES (?, ?, ?, ?)"
+            " ON CONFLICT (key) DO NOTHING"
+        )
+    elif holder is None:
+        statement = "DELETE FROM claims WHERE key = ? AND holder_id = ?"
+    else:
+        statement = (
+            "UPDATE claims SET holder_id = ?, session_id = ?, holder = ? WHERE key = ? AND holder_id = ?"
+        )
+    new = () if holder is None else (escape(holder.id), escape(holder.session_id), dump(holder))
+    old = () if claim.replaces is None else (escape(claim.replaces),)
+    return sql(statement, (*new, key, *old)).rowcount > 0
+
+
+def _keep_grant(sql: Sql, kept: KeptGrant) -> None:
+    grant = kept.grant
+    sql(
+        "INSERT INTO stored_grants (id, tool_key, tenant, session_id, made_in, created_at, ends_at, data)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET ends_at = excluded.ends_at"
+        " WHERE excluded.ends_at < stored_grants.ends_at",
+        (
+            escape(grant.id),
+            digest(grant.tenant or "", grant.tool_name),
+            escape(grant.tenant or ""),
+            grant.session_id and escape(grant.session_id),
+            escape(kept.made_in),
+            to_microseconds(grant.created_at),
+            kept.ends_at,
+            dump(grant),
+        ),
+    )
+
+
+def totals(sql: Sql, accounts: Sequence[Account]) -> dict[Account, Decimal]:
+    keys = {account: _account_key(account) for account in accounts}
+    found = dict(select_in(sql, "SELECT key, shares FROM accounts WHERE key IN ({})", keys.values()))
+    return {account: rules.total(load(found.get(key, b"{}"), Shares)) for account, key in keys.items()}
+
+
+def accounts(sql: Sql, **filters: str | None) -> dict[Account, Shares]:
+    given = {f"{column} = ?": escape(value) for column, value in filters.items() if value is not None}
+    found = sql(
+        f"SELECT budget_id, tenant, scope, period, shares FROM accounts"
+        f" WHERE {' AND '.join(given) or 'TRUE'}",
+        list(given.values()),
+    ).fetchall()
+    return {Account(*map(unescape, names)): load(shares, Shares) for *names, shares in found}
+
+
+def holders(sql: Sql, keys: Sequence[str]) -> dict[str, EarlierAttempt]:
+    return _holders(select_in(sql, "SELECT key, holder FROM claims WHERE key IN ({})", map(escape, keys)))
+
+
+def _holders(found: list[Any]) -> dict[str, EarlierAttempt]:
+    return {unescape(key): load(holder, EarlierAttempt) for key, holder in found}
+
+
+def grants_for(sql: Sql, tool_name: str, tenant: str | None, session_ids: Sequence[str]) -> list[StoredGrant]:
+    sessions = ", ".join(["?"] * len(session_ids)) or "NULL"
+    return _live_grants(
+        sql,
+        f"tool_key = ? AND (session_id IS NULL OR session_id IN ({sessions}))",
+        [digest(tenant or "", tool_name), *map(escape, session_ids)],
+    )
+
+
+def stored_grants(sql: Sql, tenant: str | None) -> list[StoredGrant]:
+    return _live_grants(sql, *_in_tenant(tenant))
+
+
+def revoke_grant(sql: Sql, grant_id: str, tenant: str | None) -> bool:
+    condition, values = _in_tenant(tenant)
+    revoke = f"UPDATE stored_grants SET ends_at = 0 WHERE id = ? AND ends_at > 0 AND {condition}"
+    return sql(revoke, (escape(grant_id), *values)).rowcount > 0
+
+
+def _in_tenant(tenant: str | None) -> tuple[str, list[str]]:
+    return ("TRUE", []) if tenant is None else ("tenant = ?", [escape(tenant)])
+
+
+def _live_grants(sql: Sql, condition: str, values: list[str]) -> list[StoredGrant]:
+    found = sql(
+        f"SELECT data FROM stored_grants WHERE ends_at > ? AND {condition} ORDER BY created_at DESC, id DESC",
+        (now(), *values),
+    ).fetchall()
+    return [load(data, StoredGrant) for (data,) in found]
+
+
+def export(sql: Sql) -> Rules:
+    uses = sql("SELECT grant_id, origin, uses FROM grant_uses").fetchall()
+    grants = sql("SELECT data, made_in, ends_at FROM stored_grants").fetchall()
+    return Rules(
+        {(unescape(grant_id), origin): count for grant_id, origin, count in uses},
+        accounts(sql),
+        _holders(sql("SELECT key, holder FROM claims").fetchall()),
+        [KeptGrant(load(data, StoredGrant), unescape(made_in), ends_at) for data, made_in, ends_at in grants],
+    )
+
+
+def merge(sql: Sql, theirs: Rules) -> None:
+    for (grant_id, origin), count in sorted(theirs.uses.items()):
+        sql(
+            "INSERT INTO grant_uses (grant_id, origin, uses) VALUES (?, ?, ?) ON CONFLICT (grant_id, origin)"
+            " DO UPDATE SET uses = excluded.uses WHERE excluded.uses > grant_uses.uses",
+            (escape(grant_id), origin, count),
+        )
+    for account in sorted(theirs.accounts, key=_account_key):
+        _update_account(sql, account, partial(_merge_shares, theirs.accounts[account]))
+    for key in sorted(theirs.holders):
+        _claim(sql, Claim(key, theirs.holders[key]))
+    for kept in sorted(theirs.grants, key=lambda kept: kept.grant.id):
+        _keep_grant(sql, kept)
+
+
+def _merge_shares(theirs: Shares, ours: Shares, _store_id: str) -> Shares:
+    return rules.merged(ours, theirs)

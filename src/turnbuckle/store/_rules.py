@@ -1,0 +1,83 @@
+"""What every store does with the changes that come with an append: their order, and exact totals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from decimal import Context, Decimal
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from turnbuckle.exceptions import StoreError
+from turnbuckle.turn.shared import Account, Charge, Conflict
+
+T = TypeVar("T")
+
+MAX_DIGITS = 400
+"""On each side of an amount's decimal point. Every float fits."""
+
+_ZERO = Decimal()
+_EXACT = Context(prec=3 * MAX_DIGITS)
+
+
+class Share(NamedTuple):
+    """What one store has added to an account. Of two copies, the one with the higher version is later."""
+
+    version: int = 0
+    amount: Decimal = _ZERO
+
+
+Shares: TypeAlias = dict[str, Share]
+"""An account, by the id of the store that made the charges, so that copying twice never counts twice."""
+
+
+def of_kind(kind: type[T], changes: Iterable[Any]) -> list[T]:
+    return [change for change in changes if isinstance(change, kind)]
+
+
+def by_account(changes: Iterable[Any]) -> dict[Account, list[Charge]]:
+    charges: dict[Account, list[Charge]] = {}
+    for charge in of_kind(Charge, changes):
+        charges.setdefault(charge.account, []).append(charge)
+    return charges
+
+
+def total(shares: Shares) -> Decimal:
+    """The sum is negative only if two copies of a store both gave one charge back."""
+    return max(_ZERO, _sum(shares))
+
+
+def charged(shares: Shares, store_id: str, charges: Sequence[Charge]) -> Shares:
+    """The account after these charges. Raises `Conflict` if one of them would pass its limit."""
+    running = total(shares)
+    for charge in charges:
+        amount = _checked(charge.amount)
+        running = max(_ZERO, _EXACT.add(running, amount))
+        if amount > 0 and charge.limit is not None and running > charge.limit:
+            raise Conflict(f"The budget {charge.account.budget_id!r} has less than {amount} left.")
+    own = shares.get(store_id, Share())
+    added = _EXACT.subtract(running, _sum(shares))
+    return shares | {store_id: Share(own.version + 1, _EXACT.add(own.amount, added))}
+
+
+def merged(ours: Shares, theirs: Shares) -> Shares:
+    return ours | {store_id: max(share, ours.get(store_id, share)) for store_id, share in theirs.items()}
+
+
+def claim_lost() -> Conflict:
+    return Conflict("Another call has acted on this target in the meantime.")
+
+
+def _sum(shares: Shares) -> Decimal:
+    return reduce(_EXACT.add, (share.amount for share in shares.values()), _ZERO)
+
+
+def _checked(amount: Decimal) -> Decimal:
+    """An amount such as 1e-999999 would leave a total that no later charge could be added to exactly."""
+    amount = Decimal(amount)
+    exponent = amount.as_tuple().exponent
+    if isinstance(exponent, str) or exponent < -MAX_DIGITS or amount.adjusted() >= MAX_DIGITS:
+        raise StoreError(
+            f"A budget's amount is a finite number with at most {MAX_DIGITS} digits on each side of "
+            f"its point, not {amount!s:.80}."
+        )
+    return amount
