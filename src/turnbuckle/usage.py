@@ -20,6 +20,8 @@ class RequestUsage(Record, frozen=True, kw_only=True):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     output_reasoning_tokens: int = 0
+    web_searches: int = 0
+    """Searches on the provider's side, which it bills apart from tokens."""
     reported_cost: Decimal | None = None
     """US dollars, where the provider or runtime states the cost itself."""
 
@@ -38,6 +40,7 @@ class RunUsage(Editable, kw_only=True, omit_defaults=True):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     output_reasoning_tokens: int = 0
+    web_searches: int = 0
     by_request: list[tuple[str | None, str | None, RequestUsage]] = msgspec.field(default_factory=list)
     """Provider, model and usage of each request. Prices depend on the size of each, not on the sum."""
 
@@ -49,6 +52,7 @@ class RunUsage(Editable, kw_only=True, omit_defaults=True):
         self.cache_read_tokens += usage.cache_read_tokens
         self.cache_write_tokens += usage.cache_write_tokens
         self.output_reasoning_tokens += usage.output_reasoning_tokens
+        self.web_searches += usage.web_searches
         self.by_request.append((provider, model, usage))
 
     @property
@@ -81,6 +85,7 @@ def request_cost(provider: str | None, model: str | None, usage: RequestUsage) -
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
+        web_searches=usage.web_searches or None,
     )
     try:
         return genai_prices.calc_price(counts, model, provider_id=provider).total_price

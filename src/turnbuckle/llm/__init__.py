@@ -3,5 +3,6 @@
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.llm.fallback import FallbackModel
 from turnbuckle.llm.llm import LLM
+from turnbuckle.llm.profile import ModelProfile
 
-__all__ = ["LLM", "ChatDialect", "FallbackModel"]
+__all__ = ["LLM", "ChatDialect", "FallbackModel", "ModelProfile"]

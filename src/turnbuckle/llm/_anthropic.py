@@ -18,6 +18,7 @@ from turnbuckle.llm._encoding import (
     files_of,
     is_failure,
     json_array,
+    nearest,
     options,
     present,
     readable,
@@ -53,6 +54,7 @@ from turnbuckle.turn.definitions import ToolDefinition
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
 _ANSWER_TOKENS = 16384
+_NAMES = {name: name for name in ("temperature", "top_k", "top_p", "stop_sequences", "service_tier")}
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 _CACHED_END = b"," + to_json(_CACHED)[1:]
@@ -60,6 +62,7 @@ _DOMAINS = ("allowed_domains", "blocked_domains", "max_uses")
 
 
 class AnthropicWire(Wire):
+    format = "anthropic"
     id_pattern = re.compile(r"[A-Za-z0-9_-]+")
     native_options = {
         WebSearchTool: (*_DOMAINS, "user_location"),
@@ -67,18 +70,6 @@ class AnthropicWire(Wire):
         CodeExecutionTool: (),
         MCPServerTool: ("id", "url", "authorization_token", "allowed_tools"),
     }
-
-    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
-        super().__init__(provider, model, dialect)
-        match = re.search(r"claude-(?:([a-z]+)-)?(\d+)(?:[-.](\d)(?!\d))?", model)
-        # Another maker's model behind this format is taken for the last generation with thinking budgets.
-        self._version = version = (int(match[2]), int(match[3] or 0)) if match else (4, 5)
-        self._by_anthropic = bool(match)
-        family = match[1] if match else ""
-        always_thinks = family in ("fable", "mythos") or (family, version) == ("opus", (5, 5))
-        between_tools = (family, version) == ("sonnet", (5, 5))
-        self._thinking_off = None if always_thinks else "between_tools" if between_tools else "disabled"
-        self._can_force_tools = not (between_tools or (always_thinks and version > (5, 0)))
 
     def path(self, stream: bool) -> str:
         return "/v1/messages"
@@ -114,10 +105,10 @@ class AnthropicWire(Wire):
             fields["tools"] = json_array([*tools[:-1], tools[-1][:-1] + _CACHED_END] if cache else tools)
         if system := [{"type": "text", "text": text} for text in system_prompts(messages, parameters)]:
             fields["system"] = [*system[:-1], system[-1] | _CACHED] if cache else system
-        self._add_thinking(fields, settings)
-        self._add_sampling(fields, settings)
         if parameters.tools:
             self._add_tool_choice(fields, settings, parameters)
+        self._add_thinking(fields, settings)
+        fields |= take(settings, _NAMES)
         if stream:
             fields["stream"] = True
         return fields
@@ -125,45 +116,37 @@ class AnthropicWire(Wire):
     def _cached(self, turn: Turn) -> bytes:
         return turn.json[: -len(b"}]}")] + _CACHED_END + b"]}"
 
+    def thinks(self, settings: Mapping[str, Any]) -> bool:
+        limit = settings.get("max_tokens")
+        has_no_room = self.profile["thinking"] == "budget" and limit and limit <= _BUDGETS["minimal"]
+        return not has_no_room and super().thinks(settings)
+
     def _add_thinking(self, fields: Json, settings: Json) -> None:
+        profile, thinking = self.profile, settings.get("thinking")
+        can_think = thinking and profile["efforts"] and self.thinks(settings)
         limit = settings.pop("max_tokens", None)
-        fields["max_tokens"] = limit or (_ANSWER_TOKENS if self._version >= (3, 7) else 4096)
-        thinking = settings.get("thinking")
-        if thinking is False and self._thinking_off:
-            fields["thinking"] = {"type": self._thinking_off}
-        elif thinking and self._version >= (4, 6):
+        fields["max_tokens"] = limit or profile["default_max_tokens"]
+        if thinking is False and (off := profile["thinking_off"]):
+            fields["thinking"] = {"type": "disabled" if off is True else off}
+        elif not can_think:
+            return
+        elif profile["thinking"] == "effort":
             fields["thinking"] = {"type": "adaptive", "display": "summarized"}
-            fields["max_tokens"] = limit or 2 * _ANSWER_TOKENS
-            if thinking is not True:
-                renamed = {"minimal": "low", "xhigh": "xhigh" if self._version >= (4, 7) else "max"}
-                effort = renamed.get(thinking, thinking)
+            if isinstance(thinking, str):
+                effort = nearest(thinking, profile["efforts"])
                 fields["output_config"] = {**fields.get("output_config", {}), "effort": effort}
-        elif thinking and self._version >= (3, 7) and (not limit or limit > _BUDGETS["minimal"]):
-            budget = _BUDGETS["medium" if thinking is True else thinking]
-            if limit and budget >= limit:  # thinking counts against the limit, so leave room to answer
+        else:
+            budget = _BUDGETS[thinking if isinstance(thinking, str) else "medium"]
+            if not limit:
+                fields["max_tokens"] = max(fields["max_tokens"], min(budget + _ANSWER_TOKENS, 32_000))
+            elif budget >= limit:  # thinking counts against the limit, so leave room to answer
                 budget = max(limit // 2, _BUDGETS["minimal"])
             fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
-            fields["max_tokens"] = limit or min(budget + _ANSWER_TOKENS, 32000)
-        else:
-            return
         del settings["thinking"]
 
-    def _add_sampling(self, fields: Json, settings: Json) -> None:
-        names = ["stop_sequences", "service_tier"]
-        thinks = fields.get("thinking", {}).get("type") in ("enabled", "adaptive")
-        if not thinks and self._version < (4, 7):
-            exclusive = self._by_anthropic and self._version >= (4, 1) and "temperature" in settings
-            names += ["temperature", "top_k"] if exclusive else ["temperature", "top_k", "top_p"]
-        fields |= take(settings, {name: name for name in names})
-
     def _add_tool_choice(self, fields: Json, settings: Json, parameters: ModelRequestParameters) -> None:
-        wanted = settings.get("tool_choice", "auto" if parameters.allow_text_output else "required")
+        wanted = settings.pop("tool_choice", None) or self.default_tool_choice(settings, parameters)
         choice: Json = {"type": "any" if wanted == "required" else wanted}
-        can_force = self._can_force_tools and fields.get("thinking", {}).get("type") != "enabled"
-        if wanted == "required" and not can_force:
-            choice["type"] = "auto"
-        else:
-            settings.pop("tool_choice", None)
         if settings.pop("parallel_tool_calls", True) is False and wanted != "none":
             choice["disable_parallel_tool_use"] = True
         if choice != {"type": "auto"}:
@@ -192,7 +175,7 @@ class AnthropicWire(Wire):
         return present(name=tool.name, description=tool.description, input_schema=schema, strict=strict)
 
     def _strict(self, schema: Json, name: str) -> Json:
-        if self._version < (4, 1):
+        if not self.profile["strict_schemas"]:
             raise UserError(
                 f"{self.model} cannot enforce the schema of {name!r}. Use a tool without strict=True."
             )
@@ -244,8 +227,8 @@ class AnthropicWire(Wire):
     def _block(self, part: ModelResponsePart) -> Json | None:
         state = self.own(part)
         if isinstance(part, ToolCallPart):
-            call_id = self.wire_id(part.tool_call_id)
-            return {"type": "tool_use", "id": call_id, "name": part.tool_name, "input": part.args_as_dict()}
+            call_id, name = self.wire_id(part.tool_call_id), self.wire_name(part.tool_name)
+            return {"type": "tool_use", "id": call_id, "name": name, "input": part.args_as_dict()}
         if isinstance(part, ThinkingPart) and part.signature and part.provider_name == self.provider:
             if state.get("redacted"):
                 return {"type": "redacted_thinking", "data": part.signature}

@@ -9,7 +9,17 @@ from msgspec.structs import asdict
 
 from turnbuckle._text import new_id
 from turnbuckle.llm._failures import from_payload
-from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, convert, decode, invalid
+from turnbuckle.llm._reader import (
+    USUAL_STOPS,
+    Reader,
+    Shape,
+    Slot,
+    arguments,
+    convert,
+    decode,
+    invalid,
+    unknown_stop,
+)
 from turnbuckle.messages import (
     Emit,
     FinishReason,
@@ -21,12 +31,9 @@ from turnbuckle.messages import (
 )
 from turnbuckle.usage import RequestUsage
 
-_FINISH: dict[str, FinishReason] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "paused",
-    "refusal": "content_filter",
-}
+_FINISH: dict[str, FinishReason] = {**USUAL_STOPS, "pause_turn": "paused"}
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_OFF_SCHEMA = "Your response did not match its schema, so it was discarded and none of its calls ran."
 
 
 class _Block(Shape):
@@ -49,12 +56,17 @@ class _OutputDetails(Shape):
     thinking_tokens: int | None = None
 
 
+class _ServerTools(Shape):
+    web_search_requests: int | None = None
+
+
 class _Usage(Shape):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     output_tokens_details: _OutputDetails | None = None
+    server_tool_use: _ServerTools | None = None
 
 
 class _Message(Shape):
@@ -130,20 +142,32 @@ class AnthropicReader(Reader):
         self.response_id, self.model = message.id or self.response_id, message.model or self.model
         for block in message.content or ():
             self._start_block(block)
-        if message.stop_reason:
-            self.finish_reason = _FINISH.get(message.stop_reason, "stop")
-        if message.usage:  # running totals, of which an event may give only some
-            self._counts |= {name: count for name, count in asdict(message.usage).items() if count}
-            usage = _Usage(**self._counts)
-            read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-            self.usage = RequestUsage(
-                input_tokens=(usage.input_tokens or 0) + read + written,
-                output_tokens=usage.output_tokens or 0,
-                cache_read_tokens=read,
-                cache_write_tokens=written,
-                output_reasoning_tokens=(usage.output_tokens_details or _OutputDetails()).thinking_tokens
-                or 0,
-            )
+        if message.usage:
+            self._count(message.usage)
+        if message.stop_reason == "schema_enforcement_failed":
+            self.note_mistake(_OFF_SCHEMA)
+        elif message.stop_reason in _FINISH:
+            self.finish_reason = _FINISH[message.stop_reason]
+        elif message.stop_reason:
+            raise unknown_stop(message.stop_reason)
+
+    def _count(self, latest: _Usage) -> None:
+        """The counts are running totals, of which an event may give only some. A total may fall to 0."""
+        counts = {name: count for name, count in asdict(latest).items() if count is not None}
+        if latest.output_tokens and not any(counts.get(name) for name in _INPUT_COUNTS):
+            # An answer cannot come from no prompt, so these are the zeros of a gateway that does not know.
+            counts = {name: count for name, count in counts.items() if name not in _INPUT_COUNTS}
+        self._counts |= counts
+        usage = _Usage(**self._counts)
+        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+        self.usage = RequestUsage(
+            input_tokens=(usage.input_tokens or 0) + read + written,
+            output_tokens=usage.output_tokens or 0,
+            cache_read_tokens=read,
+            cache_write_tokens=written,
+            output_reasoning_tokens=(usage.output_tokens_details or _OutputDetails()).thinking_tokens or 0,
+            web_searches=(usage.server_tool_use or _ServerTools()).web_search_requests or 0,
+        )
 
     def _read_delta(self, index: int, delta: _Delta) -> None:
         slot = self._blocks.get(index)

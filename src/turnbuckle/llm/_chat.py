@@ -42,9 +42,11 @@ _IGNORED_BY_OLLAMA = ("top_k", "logit_bias", "parallel_tool_calls", "tool_choice
 
 
 class ChatWire(OpenAIWire):
-    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
-        super().__init__(provider, model, dialect)
-        name = model.lower()
+    format = "chat"
+
+    def __init__(self, provider: str, model: str, overrides: Mapping[str, Any]) -> None:
+        super().__init__(provider, model, overrides)
+        name, dialect = model.lower(), overrides
         ids = "mistral" if re.search("stral|mixtral|pixtral", name) else "portable"
         self.id_pattern = _ID_PATTERNS[dialect.get("call_ids", "verbatim" if "kimi" in name else ids)]
         self._echo = dialect.get("echo_reasoning", "as_received")
@@ -71,13 +73,15 @@ class ChatWire(OpenAIWire):
     ) -> Json:
         system, fixed = parameters.derive(self._fixed)
         fields = {**fixed, "messages": Entries(system + self.transcript(messages).entries)}
+        if parameters.tools and self.default_tool_choice(settings, parameters) == "required":
+            fields["tool_choice"] = "required"
         if settings:
             effort = self.take_effort(settings)
             if effort and self.provider == "openrouter":
                 fields["reasoning"] = {"effort": effort}
             elif effort:
                 fields["reasoning_effort"] = effort
-            fields |= take(settings, self.usable(self._names, effort))
+            fields |= take(settings, self._names)
         if (
             self.provider == "openrouter"
             and self.model.startswith("anthropic/")
@@ -95,8 +99,6 @@ class ChatWire(OpenAIWire):
         if parameters.tools:
             tools = [{"type": "function", "function": self.function(tool)} for tool in parameters.tools]
             fields["tools"] = Raw(to_json(tools))
-            if not parameters.allow_text_output:
-                fields["tool_choice"] = "required"
         if parameters.output_mode == "native" and parameters.output_object:
             schema = self.output_format(parameters.output_object)
             fields["response_format"] = Raw(to_json({"type": "json_schema", "json_schema": schema}))
@@ -165,7 +167,7 @@ class ChatWire(OpenAIWire):
         return [message]
 
     def _call(self, part: ToolCallPart) -> Json:
-        function = {"name": part.tool_name, "arguments": part.args_as_json_str()}
+        function = {"name": self.wire_name(part.tool_name), "arguments": part.args_as_json_str()}
         call: Json = {"id": self.wire_id(part.tool_call_id), "type": "function", "function": function}
         if extra := self.own(part).get("extra_content"):
             call["extra_content"] = extra

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import warnings
 from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from turnbuckle._text import new_id
-from turnbuckle.llm._failures import from_payload
-from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, decode, invalid, is_json
+from turnbuckle.exceptions import TurnbuckleWarning
+from turnbuckle.llm._failures import from_payload, stopped
+from turnbuckle.llm._reader import (
+    USUAL_STOPS,
+    Reader,
+    Shape,
+    Slot,
+    arguments,
+    bare_name,
+    decode,
+    invalid,
+    is_json,
+)
 from turnbuckle.llm._think_tags import ThinkTags
-from turnbuckle.messages import Emit, FinishReason, ModelResponse, TextPart, ThinkingPart, ToolCallPart
+from turnbuckle.messages import Emit, ModelResponse, TextPart, ThinkingPart, ToolCallPart
 from turnbuckle.usage import RequestUsage
 
-_FINISH: dict[str, FinishReason] = {
-    "length": "length",
-    "max_tokens": "length",
-    "model_length": "length",
-    "content_filter": "content_filter",
-    "safety": "content_filter",
-    "sensitive": "content_filter",
-}
 _FAILED = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
@@ -82,7 +87,9 @@ class _Usage(Shape):
     total_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
-    prompt_cache_hit_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek
+    num_cached_tokens: int | None = None  # Mistral
+    cached_tokens: int | None = None  # Moonshot and Together
     cost: Any = None
 
 
@@ -158,9 +165,17 @@ class ChatReader(Reader):
             elif choice.delta:
                 self._read_message(choice.delta, whole=False)
             if choice.finish_reason:
-                if (reason := choice.finish_reason.lower()) in _FAILED:
-                    raise from_payload(f"it stopped with the reason {reason!r}")
-                self.finish_reason = _FINISH.get(reason, "stop")
+                self._read_finish(choice.finish_reason.lower())
+
+    def _read_finish(self, reason: str) -> None:
+        if reason in _FAILED or "malformed" in reason:
+            raise stopped(reason)
+        self.finish_reason = USUAL_STOPS.get(reason, "stop")
+        if reason not in USUAL_STOPS:
+            # Servers of this format make up their own words for success, so the answer is kept, and marked.
+            self.details["finish_reason"] = reason
+            message = f"{self.model!r:.80} stopped for an unknown reason, {reason!r:.80}. Check its answer."
+            warnings.warn(message, TurnbuckleWarning, stacklevel=2)
 
     def _read_message(self, message: _Message, whole: bool) -> None:
         if thought := message.reasoning_content or message.reasoning:  # some servers fill in both
@@ -262,15 +277,16 @@ class ChatReader(Reader):
 
     def _count(self, usage: _Usage) -> None:
         prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
-        if not prompt and not completion:
+        cost = usage.cost if self.provider == "openrouter" else None
+        if not prompt and not completion and cost is None:
             return
         cache = usage.prompt_tokens_details or _NO_DETAILS
-        cost = usage.cost if self.provider == "openrouter" else None
+        cached = usage.prompt_cache_hit_tokens or usage.num_cached_tokens or usage.cached_tokens
         self.usage = RequestUsage(
             input_tokens=prompt,
             # Gemini and xAI leave reasoning out of the completion's count, but not out of the total.
             output_tokens=max(completion, (usage.total_tokens or 0) - prompt),
-            cache_read_tokens=cache.cached_tokens or usage.prompt_cache_hit_tokens or 0,
+            cache_read_tokens=cache.cached_tokens or cached or 0,
             cache_write_tokens=cache.cache_write_tokens or 0,
             output_reasoning_tokens=(usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
             reported_cost=Decimal(str(cost)) if type(cost) in (int, float) else None,
@@ -282,7 +298,7 @@ class ChatReader(Reader):
         for call in self._calls:
             if call.slot:
                 call.pieces[:] = [_unwrapped(call.pieces)]
-                call.slot.update(tool_name=call.name, tool_call_id=call.id or call.stand_in)
+                call.slot.update(tool_name=bare_name(call.name), tool_call_id=call.id or call.stand_in)
             elif "".join(call.pieces).strip():
                 raise invalid("a tool call with no name")
         if self._reasoning_details:
@@ -293,7 +309,9 @@ class ChatReader(Reader):
             self.add_native_use("web_search", None, self._citations, new_id("search"))
         if self._refused:
             self.finish_reason = "content_filter"
-        return super().response()
+        response = super().response()
+        is_unknown = "finish_reason" in self.details and self.finish_reason == "stop"
+        return replace(response, finish_reason=None) if is_unknown else response
 
 
 def _unwrapped(pieces: list[str]) -> str:

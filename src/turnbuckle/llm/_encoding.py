@@ -67,7 +67,17 @@ def options(tool: AbstractNativeTool, names: Sequence[str]) -> Json:
 
 def nearest(effort: str, offered: Sequence[str]) -> str:
     """The lowest effort on offer that is at least `effort`, or else the highest."""
-    return next((level for level in EFFORTS[EFFORTS.index(effort) :] if level in offered), offered[-1])
+    higher = (*EFFORTS[EFFORTS.index(effort) :], "max")
+    return next((level for level in higher if level in offered), offered[-1])
+
+
+def kind_of(file: UserContent) -> str:
+    return file.media_type if isinstance(file, BinaryContent) else type(file).__name__
+
+
+def file_note(file: UserContent) -> str:
+    """What a model is told in place of a file."""
+    return f"[A file that you cannot read was left out here: {kind_of(file)}]"
 
 
 def files_of(part: ToolResultPart) -> Sequence[UserContent]:

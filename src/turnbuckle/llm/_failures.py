@@ -23,14 +23,20 @@ _SHORTEST_SECRET = 6  # replacing a dummy key such as "x" would only garble the 
 
 # `re` compiles these on first use, which keeps that cost out of start-up.
 _TOO_LONG = (
-    r"(?i)context[ _](length|window|size)|(prompt|input) is too long|maximum (prompt|model) length"
+    r"(?i)context[ _](length|window|size|limit)|(prompt|input)( is |_)too.long|maximum (prompt|model) length"
     r"|input token count.{0,40}exceeds|request_too_large|no user (query|message)"
+    r"|reduce the length of the messages|input tokens exceed"
 )
-_OUT_OF_CREDIT = r"(?i)insufficient_quota|billing_hard_limit|enforced_spend_limit"
+_OUT_OF_CREDIT = (
+    r"(?i)insufficient.(quota|balance|credits)|billing_hard_limit|spend_limit|credit.balance"
+    r"|usage_limit_(exceeded|reached)|exceeded_current_quota_error|credits are depleted|spending (cap|limit)"
+)
+_DAILY_QUOTA = r"(?i)per.?day|daily (quota|limit)"
 _BAD_KEY = r"API_KEY_INVALID|API key not valid|Incorrect API key"
-_STALE_REASONING = (
-    r"(?i)invalid_encrypted_content|invalid .?signature.? in .?thinking|bound to a different conversation"
-)
+_BAD_REGION = r"(?i)unsupported_country|not available in your (region|country)"
+_BAD_CALL = r"tool_use_failed|output_parse_failed"  # Groq checks the model's calls itself
+MODERATED = r"(?i)moderation|flagged|content.(filter|policy|management)|invalid_prompt"
+NEEDS_RESPONSES = r"(?i)tools.{0,200}/v1/responses"
 _STATUS_OF_TYPE = {
     "invalid": 400,
     "bad_request": 400,
@@ -57,15 +63,13 @@ class Failure(Exception):
         status: int = 0,
         body: str = "",
         retry_after: float | None = None,
+        mistake: str = "",
     ) -> None:
         super().__init__()  # no arguments, so that a traceback through here shows nothing
         self.kind, self.detail, self.retryable = kind, detail, retryable
         self.status, self.body, self.retry_after = status, body, retry_after
-
-    @property
-    def rejects_reasoning(self) -> bool:
-        """Signed reasoning stops verifying when the account, the tools or the history before it change."""
-        return self.status == 400 and bool(re.search(_STALE_REASONING, self.body))
+        self.mistake = mistake
+        """What the model is told, if the fault was its own."""
 
     def public(self, model: str, secrets: Collection[str], key_advice: str) -> ModelAPIError:
         detail, body = without(secrets, self.detail), without(secrets, self.body)
@@ -73,6 +77,8 @@ class Failure(Exception):
         message = f"{model} {detail}"
         if self.kind is ModelAuthenticationError:
             message += f" ({key_advice})"
+        elif re.search(NEEDS_RESPONSES, body):
+            message += " (Name the model with 'openai-responses:', at an address that has the Responses API.)"
         if not issubclass(self.kind, ModelHTTPError):
             return self.kind(model, message, retryable=self.retryable)
         return self.kind(
@@ -103,6 +109,9 @@ def from_status(status: int, headers: Mapping[str, str], data: bytes) -> Failure
         failure.retryable = verdict == "true"
     if (pause := _retry_after(headers)) is not None:
         failure.retry_after = pause
+    elif status == 429 and verdict != "true" and re.search(_DAILY_QUOTA, body):
+        # Gemini's `retryDelay` is for its limits by the minute, even when the day's quota is spent.
+        failure.retryable, failure.retry_after = False, None
     return failure
 
 
@@ -116,22 +125,36 @@ def from_payload(error: Any) -> Failure:
     return _classified(status, json.dumps({"error": error}), "reported an error")
 
 
+def stopped(reason: str, status: int = 500, mistake: str = "") -> Failure:
+    """A response whose stop reason is an error. `status` is the nearest that HTTP has."""
+    failure = from_payload({"code": status, "message": f"it stopped with the reason {reason!r}"})
+    failure.mistake = mistake
+    return failure
+
+
 def _classified(status: int, body: str, lead: str) -> Failure:
     kind, retryable = ModelHTTPError, status in (408, 409, 429) or (status >= 500 and status != 501)
     if status == 429:
-        kind, retryable = ModelRateLimitError, not re.search(_OUT_OF_CREDIT, body)
+        kind = ModelRateLimitError
+    elif status == 403 and any(re.search(cause, body) for cause in (MODERATED, _BAD_REGION, _OUT_OF_CREDIT)):
+        pass  # the key is good
     elif status in (401, 403) or re.search(_BAD_KEY, body):
         kind = ModelAuthenticationError
     elif re.search(_TOO_LONG, body):
         kind, retryable = ModelContextWindowExceededError, False
+    if re.search(_OUT_OF_CREDIT, body):
+        retryable = False
+    explanation = _explanation(_parsed(body)) or body or "no explanation"
+    is_mistake = status == 400 and re.search(_BAD_CALL, body)
     delay = re.search(r'"retryDelay":\s*"([0-9]{1,9}(?:\.[0-9]+)?)s"', body)  # Gemini's Retry-After
     return Failure(
         kind,
-        f"{lead}: {_explanation(_parsed(body)) or body or 'no explanation'}",
+        f"{lead}: {explanation}",
         retryable=retryable,
         status=status,
         body=body,
         retry_after=float(delay[1]) if delay else None,
+        mistake=f"Your tool call was refused, and did not run: {explanation:.1000}" if is_mistake else "",
     )
 
 

@@ -12,7 +12,6 @@ from msgspec import Raw
 from turnbuckle._text import to_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm._encoding import (
-    EFFORTS,
     Entries,
     Json,
     as_text,
@@ -52,13 +51,6 @@ _NAMES = {
     "stop_sequences": "stopSequences",
 }
 _BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
-# The first pattern that is found in a model's name applies.
-_LEVELS = {
-    r"gemini-3-pro": ("low", "high"),
-    r"gemma|flash.*-image": ("minimal", "high"),
-    r"gemini-3(\.[1-6])?-flash": EFFORTS[:4],
-    r"": EFFORTS[1:4],
-}
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _NATIVE = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
 # What Google documents for a call that Gemini did not make, and so did not sign.
@@ -66,13 +58,12 @@ _UNSIGNED = "skip_thought_signature_validator"
 
 
 class GeminiWire(Wire):
+    format = "gemini"
+    results_stand_alone = True
     history_field = "contents"
 
-    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
-        super().__init__(provider, model, dialect)
-        match = re.search(r"gemini-(\d+(?:\.\d+)?)", model)
-        self._version = float(match[1]) if match else 3.0  # an alias such as "-latest" names a recent model
-        self._levels = next(levels for pattern, levels in _LEVELS.items() if re.search(pattern, model))
+    def __init__(self, provider: str, model: str, overrides: Mapping[str, Any]) -> None:
+        super().__init__(provider, model, overrides)
         self._resource = quote(model if model.startswith(("models/", "tunedModels/")) else f"models/{model}")
         if re.search("image|banana", model):
             self.native_options = {WebSearchTool: (), ImageGenerationTool: ("aspect_ratio", "size")}
@@ -95,37 +86,38 @@ class GeminiWire(Wire):
         self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
         tools, config = parameters.derive(self._fixed)
+        tool_config = self._take_tool_config(settings, parameters) if parameters.tools else None
         config = config | take(settings, _NAMES) | present(thinkingConfig=self._take_thinking(settings))
         system = [{"text": text} for text in system_prompts(messages, parameters)]
         return present(
             contents=Entries(self.transcript(messages).entries),
             systemInstruction={"parts": system} if system else None,
             tools=tools,
-            toolConfig=self._take_tool_config(settings, parameters) if parameters.tools else None,
+            toolConfig=tool_config,
             generationConfig=config or None,
             serviceTier=settings.pop("service_tier", None),
         )
 
     def _take_thinking(self, settings: Json) -> Json | None:
-        thinking = settings.get("thinking")
-        can_stop = self._version < 2.5 or (self._version < 3 and "pro" not in self.model)
-        if thinking is False and can_stop:
+        profile, thinking = self.profile, settings.get("thinking")
+        style, efforts = profile["thinking"], profile["efforts"]
+        if thinking is False and (style == "none" or profile["thinking_off"]):
             del settings["thinking"]
-            return {"thinkingBudget": 0} if self._version >= 2.5 else None
-        if thinking is False and self._version >= 3:  # as near as it gets, and still reported
-            return {"thinkingLevel": self._levels[0].upper()}
-        if not thinking or self._version < 2.5:
+            return None if style == "none" else {"thinkingBudget": 0}
+        if thinking is None or style == "none" or not efforts:
             return None
+        if thinking is False:  # as near as it gets, and still reported
+            return {"thinkingLevel": efforts[0].upper()} if style == "effort" else None
         del settings["thinking"]
-        if self._version < 3:
+        if style == "budget":
             return {"includeThoughts": True, "thinkingBudget": _BUDGETS.get(thinking, -1)}
-        level = None if thinking is True else nearest(thinking, self._levels).upper()
+        level = None if thinking is True else nearest(thinking, efforts).upper()
         return present(includeThoughts=True, thinkingLevel=level)
 
     def _take_tool_config(self, settings: Json, parameters: ModelRequestParameters) -> Json | None:
         if settings.get("parallel_tool_calls"):  # they cannot be turned off
             del settings["parallel_tool_calls"]
-        mode = _MODES.get(settings.get("tool_choice", "auto" if parameters.allow_text_output else "required"))
+        mode = _MODES.get(settings.get("tool_choice") or self.default_tool_choice(settings, parameters))
         if mode:
             settings.pop("tool_choice", None)
         mixed = any(tool.kind in _NATIVE for tool in parameters.native_tools)
@@ -149,7 +141,7 @@ class GeminiWire(Wire):
             schema = converted(for_gemini, output.json_schema, output.name, self.model)
             config |= {"responseMimeType": "application/json", "responseJsonSchema": Raw(to_json(schema))}
         if parameters.tools:
-            if self._version < 3 and (tools or "responseJsonSchema" in config):
+            if not self.profile["mixed_tools"] and (tools or "responseJsonSchema" in config):
                 other = "its own tools" if tools else "native structured output"
                 raise UserError(
                     f"{self.model} cannot mix function tools with {other}. Gemini 3 and later can."
@@ -173,8 +165,8 @@ class GeminiWire(Wire):
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
         # As text, since Gemini takes a "$ref" anywhere in a structured result for a link to a file.
         response = {"error" if is_failure(part) else "output": part.model_response_str()}
-        result = {"id": self.wire_id(part.tool_call_id), "name": part.tool_name, "response": response}
-        return {"functionResponse": result}, files_of(part)
+        call_id, name = self.wire_id(part.tool_call_id), self.wire_name(part.tool_name or "")
+        return {"functionResponse": {"id": call_id, "name": name, "response": response}}, files_of(part)
 
     def encode_response(self, response: ModelResponse) -> list[Json]:
         parts = []
@@ -190,7 +182,7 @@ class GeminiWire(Wire):
         if isinstance(part, ToolCallPart):
             call = {
                 "id": self.wire_id(part.tool_call_id),
-                "name": part.tool_name,
+                "name": self.wire_name(part.tool_name),
                 "args": part.args_as_dict(),
             }
             return {"functionCall": call}

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from turnbuckle._text import new_id
-from turnbuckle.llm._failures import from_payload
-from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, decode, invalid
+from turnbuckle.llm._failures import from_payload, stopped
+from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, decode, invalid, unknown_stop
 from turnbuckle.messages import (
     Emit,
     ModelResponse,
@@ -20,14 +20,24 @@ from turnbuckle.messages import (
 )
 from turnbuckle.usage import RequestUsage
 
-_WITHHELD = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "LANGUAGE", "MODEL_ARMOR")
-_BOTCHED = (
-    "MALFORMED_FUNCTION_CALL",
-    "MALFORMED_RESPONSE",
-    "UNEXPECTED_TOOL_CALL",
-    "TOO_MANY_TOOL_CALLS",
-    "OTHER",
+_WITHHELD = (
+    "SAFETY",
+    "RECITATION",
+    "BLOCKLIST",
+    "PROHIBITED_CONTENT",
+    "SPII",
+    "LANGUAGE",
+    "MODEL_ARMOR",
+    "ESCALATION",
 )
+_STATUS_OF_ERROR = {
+    **dict.fromkeys(("MALFORMED_RESPONSE", "TOO_MANY_TOOL_CALLS", "OTHER", "IMAGE_OTHER"), 500),
+    "MISSING_THOUGHT_SIGNATURE": 400,
+    "NO_IMAGE": 422,
+    "PUP_LIMITED_DISABLED": 451,  # the account is limited for breaking Google's use policy
+}
+_NOT_OFFERED = "You called a tool that is not on offer, so nothing ran. Use only the tools that are declared."
+_MALFORMED = "Your tool call could not be parsed, so it did not run. Make it again, with valid arguments."
 
 
 class _Camel(Shape, rename="camel"):
@@ -69,6 +79,7 @@ class _Grounding(_Camel):
 class _Candidate(_Camel):
     content: _Content | None = None
     finish_reason: str | None = None
+    continuation_token: str | None = None
     grounding_metadata: _Grounding | None = None
     url_context_metadata: dict[str, Any] | None = None
 
@@ -103,7 +114,9 @@ _BODY: msgspec.json.Decoder[_Response | list[_Response]] = msgspec.json.Decoder(
 class GeminiReader(Reader):
     def __init__(self, provider: str, model: str, emit: Emit | None) -> None:
         super().__init__(provider, model, emit)
-        self._counts: _Usage | None = None
+        self._counts = [_Usage()]
+        """Of each request, where a response took several."""
+        self._queries: set[str] = set()
         self._native_id = ""
         self._reported: dict[str, tuple[Any, Any]] = {}
         """Searches and fetches that show only in the metadata: their arguments and results."""
@@ -123,7 +136,7 @@ class GeminiReader(Reader):
             raise from_payload(response.error)
         self.response_id = response.response_id or self.response_id
         self.model = response.model_version or self.model
-        self._counts = response.usage_metadata or self._counts
+        self._counts[-1] = response.usage_metadata or self._counts[-1]
         if response.prompt_feedback and (reason := response.prompt_feedback.block_reason):
             self.finish_reason, self.details["finish_reason"] = "content_filter", reason
         if not response.candidates:
@@ -135,6 +148,7 @@ class GeminiReader(Reader):
                 slot.note(thought_signature=part.thought_signature)
                 self.end(slot)  # a signed part goes back as it is, so nothing more may join it
         if (grounding := candidate.grounding_metadata) and grounding.web_search_queries:
+            self._queries.update(filter(None, grounding.web_search_queries))
             self._reported["web_search"] = (
                 {"queries": grounding.web_search_queries},
                 grounding.grounding_chunks,
@@ -142,12 +156,28 @@ class GeminiReader(Reader):
         if candidate.url_context_metadata:
             self._reported["web_fetch"] = (None, candidate.url_context_metadata)
         if (reason := candidate.finish_reason) and reason != "FINISH_REASON_UNSPECIFIED":
-            if reason in _BOTCHED:
-                raise from_payload(f"it stopped with the reason {reason}")
-            if reason.endswith(_WITHHELD):
-                self.finish_reason, self.details["finish_reason"] = "content_filter", reason
-            else:
-                self.finish_reason = "length" if reason == "MAX_TOKENS" else "stop"
+            self._read_finish(reason, candidate.continuation_token)
+
+    def _read_finish(self, reason: str, continuation: str | None) -> None:
+        if reason == "STOP":
+            self.finish_reason = "stop"
+        elif reason in ("MAX_TOKENS", "CONTINUATION"):
+            self.finish_reason = "length"
+            self.continuation = continuation if reason == "CONTINUATION" else None
+        elif reason.endswith(_WITHHELD):
+            self.finish_reason, self.details["finish_reason"] = "content_filter", reason
+        elif reason == "UNEXPECTED_TOOL_CALL":
+            self.note_mistake(_NOT_OFFERED)
+        elif reason == "MALFORMED_FUNCTION_CALL":  # often a slip of sampling, which a plain retry cures
+            raise stopped(reason, mistake=_MALFORMED)
+        elif reason in _STATUS_OF_ERROR:
+            raise stopped(reason, _STATUS_OF_ERROR[reason])
+        else:
+            raise unknown_stop(reason)
+
+    def expect_continuation(self) -> None:
+        super().expect_continuation()
+        self._counts.append(_Usage())
 
     def _read_part(self, part: _Part) -> Slot | None:
         if part.text:
@@ -186,13 +216,16 @@ class GeminiReader(Reader):
         for name, (args, result) in self._reported.items():
             if name not in seen:
                 self.add_native_use(name, args, result, new_id("call"))
-        if counts := self._counts:
-            self.usage = RequestUsage(
-                input_tokens=counts.prompt_token_count + counts.tool_use_prompt_token_count,
-                output_tokens=counts.candidates_token_count + counts.thoughts_token_count,
-                cache_read_tokens=counts.cached_content_token_count,
-                output_reasoning_tokens=counts.thoughts_token_count,
-            )
+        counts = self._counts
+        # Before Gemini 3, a request pays for one search however many it makes.
+        searches = min(len(self._queries), 1) if "gemini-2" in self.model else len(self._queries)
+        self.usage = RequestUsage(
+            input_tokens=sum(each.prompt_token_count + each.tool_use_prompt_token_count for each in counts),
+            output_tokens=sum(each.candidates_token_count + each.thoughts_token_count for each in counts),
+            cache_read_tokens=sum(each.cached_content_token_count for each in counts),
+            output_reasoning_tokens=sum(each.thoughts_token_count for each in counts),
+            web_searches=searches,
+        )
         return super().response()
 
 

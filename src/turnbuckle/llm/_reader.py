@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
 from typing import Any, TypeVar
@@ -40,6 +41,15 @@ T = TypeVar("T")
 MAX_RESPONSE_BYTES = 256 * 2**20
 MAX_EVENT_BYTES = 64 * 2**20
 _NO_USAGE = RequestUsage()
+
+USUAL_STOPS: dict[str, FinishReason] = {
+    **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete"), "stop"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call", "completed"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "content_filtered", "refusal", "safety"), "content_filter"),
+    **dict.fromkeys(("sensitive", "recitation", "guardrail_intervened"), "content_filter"),
+}
+"""Gateways pass on the stop reasons of whatever is behind them, so formats share these."""
 
 
 class Shape(msgspec.Struct, gc=False):
@@ -80,6 +90,11 @@ class Reader(ABC):
         self.response_id: str | None = None
         self.finish_reason: FinishReason | None = None
         self.details: dict[str, Any] = {}
+        self.continuation: str | None = None
+        """A token with which the same request gives the rest of this response."""
+        self._begin_body()
+
+    def _begin_body(self) -> None:
         self.done = False
         """The server has said that nothing more will come."""
         self._events: EventStream | None = None
@@ -94,6 +109,14 @@ class Reader(ABC):
     @abstractmethod
     def read_event(self, data: bytes) -> None:
         """Take the data of one event."""
+
+    def expect_continuation(self) -> None:
+        self.continuation = self.finish_reason = None
+        self._begin_body()
+
+    def note_mistake(self, mistake: str) -> None:
+        """The provider found the response invalid. The host tells the model why, and asks again."""
+        self.finish_reason, self.details["mistake"] = "error", mistake
 
     @property
     def complete(self) -> bool:
@@ -154,6 +177,8 @@ class Reader(ABC):
             self.end(slot)
         parts = tuple([slot.whole() for slot in self.slots])
         reason = self.finish_reason or "stop"
+        if reason in ("content_filter", "error"):  # such a response's calls must not run
+            parts = tuple([part for part in parts if type(part) is not ToolCallPart])
         if reason == "stop" and any(type(part) is ToolCallPart for part in parts):
             reason = "tool_call"
         return ModelResponse(
@@ -170,6 +195,8 @@ class Reader(ABC):
         """Begin a part, which ends the text or reasoning before it. `first` is the piece that it holds."""
         if self.slots and isinstance(self.slots[-1].part, TextPart | ThinkingPart):
             self.end(self.slots[-1])
+        if type(part) is ToolCallPart:
+            part = replace(part, tool_name=bare_name(part.tool_name))
         slot = Slot(len(self.slots), part, first)
         self.slots.append(slot)
         if self.emit:
@@ -219,6 +246,21 @@ class Reader(ABC):
         except ValueError:
             raise invalid("a file that is not base64") from None
         return self.start(FilePart(content, provider_name=self.provider))
+
+
+def bare_name(name: str) -> str:
+    """A tool's name without what chat templates leak into it, as in `functions.stock<|channel|>commentary`.
+
+    No tool's own name has a dot, a colon or a bracket, so this never turns one tool into another.
+    """
+    if name.isidentifier():
+        return name
+    cut = re.split(r"<[|\uff5c]|\[ARGS\]", name, maxsplit=1)[0].strip()
+    return re.sub(r"^(functions|default_api)[.:]", "", cut) or name
+
+
+def unknown_stop(reason: str) -> Failure:
+    return invalid(f"a stop reason that Turnbuckle does not know, {reason!r:.80}, so its answer is not used")
 
 
 def invalid(what: str) -> Failure:

@@ -55,12 +55,12 @@ _XAI_TOOLS: NativeOptions = {
 
 
 class ResponsesWire(OpenAIWire):
+    format = "responses"
     id_pattern = re.compile(r"[A-Za-z0-9_-]{1,64}")
-
     history_field = "input"
 
-    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
-        super().__init__(provider, model, dialect)
+    def __init__(self, provider: str, model: str, overrides: Mapping[str, Any]) -> None:
+        super().__init__(provider, model, overrides)
         self.native_options = _XAI_TOOLS if provider == "xai" else _OPENAI_TOOLS
 
     def path(self, stream: bool) -> str:
@@ -72,32 +72,38 @@ class ResponsesWire(OpenAIWire):
     def fields(
         self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
-        items = Entries(self.transcript(messages).entries)
-        fields = {**parameters.derive(self._fixed), "input": items}
+        leading, fixed = parameters.derive(self._fixed)
+        fields = {**fixed, "input": Entries(leading + self.transcript(messages).entries)}
+        if self.allows(self.profile["encrypted_reasoning"], settings):
+            fields["include"] = ["reasoning.encrypted_content", *fields["include"]]
+        if "tools" in fields and self.default_tool_choice(settings, parameters) == "required":
+            fields["tool_choice"] = "required"
         if effort := self.take_effort(settings):
-            summarized = self.by_openai and effort != "none"
+            summarized = self.profile["reasoning_summaries"] and effort != "none"
             fields["reasoning"] = present(effort=effort, summary="auto" if summarized else None)
-        fields |= take(settings, self.usable(_NAMES, effort))
+        fields |= take(settings, _NAMES)
         if stream:
             fields["stream"] = True
         return fields
 
-    def _fixed(self, parameters: ModelRequestParameters) -> Json:
-        fields = present(model=self.model, store=False, instructions=parameters.instructions or None)
-        fields["include"] = ["reasoning.encrypted_content"] if self.reasons else []
+    def _fixed(self, parameters: ModelRequestParameters) -> tuple[list[bytes], Json]:
+        fields: Json = {"model": self.model, "store": False, "include": []}
+        leading = []
+        if parameters.instructions and self.profile["instructions_as_message"]:
+            leading.append(to_json({"role": "developer", "content": parameters.instructions}))
+        elif parameters.instructions:
+            fields["instructions"] = parameters.instructions
         tools = [self._native(tool) for tool in parameters.native_tools]
         # Left unsaid, `strict` is on in this format, and the provider rewrites the schema.
         tools += [{"type": "function", "strict": False, **self.function(tool)} for tool in parameters.tools]
         if tools:
             fields["tools"] = Raw(to_json(tools))
-            if not parameters.allow_text_output:
-                fields["tool_choice"] = "required"
         if any(isinstance(tool, CodeExecutionTool) for tool in parameters.native_tools):
             fields["include"].append("code_interpreter_call.outputs")
         if parameters.output_mode == "native" and parameters.output_object:
             output = {"type": "json_schema", **self.output_format(parameters.output_object)}
             fields["text"] = {"format": Raw(to_json(output))}
-        return fields
+        return leading, fields
 
     def _native(self, tool: AbstractNativeTool) -> Json:
         xai = self.provider == "xai"
@@ -153,9 +159,10 @@ class ResponsesWire(OpenAIWire):
         """Reasoning goes back only in front of the very item that followed it, which then keeps its id."""
         items: list[Json] = []
         waiting: list[ThinkingPart] = []
+        reasons = self.profile["encrypted_reasoning"] != "never"
         for part in response.parts:
             if type(part) is ThinkingPart:
-                if self.reasons and part.id and part.signature and part.provider_name == self.provider:
+                if reasons and part.id and part.signature and part.provider_name == self.provider:
                     waiting.append(part)
                 continue
             thoughts = [
@@ -175,9 +182,8 @@ class ResponsesWire(OpenAIWire):
     def _item(self, part: ModelResponsePart, item_id: str | None) -> Json | None:
         if isinstance(part, ToolCallPart):
             call_id, args = self.wire_id(part.tool_call_id), part.args_as_json_str()
-            return present(
-                type="function_call", id=item_id, call_id=call_id, name=part.tool_name, arguments=args
-            )
+            name = self.wire_name(part.tool_name)
+            return present(type="function_call", id=item_id, call_id=call_id, name=name, arguments=args)
         if not (text := as_text(part)).strip():
             return None
         message = present(type="message", role="assistant", content=text, phase=self.own(part).get("phase"))

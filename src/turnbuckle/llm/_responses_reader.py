@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from turnbuckle._text import new_id
 from turnbuckle.llm._failures import from_payload
-from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, decode, invalid
+from turnbuckle.llm._reader import Reader, Shape, Slot, arguments, bare_name, decode, invalid, unknown_stop
 from turnbuckle.messages import Emit, ModelResponse, TextPart, ThinkingPart, ToolCallPart
 from turnbuckle.usage import RequestUsage
 
@@ -62,6 +63,7 @@ class _Usage(Shape):
     output_tokens: int | None = None
     input_tokens_details: _Details | None = None
     output_tokens_details: _Details | None = None
+    cost_in_usd_ticks: int | None = None  # xAI
 
 
 class _Response(Shape):
@@ -100,6 +102,7 @@ class ResponsesReader(Reader):
         self._finished: set[int | str | None] = set()
         self._thoughts: list[Slot] = []
         self._refused = False
+        self._searches = 0
 
     def read_body(self, data: bytes) -> None:
         response = decode(_RESPONSE, data)
@@ -173,7 +176,7 @@ class ResponsesReader(Reader):
                 slot.note(annotations=notes)
         elif item.type == "function_call":
             slot = slot if slot and type(slot.part) is ToolCallPart else self._start_call(item)
-            slot.update(id=item.id, **({"tool_name": item.name} if item.name else {}))
+            slot.update(id=item.id, **({"tool_name": bare_name(item.name)} if item.name else {}))
             self._fill(slot, arguments(item.arguments))
             self.end(slot)
         elif item.type.endswith("_call"):
@@ -203,6 +206,9 @@ class ResponsesReader(Reader):
         elif name == "custom_tool" and (item.name or "").startswith("x_"):  # xAI's searches of X
             name = "x_search"
         failed = item.status == "failed" or bool(item.error)
+        # Opening a page, or finding words in one, is not billed as a search.
+        if name == "web_search" and isinstance(item.action, dict) and item.action.get("type") == "search":
+            self._searches += 1
         self.add_native_use(name, args, result, item.id or new_id(name), failed)
         if name == "image_generation" and item.result:
             self.add_file(item.result, f"image/{item.output_format or 'png'}")
@@ -219,14 +225,21 @@ class ResponsesReader(Reader):
         if response.status == "incomplete":
             reason = (response.incomplete_details or _NO_DETAILS).reason
             self.finish_reason = "content_filter" if reason == "content_filter" else "length"
+            if reason not in (None, "content_filter", "max_output_tokens"):
+                self.details["finish_reason"] = reason
+        elif response.status and response.status != "completed":
+            raise unknown_stop(response.status)
         if usage := response.usage:
             cache = usage.input_tokens_details or _NO_DETAILS
+            ticks = usage.cost_in_usd_ticks
             self.usage = RequestUsage(
                 input_tokens=usage.input_tokens or 0,
                 output_tokens=usage.output_tokens or 0,
                 cache_read_tokens=cache.cached_tokens or 0,
                 cache_write_tokens=cache.cache_write_tokens or 0,
                 output_reasoning_tokens=(usage.output_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+                web_searches=self._searches,
+                reported_cost=None if ticks is None else Decimal(ticks).scaleb(-10),
             )
 
     def response(self) -> ModelResponse:

@@ -23,7 +23,6 @@ from turnbuckle.llm._providers import Provider
 from turnbuckle.llm._tls import ClientCert
 from turnbuckle.llm._transport import Overdue, Patience, Request, Sink, post
 from turnbuckle.llm._wire import Wire, has_remote_effects
-from turnbuckle.messages import ModelResponse
 from turnbuckle.models import ModelRequestParameters
 from turnbuckle.native_tools import AbstractNativeTool
 
@@ -71,18 +70,20 @@ class Service:
     def advice(self) -> str:
         """What to do when the service refuses the credential."""
         if callable(self._api_key):
-            return "Check the function that api_key= names."
+            return "Check the function that was passed as api_key."
         return f"{'Check the key' if self._api_key else 'No key was sent'}: {self._ways_to_give_a_key}."
 
     @property
     def _ways_to_give_a_key(self) -> str:
-        return " or ".join([*(f"set {name}" for name in self.provider.key_variables[:1]), "pass api_key="])
+        # With "=" after "api_key", the redaction of logs would take what follows for a key.
+        variables = [f"set {name}" for name in self.provider.key_variables[:1]]
+        return " or ".join([*variables, "pass api_key to LLM"])
 
     def runs(self, tool: AbstractNativeTool) -> bool:
         """Whether the service has this provider-side tool, given that its wire format does."""
         return True
 
-    async def send(self, draft: Draft, reader: Reader, patience: Patience) -> ModelResponse:
+    async def send(self, draft: Draft, reader: Reader, patience: Patience) -> None:
         """One attempt. If the credential is refused and a different one can be had, that is tried too."""
         secrets: set[str] = set()
         try:
@@ -96,7 +97,6 @@ class Service:
                     refusal = await post(request, sink, patience)
             if refusal:
                 raise refusal
-            return reader.response()
         except Failure as failure:
             failure.detail, failure.body = without(secrets, failure.detail), without(secrets, failure.body)
             raise

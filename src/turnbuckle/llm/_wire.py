@@ -10,6 +10,7 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -19,7 +20,9 @@ from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.exceptions import TurnbuckleWarning, UnsupportedSettingWarning, UserError
-from turnbuckle.llm._encoding import EFFORTS, Entries, Json, options, readable
+from turnbuckle.llm._encoding import EFFORTS, Entries, Json, file_note, kind_of, options, readable
+from turnbuckle.llm._history import History
+from turnbuckle.llm._profiles import Overrides, profile_for
 from turnbuckle.llm._providers import Format
 from turnbuckle.messages import (
     BinaryContent,
@@ -31,12 +34,12 @@ from turnbuckle.messages import (
     RetryPromptPart,
     SystemPromptPart,
     TextPart,
-    ThinkingPart,
     ToolCallPart,
     ToolResultPart,
     UserContent,
     UserPromptPart,
 )
+from turnbuckle.messages._media import with_true_type
 from turnbuckle.models import ModelRequestParameters
 from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
 from turnbuckle.schema.dialects import drop_nulls
@@ -50,6 +53,8 @@ NativeOptions: TypeAlias = Mapping[type[AbstractNativeTool], tuple[str, ...]]
 
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "logit_bias")
 _NEVER_SENT = frozenset({"timeout", "max_retries", "extra_headers", "extra_body", "cache"})
 # A native tool that cannot honour one of these is not offered at all. Other options only warn.
 _RESTRICTIONS = frozenset({"allowed_domains", "blocked_domains", "allowed_tools", "headers"})
@@ -79,13 +84,18 @@ _NO_TRANSCRIPT = Transcript([], [])
 class Wire(ABC):
     """One format, as one model of one provider takes it."""
 
+    format: Format
     native_options: NativeOptions = {}
     id_pattern = PORTABLE_ID
+    results_stand_alone = False
+    """Whether what follows a turn's results has to be a message of its own."""
     history_field = "messages"
     """The one field that `fields` gives as `Entries`."""
 
-    def __init__(self, provider: str, model: str, dialect: Mapping[str, Any]) -> None:
+    def __init__(self, provider: str, model: str, overrides: Mapping[str, Any]) -> None:
         self.provider, self.model = provider, model
+        self.profile = profile_for(self.format, provider, model, overrides)
+        self.history = History(model)
 
     @abstractmethod
     def path(self, stream: bool) -> str: ...
@@ -132,8 +142,44 @@ class Wire(ABC):
     def supports(self, tool: AbstractNativeTool) -> bool:
         return type(tool) in self.native_options and _RESTRICTIONS.isdisjoint(self._unhonoured(tool))
 
+    def thinks(self, settings: Mapping[str, Any]) -> bool:
+        """Whether the model will think in answer to a request with these settings."""
+        profile, asked = self.profile, settings.get("thinking")
+        if profile["thinking"] == "none" or (asked is False and profile["thinking_off"]):
+            return False
+        return bool(asked and profile["efforts"]) or profile["thinks_by_default"]
+
+    def allows(self, when: str, settings: Mapping[str, Any]) -> bool:
+        """Whether a condition from the profile holds for a request with these settings."""
+        if when in ("always", "never"):
+            return when == "always"
+        return self.thinks(settings) == (when == "with_thinking")
+
+    def default_tool_choice(self, settings: Json, parameters: ModelRequestParameters) -> str:
+        """A model that cannot be made to give its typed answer is sent back by the host if it gives text."""
+        forced = not parameters.allow_text_output and self.allows(self.profile["forced_tools"], settings)
+        return "required" if forced else "auto"
+
+    def unsupported(self, settings: Json) -> list[str]:
+        """The settings that the profile rules out for this request."""
+        profile = self.profile
+        names = list(profile["unsupported_settings"])
+        if not self.allows(profile["sampling"], settings):
+            names += _SAMPLING
+        if "temperature" in settings and not profile["temperature_with_top_p"]:
+            names.append("top_p")
+        if settings.get("tool_choice") == "required" and not self.allows(profile["forced_tools"], settings):
+            names.append("tool_choice")
+        return [name for name in settings if name in names]
+
     def body(
-        self, messages: MessageList, settings: ModelSettings, parameters: ModelRequestParameters, stream: bool
+        self,
+        messages: MessageList,
+        settings: ModelSettings,
+        parameters: ModelRequestParameters,
+        stream: bool,
+        *,
+        warn: bool = True,
     ) -> bytes:
         left: Json = {name: value for name, value in settings.items() if value is not None}
         if not isinstance(effort := left.get("thinking", True), bool) and effort not in EFFORTS:
@@ -149,10 +195,11 @@ class Wire(ABC):
         if refused := messages.fold(self._refused, ""):
             raise UserError(
                 f"{self.model} cannot be sent {refused} through this API. "
-                "Send it as BinaryContent of a type that the API takes, or choose another model."
+                "Send it as BinaryContent of a type and size that the API takes, or choose another model."
             )
+        withheld = {name: left.pop(name) for name in self.unsupported(left)} if left else {}
         fields = self.fields(messages, left, parameters, stream)
-        for name in left:
+        for name in (*withheld, *left) if warn else ():
             if name not in _NEVER_SENT:
                 message = f"{self.model} cannot take {name!r} in this request, so it was left out."
                 warnings.warn(message, UnsupportedSettingWarning, stacklevel=2)
@@ -182,33 +229,59 @@ class Wire(ABC):
 
         return base64.b32encode(hashlib.sha256(to_json(call_id)).digest())[:9].decode()
 
+    def wire_name(self, tool_name: str) -> str:
+        """A name that the model made up may be one that providers refuse to be shown again."""
+        if _TOOL_NAME.fullmatch(tool_name):
+            return tool_name
+        return re.sub(r"[^A-Za-z0-9_-]", "_", tool_name[:64]) or "_"
+
     def own(self, part: ModelResponsePart) -> Json:
         """The state that this provider left on a part. No other provider is shown it."""
         return part.provider_details or {} if part.provider_name == self.provider else {}
 
     def content(self, item: UserContent) -> Json:
         """A file that cannot be sent becomes a note, or it would fail every later request of its session."""
-        if encoded := self.encode_content(item):
+        if encoded := self._content_if_taken(item):
             return encoded
-        kind = _kind_of(item)
-        warnings.warn(
-            f"{self.model} cannot be sent {kind}, so it was left out.", TurnbuckleWarning, stacklevel=2
-        )
-        return self.content(f"[A file that you cannot read was left out here: {kind}]")
+        message = f"{self.model} cannot be sent {self._described(item)}, so it was left out."
+        warnings.warn(message, TurnbuckleWarning, stacklevel=2)
+        return self.content(file_note(item))
+
+    def _content_if_taken(self, item: UserContent) -> Json | None:
+        if isinstance(item, BinaryContent):
+            item = with_true_type(item)
+            is_read = any(fnmatchcase(item.media_type, pattern) for pattern in self.profile["media_types"])
+            if not is_read or not item.data or self._is_too_large(item):
+                return None
+        return self.encode_content(item)
+
+    def _is_too_large(self, file: BinaryContent) -> bool:
+        limit = self.profile["max_image_bytes"]
+        return file.is_image and limit is not None and len(file.data) > limit
+
+    def _described(self, item: UserContent) -> str:
+        if not isinstance(item, BinaryContent):
+            return kind_of(item)
+        file = with_true_type(item)
+        if self._is_too_large(file):
+            return f"{file.media_type} of more than {self.profile['max_image_bytes']:,} bytes"
+        return file.media_type if file.data else f"an empty file of {file.media_type}"
 
     def _refused(self, refused: str, messages: list[ModelMessage]) -> str:
         """What in the latest prompt cannot be sent, if anything."""
         for message in reversed(messages):
             if prompts := [part.content for part in message.parts if type(part) is UserPromptPart]:
                 items = [item for prompt in prompts if type(prompt) is not str for item in readable(prompt)]
-                return ", ".join([_kind_of(item) for item in items if not self.encode_content(item)])
+                return ", ".join([self._described(i) for i in items if not self._content_if_taken(i)])
         return refused
 
     def _turn(
         self, from_model: bool, calls: tuple[str, ...], results: tuple[bytes, ...], blocks: tuple[bytes, ...]
     ) -> Turn:
-        joined = b",".join(results + blocks)  # results lead, as every format demands
-        return Turn(from_model, calls, results, blocks, joined and self.wrap(from_model, joined))
+        # Results lead, as every format demands.
+        groups = (results, blocks) if self.results_stand_alone else (results + blocks,)
+        json = b",".join([self.wrap(from_model, b",".join(group)) for group in groups if group])
+        return Turn(from_model, calls, results, blocks, json)
 
     def _encode(self, message: ModelMessage) -> Turn:
         if isinstance(message, ModelResponse):
@@ -260,29 +333,15 @@ class Wire(ABC):
 
 
 @lru_cache(maxsize=256)
-def wire_for(format: Format, provider: str, model: str, dialect: tuple[tuple[str, Any], ...]) -> Wire:
+def wire_for(format: Format, provider: str, model: str, overrides: Overrides) -> Wire:
     """Equal `LLM`s share a wire, and with it whatever has been encoded for it."""
     kind: type[Wire] = getattr(import_module(f"turnbuckle.llm._{format}"), f"{format.title()}Wire")
-    return kind(provider, model, dict(dialect))
+    return kind(provider, model, dict(overrides))
 
 
 def has_remote_effects(parameters: ModelRequestParameters) -> bool:
     """Whether the provider may act on the world while it answers, so that asking twice is unsafe."""
     return any(isinstance(tool, MCPServerTool) for tool in parameters.native_tools)
-
-
-def without_reasoning(messages: MessageList) -> MessageList | None:
-    """The history without its reasoning, or None if it has none."""
-    if not any(type(part) is ThinkingPart for message in messages for part in message.parts):
-        return None
-    return MessageList(
-        replace(message, parts=tuple(part for part in message.parts if type(part) is not ThinkingPart))
-        for message in messages
-    )
-
-
-def _kind_of(item: UserContent) -> str:
-    return item.media_type if isinstance(item, BinaryContent) else type(item).__name__
 
 
 def _strict_schemas(parameters: ModelRequestParameters) -> dict[str | None, Json]:

@@ -6,25 +6,29 @@ import asyncio
 import math
 import random
 import re
-import warnings
 from collections.abc import Mapping
-from itertools import count
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin, get_type_hints
 
-from turnbuckle._text import did_you_mean
-from turnbuckle.exceptions import ModelAPIError, ModelTimeoutError, TurnbuckleWarning, UserError
+from turnbuckle._text import did_you_mean, to_json
+from turnbuckle.exceptions import ModelAPIError, ModelTimeoutError, UserError
 from turnbuckle.llm import _window
 from turnbuckle.llm._failures import Failure
+from turnbuckle.llm._negotiation import Negotiation, Route
+from turnbuckle.llm._profiles import checked_profile
 from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS, Provider, split_prefix
 from turnbuckle.llm._service import ApiKey, Draft, Service
 from turnbuckle.llm._tls import ClientCertOption, client_cert_from
 from turnbuckle.llm._transport import Overdue, Patience
-from turnbuckle.llm._wire import Wire, has_remote_effects, wire_for, without_reasoning
+from turnbuckle.llm._wire import Wire, has_remote_effects
 from turnbuckle.llm.dialect import ChatDialect
+from turnbuckle.llm.profile import ModelProfile
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
 from turnbuckle.models import Model, ModelRequestParameters
 from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
 from turnbuckle.settings import ModelSettings, merge_settings
+
+if TYPE_CHECKING:
+    from turnbuckle.llm._reader import Reader
 
 __all__ = ["LLM"]
 
@@ -32,6 +36,7 @@ _DEFAULT_TIMEOUT = 1800.0
 _DEFAULT_RETRIES = 2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
 _LONGEST_RETRY_AFTER = 60.0
+_MAX_CONTINUATIONS = 32
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OPENAI_ADDRESS = re.compile(r"https://(\w+\.)?api\.openai\.com(/|$)")
 
@@ -54,6 +59,7 @@ class LLM(Model):
         headers: Mapping[str, str] | None = None,
         settings: ModelSettings | None = None,
         dialect: ChatDialect | None = None,
+        profile: ModelProfile | None = None,
         context_window: int | None = None,
         connect_timeout: float | None = 10.0,
         idle_timeout: float | None = 600.0,
@@ -69,7 +75,18 @@ class LLM(Model):
         )
         self._headers = dict(headers) if headers else {}
         self._settings = merge_settings(settings) if settings else None
-        self._dialect = _checked(dialect, provider) if dialect else ()
+        overrides = _checked(dialect, provider) if dialect else ()
+        overrides += checked_profile(profile) if profile else ()
+        has_both_formats = provider.id in ("openai", "azure") and provider.format == "chat"
+        chose_chat = bool(dialect) or model.startswith("openai-chat")
+        self._route = Route(
+            self._address,
+            provider.format,
+            provider.id,
+            self.model_name,
+            overrides,
+            may_use_responses=has_both_formats and not chose_chat,
+        )
         self._declared_window = context_window
         self._timeouts = (
             _seconds("connect_timeout", connect_timeout),
@@ -88,8 +105,13 @@ class LLM(Model):
         return self._declared_window or _window.listed(self.provider, self.model_name)
 
     @property
+    def profile(self) -> ModelProfile:
+        """What the model takes: the table's entry, with `profile=` and whatever refusals have shown."""
+        return self._wire.profile.copy()
+
+    @property
     def _wire(self) -> Wire:
-        return wire_for(self._provider.format, self.provider, self.model_name, self._dialect)
+        return self._route.wire
 
     def supports_native_tool(self, tool: AbstractNativeTool) -> bool:
         return self._wire.supports(tool) and self._service.runs(tool)
@@ -125,35 +147,46 @@ class LLM(Model):
         emit: Emit | None,
         patience: Patience,
     ) -> ModelResponse:
-        wire, stream = self._wire, emit is not None
-        body = wire.body(messages, settings, parameters, stream)
-        if self._declared_window:
-            _window.check_fits(self._declared_window, messages, parameters)
-        headers = self._extra_headers(settings)
-        repeatable = not has_remote_effects(parameters)
-        retries = settings.get("max_retries", _DEFAULT_RETRIES) if repeatable else 0
-        for attempt in count():
-            reader = wire.reader(emit)
+        request = Negotiation(self._route, messages, settings, parameters, stream=emit is not None)
+        retries = 0 if has_remote_effects(parameters) else settings.get("max_retries", _DEFAULT_RETRIES)
+        retried = 0
+        while True:
+            reader = request.wire.reader(emit)
             try:
-                draft = Draft(wire, parameters, stream, headers, body)
-                response = await self._service.send(draft, reader, patience)
+                await self._attempt(request, reader, patience)
                 break
             except Failure as failure:
-                if repeatable and failure.rejects_reasoning and (bare := without_reasoning(messages)):
-                    message = f"{self.model} refused its earlier reasoning, so it is asked again without."
-                    warnings.warn(message, TurnbuckleWarning, stacklevel=2)
-                    messages, body = bare, wire.body(bare, settings, parameters, stream)
-                    pause: float | None = 0
-                else:
-                    pause = _pause(failure, attempt, patience.deadline) if attempt < retries else None
+                pause: float | None = 0 if request.repair(failure) else None
+                if pause is None and retried < retries:
+                    pause = _pause(failure, retried, patience.deadline)
+                    retried += 1
+                if pause is None and failure.mistake:
+                    reader.note_mistake(failure.mistake)
+                    break
                 if pause is None:
                     raise
                 if emit and reader.started:
                     emit(StreamResetEvent(str(self._error(failure, settings, parameters))))
             await asyncio.sleep(pause)
+        response = reader.response()
         if not self._service.hosted:
-            _window.warn_if_cut(self.model, response.usage.input_tokens, len(body), messages, parameters)
-        return wire.restore_defaults(response, parameters)
+            read = response.usage.input_tokens
+            _window.warn_if_cut(self.model, read, len(request.body), request.messages, parameters)
+        return request.accepted(response)
+
+    async def _attempt(self, request: Negotiation, reader: Reader, patience: Patience) -> None:
+        """Read one response, which Gemini may spread over several requests."""
+        if self._declared_window:
+            _window.check_fits(self._declared_window, request.messages, request.parameters)
+        headers = self._extra_headers(request.settings)
+        draft = Draft(request.wire, request.parameters, request.stream, headers, request.body)
+        await self._service.send(draft, reader, patience)
+        for _ in range(_MAX_CONTINUATIONS):
+            if not (token := reader.continuation):
+                break
+            reader.expect_continuation()
+            body = b'{"continuationToken":%b,%b' % (to_json(token), request.body[1:])
+            await self._service.send(draft._replace(body=body), reader, patience)
 
     def _extra_headers(self, settings: ModelSettings) -> dict[str, str]:
         headers = {}

@@ -10,6 +10,7 @@ from turnbuckle._record import Record
 from turnbuckle.exceptions import UserError
 
 MAX_FILE_BYTES = 100 * 2**20
+_USUAL_NAMES = {"image/apng": "image/png", "audio/x-wav": "audio/wav", "audio/x-flac": "audio/flac"}
 
 
 def _guess_media_type(name: str) -> str | None:
@@ -62,6 +63,19 @@ class BinaryContent(Record, frozen=True, tag="binary", tag_field="kind"):
 
     def __repr__(self) -> str:
         return f"BinaryContent({len(self.data)} bytes of {self.media_type})"
+
+
+def with_true_type(file: BinaryContent) -> BinaryContent:
+    """`file` under the type that its bytes show. Providers refuse a file that is not what its label says."""
+    import filetype
+
+    label = file.media_type.partition(";")[0].strip().lower()
+    found: str = filetype.guess_mime(file.data) or ""
+    found = _USUAL_NAMES.get(found, found)
+    # A container such as MP4 or ZIP says less about what it holds than a label does.
+    is_certain = found.startswith("image/") or found in ("application/pdf", "audio/wav")
+    media_type = found if is_certain or (found and label == "application/octet-stream") else label
+    return file if media_type == file.media_type else BinaryContent(file.data, media_type, file.identifier)
 
 
 class FileUrl(Record, frozen=True, tag_field="kind"):

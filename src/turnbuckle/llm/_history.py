@@ -1,0 +1,146 @@
+"""Leaves out of a history what a provider will not take back. The stored history never changes.
+
+A response that came only after something was left out lists that thing's key in its `provider_details`.
+Every later request then leaves it out too, in any process, without being refused first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from turnbuckle._text import canonical_json
+from turnbuckle.llm._encoding import file_note
+from turnbuckle.messages import (
+    FilePart,
+    Media,
+    MessageList,
+    ModelMessage,
+    ModelRequestPart,
+    ModelResponse,
+    ModelResponsePart,
+    NativeToolCallPart,
+    NativeToolReturnPart,
+    RetryPromptPart,
+    ThinkingPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+
+LEFT_OUT = "left_out"
+"""The entry of a response's `provider_details` that lists the keys."""
+
+_RESULT_NOTE = "[Outcome: {}. The provider refused this result, of {:,} characters, so it is left out.]"
+
+
+_Calls: TypeAlias = tuple[NativeToolCallPart, ...]
+
+
+class _Sendable(Struct, frozen=True):
+    messages: MessageList
+    unanswered: _Calls = ()
+    """Calls of Anthropic's own tools that it has yet to run."""
+
+
+_NOTHING = _Sendable(MessageList())
+
+
+class History:
+    """Edits histories for one model. Each message is looked at once, unless something new is left out."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+
+    def sendable(self, messages: MessageList) -> MessageList:
+        return messages.fold(self._extended, _NOTHING).messages
+
+    def key(self, item: Media | ToolReturnPart | ModelResponsePart) -> str:
+        """Another model may take a file or a result that this one refused. Signed state stays stale."""
+        import hashlib
+
+        identity: object = item
+        if isinstance(item, ToolReturnPart):
+            identity = [self._model, item.tool_call_id]
+        elif isinstance(item, Media | FilePart):
+            identity = [self._model, item]
+        return hashlib.sha256(canonical_json(identity)).hexdigest()[:16]
+
+    def without(self, messages: MessageList, keys_at: Mapping[int, Collection[str]]) -> MessageList:
+        """Each set of keys applies to the messages before its position, so a file can be sent anew."""
+        edited = list(messages)
+        keys: set[str] = set()
+        for position in reversed(range(max(keys_at))):
+            keys.update(keys_at.get(position + 1, ()))
+            message = edited[position]
+            parts: tuple[ModelRequestPart | ModelResponsePart, ...]
+            if isinstance(message, ModelResponse):
+                parts = tuple(kept for part in message.parts if (kept := self._response_part(keys, part)))
+            else:
+                parts = tuple(self._request_part(keys, part) for part in message.parts)
+            if parts != message.parts:  # the others stay the same objects, and so are not encoded again
+                edited[position] = replace(message, parts=parts)
+        return MessageList(edited)
+
+    def _extended(self, before: _Sendable, new: list[ModelMessage]) -> _Sendable:
+        messages, unanswered = before.messages, before.unanswered
+        keys_at: dict[int, list[str]] = {}
+        for message in new:
+            keys: list[str] = []
+            if unanswered and (abandoned := _abandoned(unanswered, message)):
+                keys += map(self.key, abandoned)
+                unanswered = tuple(call for call in unanswered if call not in abandoned)
+            if isinstance(message, ModelResponse):
+                keys += (message.provider_details or {}).get(LEFT_OUT, ())
+                unanswered = _unanswered(unanswered, message)
+            if keys:
+                keys_at[len(messages)] = keys
+            messages = messages.appended(message)
+        return _Sendable(self.without(messages, keys_at) if keys_at else messages, unanswered)
+
+    def _response_part(self, keys: Collection[str], part: ModelResponsePart) -> ModelResponsePart | None:
+        if part.provider_name is None or self.key(part) not in keys:
+            return part
+        if isinstance(part, ThinkingPart | NativeToolCallPart):
+            return None
+        # The part then goes back as another provider's would: its words, without this one's state.
+        return replace(part, provider_name=None, provider_details=None)
+
+    def _request_part(self, keys: Collection[str], part: ModelRequestPart) -> ModelRequestPart:
+        if isinstance(part, UserPromptPart):
+            items = [
+                file_note(i) if not isinstance(i, str) and self.key(i) in keys else i for i in part.items
+            ]
+            return part if tuple(items) == part.items else UserPromptPart(items)
+        if not isinstance(part, ToolReturnPart):
+            return part
+        if self.key(part) in keys:
+            note = _RESULT_NOTE.format(part.outcome, len(part.model_response_str()))
+            return replace(part, content=note, files=())
+        if refused := [file for file in part.files if self.key(file) in keys]:
+            content = "\n".join([part.model_response_str(), *map(file_note, refused)])
+            return replace(part, content=content, files=tuple(f for f in part.files if f not in refused))
+        return part
+
+
+def _unanswered(earlier: _Calls, response: ModelResponse) -> _Calls:
+    calls = earlier
+    for part in response.parts:
+        if type(part) is NativeToolCallPart and "block" in (part.provider_details or ()):
+            calls += (part,)
+        elif type(part) is NativeToolReturnPart:
+            calls = tuple(call for call in calls if call.tool_call_id != part.tool_call_id)
+    return calls
+
+
+def _abandoned(calls: _Calls, message: ModelMessage) -> _Calls:
+    """The calls that `message` moves on from. Anthropic refuses every later request that holds one."""
+    if isinstance(message, ModelResponse):
+        left = _unanswered(calls, message)
+        return () if message.finish_reason == "paused" else tuple(call for call in calls if call in left)
+    only_results = all(
+        isinstance(part, ToolReturnPart | RetryPromptPart) and part.tool_name for part in message.parts
+    )
+    return () if only_results else calls
