@@ -48,6 +48,10 @@ def choose_files(repository: str, files: Iterable[str], choice: str | None) -> l
     for file in sorted(files):
         if file.endswith(".gguf") and "mmproj" not in file:  # a vision model's image encoder
             models.setdefault(_SHARD.sub("", file), []).append(file)
+    for model, shards in models.items():
+        if model in shards and len(shards) > 1:  # the same weights, both whole and split
+            wants_shards = choice and _SHARD.search(choice)
+            models[model] = [file for file in shards if file != model] if wants_shards else [model]
     if not models:
         raise UserError(
             f"{repository} has no .gguf file. Name a GGUF build, often found at {repository}-GGUF."
