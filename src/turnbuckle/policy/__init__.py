@@ -24,6 +24,7 @@ from turnbuckle.policy._matrix import (
 from turnbuckle.policy._policy import Policy
 from turnbuckle.policy._redact import redact, redact_text
 from turnbuckle.policy._review import Review
+from turnbuckle.policy._tools import ToolTerms
 from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 
@@ -44,6 +45,7 @@ __all__ = [
     "RunnerCapabilityMatrix",
     "RunnerMetadata",
     "RunnerTrustProfile",
+    "ToolTerms",
     "Verification",
     "capability_requires_grant",
     "capability_supported",

@@ -43,7 +43,7 @@ class Arguments:
         """The values at a dotted path: one for each item of every list on the way."""
         values = self._values.get(path)
         if values is None:
-            values = self._values[path] = list(_follow(self._args, path.split(".")))
+            values = self._values[path] = list(map(_leaf, follow(self._args, path.split("."))))
         return values
 
     def prompts(self) -> list[str] | None:
@@ -52,18 +52,18 @@ class Arguments:
         return self._prompts
 
 
-def _follow(value: Any, steps: list[str]) -> Iterator[Value]:
+def follow(value: Any, steps: list[str]) -> Iterator[Any]:
     if type(value) not in (dict, str, int):
         if getattr(type(value), "__pydantic_root_model__", False):
             value = value.root
         if isinstance(value, list | tuple | Set):
             for item in value:
-                yield from _follow(item, steps)
+                yield from follow(item, steps)
             return
     if steps:
-        yield from _follow(_field(value, steps[0]), steps[1:])
+        yield from follow(_field(value, steps[0]), steps[1:])
     else:
-        yield _leaf(value)
+        yield value
 
 
 def _field(owner: Any, name: str) -> Any:

@@ -24,6 +24,22 @@ def inside(*keys: str | int) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def entry(name: str, key: str | int) -> Iterator[None]:
+    """As `inside`, and the message names the entry too, for a policy that has no lines."""
+    try:
+        yield
+    except UserError as error:
+        named = UserError(f"{name}[{key!r:.80}]: {error}")
+        vars(named).update(_policy_keys=(name, key, *keys_of(error)), _policy_problem=str(error))
+        raise named from None
+
+
+def problem_of(error: UserError) -> str:
+    """The message, without the name that `entry` put before it."""
+    return getattr(error, "_policy_problem", str(error))
+
+
 def keys_of(error: UserError) -> tuple[str | int, ...]:
     return getattr(error, "_policy_keys", ())
 

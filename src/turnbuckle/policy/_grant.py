@@ -62,7 +62,8 @@ class Grant(Rule):
         when: Mapping[str, Mapping[str, Any]] | None = None,
         after_untrusted: bool = False,
     ) -> None:
-        _check.effect("A grant's effect", effect)
+        with _check.inside("effect"):
+            _check.effect("A grant's effect", effect)
         with _check.inside("targets"):
             if targets is not None and not (targets := _check.texts("a grant's targets", targets)):
                 raise UserError(

@@ -22,6 +22,7 @@ from turnbuckle.policy._matrix import RunnerCapabilityMatrix
 from turnbuckle.policy._redact import redact
 from turnbuckle.policy._review import Review, choose
 from turnbuckle.policy._rule import names_effect
+from turnbuckle.policy._tools import ToolTerms, check_tools_map, look_up
 from turnbuckle.turn.people import Reviewers
 
 KEY_VARIABLE = "TURNBUCKLE_RECEIPT_KEY"
@@ -56,6 +57,9 @@ class Policy:
     With `untrusted="ask"`, grants stop covering a session that has read untrusted text. Results from the
     network and from MCP are untrusted, and `distrust` adds effects, such as "file.read" and "shell.*".
     With `mode="observe"` every call runs, and its receipt says what the rules would have done.
+
+    `tools` gives terms to tools that declare none, such as an agent CLI's, by name or glob. An agent's own
+    tools keep the terms that they declare.
     """
 
     grants: tuple[Grant, ...]
@@ -70,6 +74,7 @@ class Policy:
     untrusted: Literal["allow", "ask"]
     mode: Literal["enforce", "observe"]
     distrust: tuple[str, ...]
+    tools: Mapping[str, ToolTerms] = field(hash=False)
 
     def __init__(
         self,
@@ -84,6 +89,7 @@ class Policy:
         untrusted: Literal["allow", "ask"] = "allow",
         mode: Literal["enforce", "observe"] = "enforce",
         distrust: Iterable[str] = (),
+        tools: Mapping[str, ToolTerms] | None = None,
     ) -> None:
         by_runner: dict[str, RunnerCapabilityMatrix] = {}
         for matrix in _check.items("matrices", matrices):
@@ -122,6 +128,7 @@ class Policy:
             untrusted=untrusted,
             mode=mode,
             distrust=distrust,
+            tools={} if tools is None else check_tools_map(tools),
             _index={},
         )
 
@@ -150,6 +157,10 @@ class Policy:
     def distrusts(self, effects: Iterable[str]) -> bool:
         """Whether the result of a call with these effects counts as untrusted text."""
         return any(self._rules_for(effect).distrusted for effect in effects)
+
+    def tool(self, name: str) -> ToolTerms | None:
+        """The entry of `tools` with this name, else that of the longest glob that matches, else None."""
+        return look_up(self.tools, name)
 
     def matrix(
         self, runner_id: str, declared: RunnerCapabilityMatrix | None = None
@@ -220,6 +231,7 @@ class Policy:
             "untrusted": self.untrusted != "allow" and self.untrusted,
             "mode": self.mode != "enforce" and self.mode,
             "distrust": list(self.distrust),
+            "tools": {name: terms.to_dict() for name, terms in self.tools.items()},
         }
         return {
             "grants": [grant.to_dict() for grant in self.grants],
@@ -243,9 +255,25 @@ class Policy:
             terms["deny"] = [terms["deny"]]
         for name, read in _READERS.items():
             if name in terms:
-                with _check.inside(name):
-                    terms[name] = _read_each(name, terms[name] if name == "deny" else terms[name] or (), read)
+                terms[name] = _read_each(name, terms[name] if name == "deny" else terms[name] or (), read)
+        if isinstance(tools := terms.get("tools"), Mapping):
+            terms["tools"] = {name: _read_tool(name, entry) for name, entry in tools.items()}
         return cls(**terms)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file: JSON if its name ends in `.json`, else YAML. Its paths start at its own folder.
+
+        Raises `SpecError`, which names the line of the mistake.
+        """
+        from turnbuckle.policy._file import read_policy
+
+        return read_policy(cls, path)
+
+
+def _read_tool(name: str, entry: Any) -> ToolTerms:
+    with _check.entry("tools", name):
+        return ToolTerms.from_dict(entry)
 
 
 def _read_denial(entry: Any) -> str | Deny:
@@ -262,13 +290,12 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _read_each(name: str, entries: object, read: Callable[[Any], Any]) -> list[Any]:
+    with _check.inside(name):
+        listed = _check.items(name, entries)
     rules = []
-    for index, entry in enumerate(_check.items(name, entries)):
-        try:
+    for index, entry in enumerate(listed):
+        with _check.entry(name, index):
             rules.append(read(entry))
-        except UserError as error:
-            with _check.inside(index, *_check.keys_of(error)):
-                raise UserError(f"{name}[{index}]: {error}") from None
     return rules
 
 

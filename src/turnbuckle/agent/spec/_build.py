@@ -21,8 +21,8 @@ from turnbuckle.agent.spec._values import Reader
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import UserError
 from turnbuckle.output import StructuredDict
-from turnbuckle.policy import Grant, Policy
-from turnbuckle.policy._targets import anchor
+from turnbuckle.policy import Policy
+from turnbuckle.policy._file import build_policy
 from turnbuckle.runtime._options import retry_limits
 from turnbuckle.runtime._selection import RuntimeChoice, normalise
 from turnbuckle.store import SQLiteStore, Store, open_store
@@ -221,21 +221,7 @@ def _output(schema: dict[str, Any], place: Place) -> StructuredDict:
 
 
 def _policy(terms: dict[str, Any], place: Place) -> Policy:
-    for index, grant in enumerate(terms.get("grants") or ()):
-        with (place / "grants" / index).blamed():
-            for key in grant.keys() - {"effect"}:  # one at a time, so that an error has the term's own line
-                with (place / "grants" / index / key).blamed():
-                    Grant.from_dict({"effect": "any", key: grant[key]})
-            if Grant.from_dict(grant).effect.lower().partition(".")[0] == "file":
-                _anchor(grant, place.folder)
-    return Policy.from_dict(terms)
-
-
-def _anchor(grant: dict[str, Any], folder: Path) -> None:
-    """Start a grant's paths at the spec, so that it means the same wherever the command is run."""
-    for key in ("targets", "exclude"):
-        if key in grant:
-            grant[key] = [anchor(pattern, excluding=key == "exclude", start=folder) for pattern in grant[key]]
+    return build_policy(Policy, terms, place)  # type: ignore[arg-type]
 
 
 def _store(given: str | Store, place: Place) -> Store | None:

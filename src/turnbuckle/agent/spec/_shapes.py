@@ -1,7 +1,6 @@
 """The keys of a spec and their types. Both the checks on files and the JSON Schema are made of these."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date, datetime
 from typing import Any, Required, TypedDict
 
 from turnbuckle.agent._agent import Agent
@@ -9,6 +8,7 @@ from turnbuckle.agent._handoff import Handoff
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.models import Model
+from turnbuckle.policy._shapes import PolicyEntry
 from turnbuckle.settings import ModelSettings
 from turnbuckle.turn.journal import Store
 
@@ -50,25 +50,6 @@ class ProviderRule(TypedDict):
 class RetriesEntry(TypedDict, total=False):
     tools: int
     output: int
-
-
-class GrantEntry(TypedDict, total=False):
-    effect: Required[str]
-    targets: Sequence[str]
-    exclude: Sequence[str]
-    expires_at: str | datetime | date
-    max_uses: int
-    session_id: str
-    reason: str
-    id: str
-
-
-class PolicyEntry(TypedDict, total=False):
-    grants: Sequence[GrantEntry] | None
-    deny: Sequence[str]
-    strict: bool
-    approval_ttl: float | None
-    matrices: Sequence[Mapping[str, Any]] | None
 
 
 class SpecEntry(TypedDict, total=False):

@@ -1,0 +1,1 @@
+"""Reading the YAML and JSON files that people write, with the line of each mistake."""
