@@ -26,6 +26,7 @@ __all__ = [
     "HandoffTimeoutError",
     "HookTimeoutError",
     "MCPConnectionError",
+    "MCPLoginRequiredError",
     "MissingExtraError",
     "ModelAPIError",
     "ModelAuthenticationError",
@@ -217,6 +218,10 @@ class RuntimeFailedError(AgentRunError):
 
 class MCPConnectionError(AgentRunError):
     """An MCP server could not be started or reached, or would not list its tools."""
+
+
+class MCPLoginRequiredError(MCPConnectionError):
+    """An MCP server needs an OAuth login, or a new one. The message gives the command."""
 
 
 class HookTimeoutError(AgentRunError, TimeoutError):

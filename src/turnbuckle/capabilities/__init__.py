@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._hooks import Hooks
     from turnbuckle.capabilities._instrumentation import Instrumentation
     from turnbuckle.capabilities._mcp.capability import MCP
+    from turnbuckle.capabilities._mcp.oauth import MCPOAuth
     from turnbuckle.capabilities._memory import Memory
     from turnbuckle.capabilities._native import NativeOrLocalTool, NativeTool
     from turnbuckle.capabilities._ordering import CapabilityOrdering
@@ -62,6 +63,7 @@ else:
             "turnbuckle.capabilities._hooks": "Hooks",
             "turnbuckle.capabilities._instrumentation": "Instrumentation",
             "turnbuckle.capabilities._mcp.capability": "MCP",
+            "turnbuckle.capabilities._mcp.oauth": "MCPOAuth",
             "turnbuckle.capabilities._memory": "Memory",
             "turnbuckle.capabilities._native": "NativeOrLocalTool NativeTool",
             "turnbuckle.capabilities._ordering": "CapabilityOrdering",
@@ -107,6 +109,7 @@ __all__ = [
     "Hooks",
     "ImageGeneration",
     "Instrumentation",
+    "MCPOAuth",
     "Memory",
     "NativeOrLocalTool",
     "NativeTool",

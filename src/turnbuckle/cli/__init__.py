@@ -28,6 +28,7 @@ _COMMANDS = {
     "receipts": ("_receipts:app", "List, export or verify receipts."),
     "serve": ("_serve:serve", "Serve agents over HTTP, with a console for approvals."),
     "worker": ("_worker:worker", "Run the turns that are submitted through Temporal."),
+    "mcp": ("_mcp:app", "Log in to an MCP server that uses OAuth, or log out."),
     "schema": ("_plan:schema", "Print the JSON Schema of spec files, for editors."),
 }
 

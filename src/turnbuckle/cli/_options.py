@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from turnbuckle._decoding import decode_text
+from turnbuckle._folders import data_folder
 from turnbuckle.cli._terminal import STDIN
 from turnbuckle.exceptions import UserError
 from turnbuckle.store import SQLiteStore, Store, open_store
@@ -54,7 +55,7 @@ class Where:
             by_agent = ["--agent", agent.source] if agent.source else []
             return cls(agent.store, _path_flags(agent.store) or by_agent)
         if given is None:
-            return cls(open_store(os.environ.get("TURNBUCKLE_STORE") or _data_folder() / "sessions.db"))
+            return cls(open_store(os.environ.get("TURNBUCKLE_STORE") or data_folder() / "sessions.db"))
         store = open_store(given)
         return cls(store, _path_flags(store) or ["--store", given if _has_no_password(given) else "URL"])
 
@@ -102,9 +103,3 @@ def _path_flags(store: Store) -> list[str]:
 def _has_no_password(url: str) -> bool:
     credentials = url.partition("//")[2].rpartition("@")[0]
     return ":" not in credentials and "password" not in url.lower()
-
-
-def _data_folder() -> Path:
-    usual = {"darwin": "~/Library/Application Support", "win32": os.environ.get("LOCALAPPDATA")}
-    folder = os.environ.get("XDG_DATA_HOME") or usual.get(sys.platform) or "~/.local/share"
-    return Path(folder).expanduser() / "turnbuckle"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.capabilities.mcp.conformance import playing
 from tests.capabilities.workspace.driving import REPOSITORY, calling, drive, results, use
 from turnbuckle import Agent, ToolApproved
 from turnbuckle.capabilities import MCP
@@ -74,14 +75,47 @@ def test_filesystem(tmp_path):
     assert (outside.receipts[0].status, "Access denied" in results(outside)[0].content) == ("failed", True)
 
 
+def run_kit(folder, *arguments):
+    """The kit's report, and what was wrong for our agent at the end of each scenario."""
+    if any(name not in ("lo", *DOWN_BY_DEFAULT) for _, name in socket.if_nameindex()):
+        pytest.skip("The suite's servers listen on every interface. Run this under scripts/isolated.")
+    with playing() as (port, endings):
+        relay = [sys.executable, "-I", "-S", str(Path(__file__).with_name("conformance_relay.py")), str(port)]
+        command = [NODE, program("conformance"), "client", "--command", shlex.join(relay), *arguments]
+        ran = subprocess.run([*command, "--timeout", "100000"], cwd=folder, capture_output=True, text=True)
+    return ran, endings
+
+
 @pytest.mark.parametrize(
     "scenario", ["initialize", "tools_call", "elicitation-sep1034-client-defaults", "sse-retry"]
 )
 def test_conformance(scenario, tmp_path):
-    if any(name not in ("lo", *DOWN_BY_DEFAULT) for _, name in socket.if_nameindex()):
-        pytest.skip("The suite's servers listen on every interface. Run this under scripts/isolated.")
-    client = shlex.join([sys.executable, str(Path(__file__).with_name("conformance_client.py"))])
-    command = [NODE, program("conformance"), "client", "--command", client, "--scenario", scenario]
-    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    ran, _ = run_kit(tmp_path, "--scenario", scenario)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert re.search(r"Passed: ([1-9]\d*)/\1, 0 failed", ran.stdout + ran.stderr)
+
+
+NOT_SUPPORTED = {"auth/dpop", "auth/dpop-nonce"}
+REFUSED = {
+    "auth/scope-retry-limit": "more scopes",
+    "auth/resource-mismatch": "different resource",
+    "auth/metadata-issuer-mismatch": "different issuer",
+    **dict.fromkeys(
+        ["auth/iss-supported-missing", "auth/iss-wrong-issuer", "auth/iss-unexpected", "auth/iss-normalized"],
+        "Cannot log in",
+    ),
+}
+"""The scenarios whose server misbehaves, with what the user is told."""
+
+
+@pytest.mark.parametrize(
+    ("suite", "count"), [("auth", 14), ("backcompat", 2), ("draft", 11), ("extensions", 4)]
+)
+def test_oauth_conformance(suite, count, tmp_path):
+    ran, endings = run_kit(tmp_path, "--suite", suite)
+    summary = re.findall(r"(?m)^\S+ (auth/\S+): (.*)$", ran.stdout)
+    reports = {scenario: report for scenario, report in summary if scenario not in NOT_SUPPORTED}
+    assert len(reports) == count, ran.stdout + ran.stderr
+    for scenario, report in reports.items():
+        assert re.fullmatch(r"[1-9]\d* passed, 0 failed", report), (scenario, report, endings[scenario])
+        assert re.search(REFUSED.get(scenario, "^$"), endings[scenario]), (scenario, endings[scenario])

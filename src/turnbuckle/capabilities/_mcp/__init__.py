@@ -1,1 +1,1 @@
-"""The `MCP` capability. Only `connection` and `transports` import the SDK, and they load on first use."""
+"""The `MCP` capability. Only `connection`, `transports` and `logins` import the SDK, on first use."""

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
+
+from msgspec.structs import replace
 
 from turnbuckle._sync import run_sync
+from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits, check_lists, clip
-from turnbuckle.capabilities._mcp.link import Link
-from turnbuckle.capabilities._mcp.servers import Server, check_url, default_name, read_servers
+from turnbuckle.capabilities._mcp.endpoint import Server, check_url, default_name
+from turnbuckle.capabilities._mcp.link import Connector
+from turnbuckle.capabilities._mcp.oauth import LoginStore, MCPOAuth
+from turnbuckle.capabilities._mcp.servers import read_servers
 from turnbuckle.capabilities._mcp.toolset import ServerTools
 from turnbuckle.capabilities._mcp.translate import MAX_NAME, legal, prefixes
 from turnbuckle.capabilities._prefix_tools import noting
 from turnbuckle.capabilities.abstract import AbstractCapability, Instructions, NativeToolSource
 from turnbuckle.config import RuntimeCapability
-from turnbuckle.exceptions import MissingExtraError, UserError
+from turnbuckle.exceptions import MCPLoginRequiredError, MissingExtraError, UserError
 from turnbuckle.native_tools import MCPServerTool
 from turnbuckle.toolsets import AbstractToolset
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
@@ -29,6 +35,9 @@ class MCP(AbstractCapability[AgentDepsT]):
     file. Attaching this brings the grant, except for a tool that its server calls destructive.
 
     A server is connected while a turn uses it. To keep it between turns, use `with` or `async with`.
+    Entries are counted, from any task or thread, and a server that dies meanwhile is started again.
+
+    A server that uses OAuth gets the token of a stored `login`, or of the service that `oauth` describes.
     """
 
     def __init__(
@@ -40,10 +49,13 @@ class MCP(AbstractCapability[AgentDepsT]):
         env: Mapping[str, str] | None = None,
         cwd: Path | str | None = None,
         config: Path | str | None = None,
+        required: bool = True,
         native: bool = False,
         local: bool | None = None,
         authorization_token: str | None = None,
         headers: Mapping[str, str] | None = None,
+        oauth: MCPOAuth | bool = True,
+        login_store: Path | str | LoginStore | None = None,
         allowed_tools: Sequence[str] | None = None,
         blocked_tools: Sequence[str] = (),
         tool_prefix: str | bool | None = None,
@@ -67,11 +79,14 @@ class MCP(AbstractCapability[AgentDepsT]):
         _only_with("id=", self.id or config, **{"tool_prefix=True": tool_prefix is True})
         if native and blocked_tools:
             raise UserError("A provider cannot be given blocked_tools. With native=True, use allowed_tools.")
+        if not isinstance(oauth, bool):
+            _check_oauth(oauth, url, native, authorization_token, headers)
         if not native and find_spec("mcp") is None:
             raise MissingExtraError("MCP", "mcp")
 
         if config:
-            servers = read_servers(Path(config).expanduser())
+            servers = read_servers(Path(config).expanduser(), required=required)
+            servers = servers if oauth else [replace(server, oauth=None) for server in servers]
         else:
             bearer = {"Authorization": f"Bearer {authorization_token}"} if authorization_token else {}
             words = tuple(map(str, args))
@@ -80,18 +95,27 @@ class MCP(AbstractCapability[AgentDepsT]):
                 name=self.id or default_name(url, command, words),
                 url=url,
                 headers={**_texts(headers), **bearer},
+                oauth=MCPOAuth() if oauth is True else oauth or None,
+                required=required,
                 command=command and str(command),
                 args=words,
                 env=_texts(env),
                 cwd=str(Path(cwd).expanduser()) if cwd else None,
             )
             servers = [server]
-        self._links = [Link(server, startup_timeout, elicit) for server in servers]
+        if isinstance(login_store, Path | str):
+            login_store = Path(login_store).expanduser().absolute()
+        self._connectors = {
+            server.name: Connector(
+                server=server, startup_timeout=startup_timeout, elicit=elicit, login_store=login_store
+            )
+            for server in servers
+        }
         self._native = native
         self._local = local is not False
         self._include_instructions = include_instructions
         self._tools = ServerTools(
-            prefixes=dict(zip(self._links, _prefixes(servers, tool_prefix), strict=True)),
+            connectors=dict(zip(self._connectors.values(), _prefixes(servers, tool_prefix), strict=True)),
             allowed=None if allowed_tools is None else tuple(allowed_tools),
             blocked=tuple(blocked_tools),
             timeout=timeout,
@@ -100,13 +124,18 @@ class MCP(AbstractCapability[AgentDepsT]):
         )
 
     def __repr__(self) -> str:
-        return f"MCP({', '.join(repr(link.server.name) for link in self._links)})"
+        return f"MCP({', '.join(map(repr, self._connectors))})"
+
+    @property
+    def server_names(self) -> tuple[str, ...]:
+        return tuple(self._connectors)
 
     async def __aenter__(self) -> Self:
         await self._tools.__aenter__()
         try:
-            if not self._native:
-                await self._tools.list_tools()
+            if not (self._native or self.defer_loading):
+                with suppress(MCPLoginRequiredError):  # Tenants may have logins. A turn without one raises.
+                    await self._tools.list_tools()
         except BaseException:
             await self.__aexit__()
             raise
@@ -120,6 +149,58 @@ class MCP(AbstractCapability[AgentDepsT]):
 
     def __exit__(self, *exc_info: object) -> None:
         run_sync(self.__aexit__())
+
+    async def login(
+        self,
+        server: str | None = None,
+        *,
+        tenant: str | None = None,
+        scopes: Sequence[str] = (),
+        open_url: Callable[[str], object] | None = None,
+    ) -> None:
+        """Have a person log in to the server in this machine's browser, and store the tokens.
+
+        Args:
+            server: Its name, if `config` has several.
+            tenant: The tenant whose turns use this login. By default, the turns that have no tenant.
+            scopes: Scopes to ask for besides the usual ones and those already granted.
+            open_url: Called in a thread with the address to visit, in place of opening the browser.
+        """
+        check_lists("MCP.login", scopes=scopes)
+        await self._connector(server).log_in(tenant, scopes, open_url)
+
+    def login_sync(
+        self,
+        server: str | None = None,
+        *,
+        tenant: str | None = None,
+        scopes: Sequence[str] = (),
+        open_url: Callable[[str], object] | None = None,
+    ) -> None:
+        run_sync(self.login(server, tenant=tenant, scopes=scopes, open_url=open_url))
+
+    async def logout(
+        self, server: str | None = None, *, tenant: str | None = None
+    ) -> Literal["revoked", "deleted", "absent"]:
+        """Delete a stored login. "deleted" means that the authorization server did not also revoke it."""
+        connector = self._connector(server)
+        return await connector.logins.log_out(connector.server.resolved(), tenant)
+
+    def logout_sync(
+        self, server: str | None = None, *, tenant: str | None = None
+    ) -> Literal["revoked", "deleted", "absent"]:
+        return run_sync(self.logout(server, tenant=tenant))
+
+    def _connector(self, name: str | None) -> Connector:
+        if find_spec("mcp") is None:
+            raise MissingExtraError("An MCP login", "mcp")
+        if name is None and len(self._connectors) == 1:
+            (name,) = self._connectors
+        if name is None:
+            raise UserError(f"Name one of the MCP servers: {', '.join(self._connectors)}.")
+        if name not in self._connectors:
+            raise UserError(f"There is no MCP server {name!r:.80}. {did_you_mean(name, self._connectors)}")
+        return self._connectors[name]
 
     def get_toolset(self) -> AbstractToolset[AgentDepsT]:
         return self._tools
@@ -138,7 +219,7 @@ class MCP(AbstractCapability[AgentDepsT]):
             return None
         await ctx.turn.enter(self._tools)  # a deferred one is asked for these before its tools
         texts = []
-        for link, prefix in self._tools.prefixes.items():
+        for link, prefix in (await self._tools.links_for(ctx)).prefixes.items():
             if text := clip(await link.instructions() or "", self._tools.max_output):
                 texts.append(noting(f"{prefix}_", text) if prefix else text)
         return "\n\n".join(texts)
@@ -147,7 +228,7 @@ class MCP(AbstractCapability[AgentDepsT]):
         """The tool that has the provider call the server, if that was asked for and it can."""
         if not self._native:
             return None
-        server = self._links[0].server.resolved()
+        server = next(iter(self._connectors.values())).server.resolved()
         headers = dict(server.headers)
         is_bearer = headers.get("Authorization", "").startswith("Bearer ")
         token = headers.pop("Authorization").removeprefix("Bearer ") if is_bearer else None
@@ -177,13 +258,25 @@ def _only_with(needed: str, present: object, **options: object) -> None:
             raise UserError(f"MCP takes {name} only with {needed}.")
 
 
+def _check_oauth(
+    oauth: object, url: str | None, native: bool, token: str | None, headers: Mapping[str, str] | None
+) -> None:
+    if not isinstance(oauth, MCPOAuth):
+        raise UserError(f"MCP takes oauth=MCPOAuth(...) or oauth=False, not a {type(oauth).__name__}.")
+    _only_with("url=", url, oauth=oauth)
+    if native:
+        raise UserError("A provider is never given OAuth tokens. With native=True, use authorization_token.")
+    if token or "authorization" in map(str.lower, headers or ()):
+        raise UserError("MCP takes oauth= or a token of your own, not both.")
+
+
 def _texts(values: Mapping[str, object] | None) -> dict[str, str]:
     return {name: str(value) for name, value in (values or {}).items()}
 
 
 def _prefixes(servers: Sequence[Server], given: str | bool | None) -> Sequence[str | None]:
     """The servers of a file are told apart by their names, however many it has today."""
-    named = given is True or (given is not False and any(server.from_file for server in servers))
+    named = given is True or (given is not False and any(server.file for server in servers))
     own = prefixes([server.name for server in servers]) if named else [""] * len(servers)
     if given is False and len(servers) > 1:
         raise UserError("The tools of several servers need prefixes. Drop tool_prefix=False.")

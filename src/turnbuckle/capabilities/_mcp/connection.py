@@ -7,18 +7,22 @@ other may use it or ask for it to be closed.
 from __future__ import annotations
 
 import asyncio
+import copy
 import time
-from collections.abc import Callable, Mapping
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcp import Client, MCPError, types
+from mcp.client import MCPMessage, SendNext
+from mcp.client.oauth import OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.types.methods import validate_server_result
+from pydantic import ValidationError
 
 from turnbuckle._version import __version__
-from turnbuckle.capabilities._mcp.servers import Server
+from turnbuckle.capabilities._mcp.link import Elicit
 from turnbuckle.capabilities._mcp.transports import Transport
-from turnbuckle.exceptions import MCPConnectionError, OutcomeUnknown, ToolFailed
+from turnbuckle.exceptions import MCPConnectionError, MCPLoginRequiredError, OutcomeUnknown, ToolFailed
 
 MAX_TOOLS = 10_000
 _MAX_PAGES = 1000
@@ -29,74 +33,111 @@ _INCONCLUSIVE = frozenset(
     {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT}
     | {types.PARSE_ERROR, types.INVALID_REQUEST, types.INTERNAL_ERROR}
 )
+_UNUSED_FIELDS = ("outputSchema", "icons")
+"""We never read these, so a mistake in them must not cost a tool."""
 
-Elicit = Callable[[str, dict[str, Any]], Mapping[str, Any] | None]
+
+class Listing(NamedTuple):
+    tools: list[types.Tool]
+    invalid: dict[str, str]
+    """What is wrong with each tool that breaks the protocol, by its name."""
 
 
 class Connection:
     _client: Client
 
-    def __init__(self, server: Server, startup_timeout: float, elicit: Elicit | None) -> None:
+    def __init__(self, transport: Transport, startup_timeout: float, elicit: Elicit | None) -> None:
         self.instructions: str | None = None
-        self._server = server.resolved()
+        self.transport = transport
+        self._server = transport.server
         self._timeout = startup_timeout
         self._elicit = elicit
-        self._transport = Transport(self._server)
-        self._tools: list[types.Tool] = []
+        self._listed = Listing([], {})
+        self._invalid: dict[str, str] = {}
         self._fresh_until = -inf
         self._listing = asyncio.Lock()
         self._settled = asyncio.Event()
-        self._failure: str | None = None
+        self._failure: MCPConnectionError | None = None
         self._owner = asyncio.create_task(self._own())
 
     @property
     def is_over(self) -> bool:
-        return self._transport.closed.is_set()
+        return self.transport.closed.is_set()
 
     async def _own(self) -> None:
         try:
             async with asyncio.timeout(self._timeout) as starting:
                 client = Client(
-                    self._transport.open(),
+                    self.transport.open(),
                     client_info=types.Implementation(name="turnbuckle", version=__version__),
                     message_handler=self._on_message,
                     elicitation_callback=self._on_elicitation if self._elicit else None,
                     validate_tool_results=False,  # by then the tool has run, and its result is all there is
                     cache=None,
+                    middleware=[self._on_request],
                 )
                 async with client as self._client:
                     starting.reschedule(None)
                     self.instructions = client.instructions
                     self._settled.set()
-                    await self._transport.closed.wait()
+                    await self.transport.closed.wait()
         except Exception as error:
-            self._failure = self._explain(error)
+            self._failure = self._error(f"Cannot connect to the MCP server {self._server.name!r}.", error)
         finally:
-            self._transport.closed.set()
+            self.transport.closed.set()
             self._settled.set()
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
             error = TimeoutError(f"It gave no answer within {self._timeout:g} s. Raise startup_timeout=")
-        return self._transport.explain(error)
+        return self.transport.explain(error)
+
+    def _error(self, summary: str, cause: Exception) -> MCPConnectionError:
+        kind = MCPLoginRequiredError if self.transport.needs_login(cause) else MCPConnectionError
+        return kind(f"{summary} {self._explain(cause)}")
 
     async def ready(self) -> None:
         await self._settled.wait()
         if self._failure:
-            raise MCPConnectionError(
-                f"Cannot connect to the MCP server {self._server.name!r}. {self._failure}"
-            )
+            raise copy.copy(self._failure)  # Each turn that waited adds its own traceback and notes.
 
-    async def close(self) -> None:
-        self._transport.closed.set()
+    async def aclose(self) -> None:
+        self.transport.closed.set()
         if self._settled.is_set():
             await asyncio.wait([self._owner], timeout=_CLOSING_TIMEOUT)
         self._owner.cancel()
         await asyncio.wait([self._owner])
 
+    async def _on_request(self, request: MCPMessage, send: SendNext) -> dict[str, Any]:
+        """Clean each result before the SDK reads it."""
+        result = self.transport.without_tokens(await send(request))
+        if request.method == "tools/list" and isinstance(result.get("tools"), list):
+            return self._without_invalid_tools(result)
+        return result
+
+    def _without_invalid_tools(self, page: dict[str, Any]) -> dict[str, Any]:
+        """The SDK would refuse the whole page for one of them."""
+        valid, version = [], self._client.protocol_version
+        validate_server_result("tools/list", version, {**page, "tools": []})
+        for given in page["tools"]:
+            fields = given.items() if isinstance(given, dict) else ()
+            tool = {key: value for key, value in fields if key not in _UNUSED_FIELDS}
+            try:
+                validate_server_result("tools/list", version, {**page, "tools": [tool]})
+                types.Tool.model_validate(tool)
+            except ValidationError as error:
+                first = error.errors()[0]
+                where = ".".join(map(str, first["loc"])).rpartition("tools.0.")[2]
+                self._invalid[str(tool.get("name"))] = f"Its {where:.80} is not valid: {first['msg']}."
+            else:
+                valid.append(tool)
+        return {**page, "tools": valid}
+
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._fresh_until = -inf
+        elif isinstance(message, ValidationError):
+            self.transport.on_unreadable_event(message)
 
     async def _on_elicitation(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
         if self._elicit is None or not isinstance(params, types.ElicitRequestFormParams):
@@ -109,56 +150,58 @@ class Connection:
         defaults = {name: field["default"] for name, field in fields if "default" in field}
         return types.ElicitResult(action="accept", content={**defaults, **answer})
 
-    async def tools(self) -> list[types.Tool]:
+    async def tools(self) -> Listing:
         """The same list for as long as the server's is unchanged."""
         async with self._listing:
             if time.monotonic() >= self._fresh_until and self._client.server_capabilities.tools:
                 try:
                     async with asyncio.timeout(self._timeout):
-                        tools = await self._list()
+                        listed = await self._list()
                 except Exception as error:
-                    self._transport.closed.set()
-                    raise MCPConnectionError(
-                        f"The MCP server {self._server.name!r} did not list its tools. {self._explain(error)}"
-                    ) from None
-                self._tools = self._tools if tools == self._tools else tools
-            return self._tools
+                    self.transport.closed.set()
+                    summary = f"The MCP server {self._server.name!r} did not list its tools."
+                    raise self._error(summary, error) from None
+                self._listed = self._listed if listed == self._listed else listed
+            return self._listed
 
-    async def _list(self) -> list[types.Tool]:
+    async def _list(self) -> Listing:
         self._fresh_until = inf  # first, so that a notice of change during the listing is not lost
         tools: list[types.Tool] = []
-        cursor = None
+        cursor, self._invalid = None, {}
         try:
             for _ in range(_MAX_PAGES):
                 page = await self._client.list_tools(cursor=cursor)
                 tools += page.tools
-                if (
-                    "ttl_ms" in page.model_fields_set
-                ):  # newer servers say how long, and send no notice unasked
+                # Newer servers say how long a list holds, and send no notice of a change unasked.
+                if "ttl_ms" in page.model_fields_set:
                     self._fresh_until = min(self._fresh_until, time.monotonic() + (page.ttl_ms or 0) / 1000)
-                if len(tools) > MAX_TOOLS:
+                if len(tools) + len(self._invalid) > MAX_TOOLS:
                     break
                 if not (cursor := page.next_cursor):
-                    return tools
+                    return Listing(tools, self._invalid)
             raise ValueError(f"It has more than {MAX_TOOLS:,} tools or {_MAX_PAGES:,} pages of them")
         except BaseException:
             self._fresh_until = -inf
             raise
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        """Send the call, once. Raises `ToolFailed` only if the server itself refused it."""
+        """Send the call. Raises `ToolFailed` only if it was not sent, or the server itself refused it.
+
+        The SDK sends it a second time only with a new token, after the server has refused the old one.
+        """
         try:
             return await self._client.call_tool(name, arguments)
+        except OAuthError as error:
+            raise ToolFailed(f"The server did not run the call. {self._explain(error)}") from None
         except SessionNotFoundError:
-            self._transport.closed.set()
+            self.transport.closed.set()
             raise ToolFailed("The server had ended our session, and did not run the call.") from None
         except Exception as error:
             if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE:
-                raise ToolFailed(
-                    self._server.scrubbed(f"The server refused the call: {error!s:.2000}")
-                ) from None
+                said = self.transport.scrubbed(str(error))
+                raise ToolFailed(f"The server refused the call: {said:.2000}") from None
             if isinstance(error, ConnectionClosedError):
-                self._transport.closed.set()
+                self.transport.closed.set()
             reason = f"The MCP server {self._server.name!r} gave no result. {self._explain(error)}"
             raise OutcomeUnknown(reason) from None
         finally:

@@ -1,4 +1,4 @@
-"""Sharing a server between turns.
+"""Sharing a server between the turns of one tenant.
 
 Turns overlap and run on different event loops, while a connection belongs to one. So every connection
 lives on one loop of its own thread, and is open for as long as anything holds its link.
@@ -9,18 +9,32 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+import time
+import warnings
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from turnbuckle.capabilities._mcp.servers import Server
-from turnbuckle.exceptions import MCPConnectionError, ToolFailed
+from msgspec.structs import replace
+
+from turnbuckle.capabilities._mcp.endpoint import Server
+from turnbuckle.capabilities._mcp.oauth import LoginStore
+from turnbuckle.exceptions import MCPConnectionError, ToolFailed, TurnbuckleWarning, UserError
 
 if TYPE_CHECKING:
     from mcp import types
 
-    from turnbuckle.capabilities._mcp.connection import Connection, Elicit
+    from turnbuckle.capabilities._mcp.connection import Connection, Listing
+    from turnbuckle.capabilities._mcp.logins import Logins
 
 T = TypeVar("T")
+Elicit = Callable[[str, dict[str, Any]], Mapping[str, Any] | None]
+
+_REST_FACTOR = 20
+"""A server that is left out is not tried again for this many times as long as it took to fail."""
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 """By process id, since a fork has none of its parent's threads."""
@@ -35,16 +49,56 @@ async def _on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
 
 
+@dataclass(eq=False, kw_only=True)
+class Connector:
+    """Makes the connections to one server, for any tenant."""
+
+    server: Server
+    startup_timeout: float
+    elicit: Elicit | None
+    login_store: Path | LoginStore | None
+
+    @cached_property
+    def logins(self) -> Logins:
+        from turnbuckle.capabilities._mcp.logins import Logins
+
+        return Logins(self.login_store)
+
+    def connect(self, server: Server, tenant: str | None) -> Connection:
+        from turnbuckle.capabilities._mcp.connection import Connection
+        from turnbuckle.capabilities._mcp.transports import Transport
+
+        return Connection(Transport(server, self.logins, tenant), self.startup_timeout, self.elicit)
+
+    async def log_in(
+        self, tenant: str | None, scopes: Sequence[str], open_url: Callable[[str], object] | None
+    ) -> None:
+        from turnbuckle.capabilities._mcp.logins import login_options
+
+        login_options(server := self.server.resolved())
+        # The server says where to log in, and for which scopes, when it refuses a request without a token.
+        async with aclosing(self.connect(replace(server, oauth=None), tenant)) as anonymous:
+            try:
+                await anonymous.ready()
+                await anonymous.tools()
+            except MCPConnectionError:
+                if anonymous.transport.challenge is None:
+                    raise
+        await self.logins.log_in(server, tenant, anonymous.transport.challenge, scopes, open_url)
+
+
 class Link:
     """Connects when it is first needed, and again if the connection is lost. Use it only while it is held."""
 
-    def __init__(self, server: Server, startup_timeout: float, elicit: Elicit | None) -> None:
-        self.server = server
-        self._terms = startup_timeout, elicit
+    def __init__(self, connector: Connector, tenant: str | None) -> None:
+        self.server = connector.server
+        self._connector = connector
+        self._tenant = tenant
         self._holders = 0
         self._counting = threading.Lock()
         self._connection: Connection | None = None
-        self._listed: list[types.Tool] | None = None
+        self._listed: Listing | None = None
+        self._left_out_until: float | None = None
         self._instructions: str | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -58,35 +112,45 @@ class Link:
             self._holders -= 1
         await asyncio.shield(_on_own_loop(self._close_if_idle()))
 
-    async def tools(self) -> list[types.Tool]:
-        """If the server goes down, the last list stands: a turn goes on, and its calls say what is wrong."""
+    async def tools(self) -> Listing | None:
+        """None for a server that is not required and has not been reached.
+
+        If the server goes down, the last list stands: a turn goes on, and its calls say what is wrong.
+        """
+        started = time.monotonic()
+        if self._listed is None and started < (self._left_out_until or started):
+            return None
         try:
             self._listed = await _on_own_loop(self._tools())
-        except MCPConnectionError:
+        except (MCPConnectionError, UserError) as error:
             if self._listed is None:
-                raise
+                if self.server.required:
+                    raise
+                self._leave_out(error, took=time.monotonic() - started)
         return self._listed
 
+    def _leave_out(self, error: Exception, took: float) -> None:
+        """A server that hangs must not cost every step its whole `startup_timeout`."""
+        if self._left_out_until is None:
+            warnings.warn(f"Going on without {self.server.name!r}. {error}", TurnbuckleWarning, stacklevel=2)
+        self._left_out_until = time.monotonic() + _REST_FACTOR * took
+
     async def instructions(self) -> str | None:
-        if self._listed is None:
-            await self.tools()
-        return self._instructions
+        return self._instructions if self._listed or await self.tools() else None
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         return await _on_own_loop(self._call(name, arguments))
 
     async def _connected(self) -> Connection:
-        from turnbuckle.capabilities._mcp.connection import Connection
-
         if self._connection is None or self._connection.is_over:
             self._retire()
-            self._connection = Connection(self.server, *self._terms)
+            self._connection = self._connector.connect(self.server.resolved(), self._tenant)
         connection = self._connection
         await connection.ready()
         self._instructions = connection.instructions
         return connection
 
-    async def _tools(self) -> list[types.Tool]:
+    async def _tools(self) -> Listing:
         before = self._connection
         connection = await self._connected()
         try:
@@ -105,14 +169,14 @@ class Link:
 
     def _retire(self) -> None:
         if self._connection:
-            closing = asyncio.create_task(self._connection.close())
+            closing = asyncio.create_task(self._connection.aclose())
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
         self._connection = None
 
     async def _close_if_idle(self) -> None:
         if not self._holders:
-            self._listed = None
+            self._listed = self._left_out_until = None
             self._retire()
             if self._closing:
                 await asyncio.wait(self._closing)

@@ -12,7 +12,7 @@ import msgspec
 
 from turnbuckle._text import to_json
 from turnbuckle.capabilities._bounded import clip
-from turnbuckle.capabilities._mcp.servers import Server, digest
+from turnbuckle.capabilities._mcp.endpoint import Server, digest
 from turnbuckle.exceptions import ToolFailed
 from turnbuckle.messages import BinaryContent, ToolReturn
 

@@ -7,10 +7,13 @@ running if the wrapper itself exits.
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import subprocess
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from math import inf
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,40 +21,92 @@ from urllib.parse import urlsplit
 import anyio
 import httpx2
 from mcp import StdioServerParameters, stdio_client, types
+from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
+from pydantic import ValidationError
 
 from turnbuckle.capabilities._child import Child, child_process
-from turnbuckle.capabilities._mcp.servers import Server
+from turnbuckle.capabilities._mcp.endpoint import SHORTEST_SECRET, Server
+from turnbuckle.capabilities._mcp.logins import Logins, describe
+from turnbuckle.policy._redact import REDACTED
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _KEPT_STDERR = 20_000
 _SHOWN_STDERR = 2000
 _EXIT_GRACE = 1.0
+_KEPT_TOKENS = 20
+_UNKNOWN_ID = "unknown"
+_UNREADABLE = "Its reply breaks the protocol, or is nested too deeply"
 
 
 class Transport:
-    """For one connection."""
+    """For one connection, to a server whose variables are resolved."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._stderr = b""
-        self._trouble = ""
+    def __init__(self, server: Server, logins: Logins, tenant: str | None) -> None:
+        self.server = server
+        self.challenge: Challenge | None = None
+        """The server's last demand for a token."""
         self.closed = asyncio.Event()
         """Set when the connection is over, by either side."""
+        self._auth = logins.auth(server, tenant)
+        self._login_command = partial(logins.command, server, tenant)
+        self._tokens: deque[str] = deque(maxlen=_KEPT_TOKENS)
+        """The latest OAuth tokens that were sent, which the server could therefore send back."""
+        self._stderr = b""
+        self._trouble = ""
+
+    def scrubbed(self, text: str) -> str:
+        return self.server.scrubbed(text, *self._tokens)
+
+    def without_tokens(self, result: dict[str, Any]) -> dict[str, Any]:
+        if not self._tokens:
+            return result
+        text = masked = json.dumps(result)
+        for token in self._tokens:
+            masked = masked.replace(json.dumps(token)[1:-1], REDACTED)
+        return result if masked == text else json.loads(masked)
+
+    def needs_login(self, error: BaseException) -> bool:
+        """A bare 401 does not count, since that server may want a key and know nothing of OAuth."""
+        error = _first(error)
+        if not isinstance(error, AuthorizationRequiredError):
+            return False
+        return bool(self._tokens or error.challenge is None or error.challenge.resource_metadata_url)
 
     def explain(self, error: BaseException) -> str:
-        """Why the connection failed, without secrets."""
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        """Why the connection or a request failed, without secrets."""
+        error = _first(error)
+        if isinstance(error, AuthorizationRequiredError):
+            return self._login_advice(error)
+        if isinstance(error, OAuthError):
+            return self.scrubbed(describe(error))[:_SHOWN_STDERR]
         cause = self._trouble or f"{str(error).rstrip('.') or type(error).__name__}."
-        said = self._server.scrubbed(self._stderr.decode("utf-8", "replace")).strip()[-_SHOWN_STDERR:]
-        return self._server.scrubbed(cause)[:_SHOWN_STDERR] + (f" Its last output:\n{said}" if said else "")
+        said = self.scrubbed(self._stderr.decode("utf-8", "replace")).strip()[-_SHOWN_STDERR:]
+        return self.scrubbed(cause)[:_SHOWN_STDERR] + (f" Its last output:\n{said}" if said else "")
+
+    def _login_advice(self, error: AuthorizationRequiredError) -> str:
+        if error.challenge and error.challenge.insufficient_scope:
+            scopes = self.without_tokens({"scopes": error.challenge.scopes})["scopes"]
+            return f"It needs a login with more scopes. Run: {self._login_command(scopes):.{_SHOWN_STDERR}}"
+        if self.needs_login(error):
+            return f"It needs a login. Run: {self._login_command(())}"
+        return (
+            f"It answered HTTP 401. Check authorization_token or headers, or run: {self._login_command(())}"
+        )
+
+    def on_unreadable_event(self, error: ValidationError) -> None:
+        """The SDK's SSE transport drops a reply that it cannot read, so its call would wait for ever."""
+        for detail in error.errors():
+            event = detail["input"]
+            if _failure_for(event if isinstance(event, str) else json.dumps(event)):
+                self._trouble = f"{_UNREADABLE}."
+                self.closed.set()
 
     def open(self) -> AbstractAsyncContextManager[Any]:
-        server = self._server
+        server = self.server
         if server.url:
             by_address = "sse" if urlsplit(server.url).path.rstrip("/").endswith("/sse") else "http"
             if (server.transport or by_address) == "http":
@@ -70,16 +125,24 @@ class Transport:
     def _client(
         self, headers: object = None, timeout: object = None, auth: object = None
     ) -> httpx2.AsyncClient:
-        async def note(response: httpx2.Response) -> None:
+        async def note_request(request: httpx2.Request) -> None:
+            token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+            if self._auth and len(token) >= SHORTEST_SECRET and token not in self._tokens:
+                self._tokens.append(token)
+
+        async def note_response(response: httpx2.Response) -> None:
+            self.challenge = Challenge.from_response(response, self.server.url or "") or self.challenge
             if response.request.method == "POST":
                 status = response.status_code
                 advice = " Check authorization_token or headers." if status in (401, 403) else ""
+                advice = "" if self._tokens else advice
                 self._trouble = f"It answered HTTP {status}.{advice}" if status >= 400 else ""
 
         return httpx2.AsyncClient(
-            headers=dict(self._server.headers),
+            auth=self._auth,
+            headers=dict(self.server.headers),
             timeout=httpx2.Timeout(30, read=None),  # each call has a timeout of its own
-            event_hooks={"response": [note]},
+            event_hooks={"request": [note_request], "response": [note_response]},
         )
 
     @asynccontextmanager
@@ -101,6 +164,20 @@ class Transport:
             self.closed.set()
             received.close()
 
+        def on_line(line: bytes) -> None:
+            message: types.JSONRPCMessage | None
+            try:
+                message = types.jsonrpc_message_adapter.validate_json(line, by_name=False)
+            except ValueError:
+                message = _failure_for(line.decode("utf-8", "replace"))
+            if message is None:  # servers do log to the wrong stream
+                on_output(2, line + b"\n")
+            elif isinstance(message, types.JSONRPCError) and message.id == _UNKNOWN_ID:
+                hang_up(f"{_UNREADABLE}.")
+            else:
+                with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                    received.send_nowait(SessionMessage(message))
+
         def on_output(fd: int, data: bytes) -> None:
             if fd == 2:
                 self._stderr = (self._stderr + data)[-_KEPT_STDERR:]
@@ -109,13 +186,7 @@ class Transport:
             for end in ends:
                 line = bytes(unfinished + end)
                 unfinished.clear()
-                try:
-                    message = types.jsonrpc_message_adapter.validate_json(line, by_name=False)
-                except ValueError:  # servers do log to the wrong stream
-                    on_output(2, line + b"\n")
-                else:
-                    with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-                        received.send_nowait(SessionMessage(message))
+                on_line(line)
             unfinished.extend(rest)
             if len(unfinished) > MAX_MESSAGE_BYTES:
                 unfinished.clear()
@@ -133,10 +204,10 @@ class Transport:
                 await child.drained.wait()
             hang_up(f"It ended with {child.ending}.")
 
-        env, pipe = {**get_default_environment(), **self._server.env}, subprocess.PIPE
+        env, pipe = {**get_default_environment(), **self.server.env}, subprocess.PIPE
         with received, incoming, outgoing, to_send:
             async with child_process(
-                argv, on_output, env=env, cwd=self._server.cwd, stdin=pipe, stderr=pipe
+                argv, on_output, env=env, cwd=self.server.cwd, stdin=pipe, stderr=pipe
             ) as child:
                 tasks = [asyncio.create_task(send(child)), asyncio.create_task(watch(child))]
                 try:
@@ -146,3 +217,25 @@ class Transport:
                         task.cancel()
                     child.stdin.close()
                     await child.ends_within(_EXIT_GRACE)
+
+
+def _first(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _failure_for(text: str) -> types.JSONRPCError | None:
+    """The error that stands for a reply that the SDK cannot read. None if `text` is no reply at all."""
+    try:
+        reply = json.loads(text)
+    except RecursionError:
+        reply = {"id": _UNKNOWN_ID, "jsonrpc": "2.0"}
+    except ValueError:
+        return None
+    if not isinstance(reply, dict) or "method" in reply or not reply.keys() & {"jsonrpc", "result"}:
+        return None
+    if type(reply.get("id")) not in (int, str):
+        return None
+    error = types.ErrorData(code=types.PARSE_ERROR, message=_UNREADABLE)
+    return types.JSONRPCError(jsonrpc="2.0", id=reply["id"], error=error)
