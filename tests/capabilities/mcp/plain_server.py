@@ -5,6 +5,7 @@ Its arguments are the names of more tools to offer. Each start and call is added
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ tools = [
 ]
 if "BAD_SCHEMA" in os.environ:
     tools.append({"name": "bad", "inputSchema": {**ANY, "properties": {"x": {"$ref": "#/nowhere"}}}})
+tools += json.loads(os.environ.get("MORE_TOOLS", "[]"))
 
 
 def log(line):
@@ -26,7 +28,8 @@ def log(line):
 
 
 def send(**message):
-    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+    line = json.dumps({"jsonrpc": "2.0", **message})
+    print(re.sub(r'"nested (\d+)"', lambda n: "[" * int(n[1]) + "]" * int(n[1]), line), flush=True)
 
 
 def text(value):
@@ -41,6 +44,10 @@ def call(name, arguments):
     if name == "grow":
         tools.append({"name": "grown", "inputSchema": ANY})
         send(method="notifications/tools/list_changed")
+    if name == "pid":
+        return text(str(os.getpid()))
+    if name == "nest":
+        return {"result": {"content": [], "structuredContent": {"a": f"nested {arguments['depth']}"}}}
     if name == "setting":
         return text(os.environ.get(arguments["name"], "unset"))
     return {"reply": arguments, "hang": None}.get(name, text(f"{os.environ.get('NAME', 'plain')} ran {name}"))
