@@ -27,6 +27,9 @@ WIRES = {
     "gemini": (GEMINI, None),
 }
 
+# Providers refused an array with no `items`, which is how a tuple went out. See test_portable.py.
+CORRECTED_ON_THE_WIRE = {"pair"}
+
 each_tool = pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].name)
 
 
@@ -51,9 +54,8 @@ def test_schemas_and_their_examples(case):
     assert_as_released(tool, "codex", for_codex(tool.description, schema))
 
 
-@each_tool
-async def test_wire_schemas(api, case):
-    tool = case[0]
+@pytest.mark.parametrize("tool", [t for t, *_ in CASES if t.name not in CORRECTED_ON_THE_WIRE], ids=repr)
+async def test_wire_schemas(api, tool):
     for wire, (model, strict) in WIRES.items():
         try:
             await ask(model, function_tools=[tool.replace(strict=strict).definition])

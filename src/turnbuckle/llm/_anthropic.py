@@ -81,7 +81,7 @@ class AnthropicWire(Wire):
         headers = {"content-type": "application/json", "anthropic-version": "2023-06-01"}
         if key:
             headers["x-api-key"] = key
-        if "mcp_servers" in parameters.derive(self._fixed)[1]:
+        if "mcp_servers" in self.fitted(parameters).derive(self._fixed)[1]:
             headers["anthropic-beta"] = "mcp-client-2025-11-20"
         return headers
 

@@ -10,6 +10,7 @@ from turnbuckle.llm._encoding import Json, nearest, present
 from turnbuckle.llm._schema import converted
 from turnbuckle.llm._wire import Wire
 from turnbuckle.schema.dialects import Unconvertible, as_object, for_openai_strict
+from turnbuckle.schema.portable import portable
 from turnbuckle.turn.definitions import OutputObjectDefinition, ToolDefinition
 
 
@@ -46,6 +47,8 @@ class OpenAIWire(Wire):
 
     def output_format(self, output: OutputObjectDefinition) -> Json:
         schema, strict = output.json_schema, False
+        if self.by_openai or output.strict:
+            schema = converted(portable, schema, output.name, self.model)
         if output.strict:
             schema, strict = converted(for_openai_strict, schema, output.name, self.model), True
         elif output.strict is None and self.by_openai:  # other servers enforce a schema as it is

@@ -16,7 +16,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.exceptions import TurnbuckleWarning, UnsupportedSettingWarning, UserError
@@ -24,6 +23,7 @@ from turnbuckle.llm._encoding import EFFORTS, Entries, Json, file_note, kind_of,
 from turnbuckle.llm._history import History
 from turnbuckle.llm._profiles import Overrides, profile_for
 from turnbuckle.llm._providers import Format
+from turnbuckle.llm._schema import WireTools, wire_tools, with_wire_names
 from turnbuckle.messages import (
     BinaryContent,
     Emit,
@@ -33,8 +33,6 @@ from turnbuckle.messages import (
     ModelResponsePart,
     RetryPromptPart,
     SystemPromptPart,
-    TextPart,
-    ToolCallPart,
     ToolResultPart,
     UserContent,
     UserPromptPart,
@@ -42,7 +40,6 @@ from turnbuckle.messages import (
 from turnbuckle.messages._media import with_true_type
 from turnbuckle.models import ModelRequestParameters
 from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
-from turnbuckle.schema.dialects import drop_nulls
 from turnbuckle.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -96,6 +93,8 @@ class Wire(ABC):
         self.provider, self.model = provider, model
         self.profile = profile_for(self.format, provider, model, overrides)
         self.history = History(model)
+        self._ascii_names = provider == "anthropic" or "claude" in model.lower()
+        """Whether arguments may be named only with ASCII letters, digits and `_.-`."""
 
     @abstractmethod
     def path(self, stream: bool) -> str: ...
@@ -198,7 +197,7 @@ class Wire(ABC):
                 "Send it as BinaryContent of a type and size that the API takes, or choose another model."
             )
         withheld = {name: left.pop(name) for name in self.unsupported(left)} if left else {}
-        fields = self.fields(messages, left, parameters, stream)
+        fields = self.fields(messages, left, self.fitted(parameters), stream)
         for name in (*withheld, *left) if warn else ():
             if name not in _NEVER_SENT:
                 message = f"{self.model} cannot take {name!r} in this request, so it was left out."
@@ -207,18 +206,16 @@ class Wire(ABC):
             _merged(fields, left["extra_body"]) if "extra_body" in left else fields, self.history_field
         )
 
+    def fitted(self, parameters: ModelRequestParameters) -> ModelRequestParameters:
+        """`parameters` with each tool's schema in a form that the provider takes."""
+        return parameters.derive(self._wire_tools).parameters
+
     def restore_defaults(self, response: ModelResponse, parameters: ModelRequestParameters) -> ModelResponse:
-        """Strict mode has the model write null for an argument that it would leave out. Take those out."""
-        schemas = parameters.derive(_strict_schemas)
-        if not schemas:
-            return response
-        parts = list(response.parts)
-        for index, part in enumerate(parts):
-            if type(part) is ToolCallPart and isinstance(part.args, str) and part.tool_name in schemas:
-                parts[index] = replace(part, args=drop_nulls(part.args, schemas[part.tool_name]))
-            elif type(part) is TextPart and None in schemas:
-                parts[index] = replace(part, content=drop_nulls(part.content, schemas[None]))
-        return replace(response, parts=tuple(parts))
+        """Undo in the response's arguments what was changed in the schemas to suit the provider."""
+        return parameters.derive(self._wire_tools).restore(response)
+
+    def _wire_tools(self, parameters: ModelRequestParameters) -> WireTools:
+        return wire_tools(parameters, self.model, ascii_names=self._ascii_names)
 
     def wire_id(self, call_id: str) -> str:
         """The id itself where it is legal, and otherwise a stand-in that is the same every time."""
@@ -286,6 +283,7 @@ class Wire(ABC):
     def _encode(self, message: ModelMessage) -> Turn:
         if isinstance(message, ModelResponse):
             asked = tuple([part.tool_call_id for part in message.tool_calls])
+            message = with_wire_names(message) if self._ascii_names else message
             return self._turn(True, asked, (), tuple(map(to_json, self.encode_response(message))))
         calls, results, blocks = [], [], []
         for part in message.parts:
@@ -342,14 +340,6 @@ def wire_for(format: Format, provider: str, model: str, overrides: Overrides) ->
 def has_remote_effects(parameters: ModelRequestParameters) -> bool:
     """Whether the provider may act on the world while it answers, so that asking twice is unsafe."""
     return any(isinstance(tool, MCPServerTool) for tool in parameters.native_tools)
-
-
-def _strict_schemas(parameters: ModelRequestParameters) -> dict[str | None, Json]:
-    """By tool name, with the output's under None."""
-    schemas: dict[str | None, Json] = {t.name: t.parameters_json_schema for t in parameters.tools if t.strict}
-    if parameters.output_mode == "native" and parameters.output_object:
-        schemas[None] = parameters.output_object.json_schema
-    return schemas
 
 
 def _joined(fields: Json, name: str) -> bytes:

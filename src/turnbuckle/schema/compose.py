@@ -1,14 +1,16 @@
-"""Tidies a generated schema, and nests one schema in another."""
+"""Tidies a generated schema, nests one schema in another, and gathers a schema's definitions."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from turnbuckle._text import to_json
-from turnbuckle.schema.resolve import DEFS, is_recursive
+from turnbuckle.schema.resolve import DEFS, Unresolvable, is_recursive, resolve
 from turnbuckle.schema.walk import Schema, map_children, references, rewrite
 
 _LARGEST_REPEAT = 2000  # bytes; inlining every shared definition could grow a schema exponentially
+_LOCATING = ("$defs", "definitions", "$id", "$anchor", "$schema")
 
 
 def tidy(schema: Schema) -> Schema:
@@ -73,3 +75,36 @@ def embed(schema: Schema, pointer: str, defs: dict[str, Schema]) -> Schema:
     moved = rewrite({key: value for key, value in schema.items() if key not in ("$schema", "$id")}, move)
     defs.update({name + suffix: body for name, body in moved.pop("$defs", {}).items()})
     return moved
+
+
+def bundle(schema: Schema, root: Schema) -> Schema:
+    """`schema` with a copy in `$defs` of each part of `root` that it refers to, and no other definitions.
+
+    Every reference then leads into `$defs`, so the rest can be rearranged without breaking one.
+    """
+    names: dict[str, str] = {}
+    defs: dict[str, Schema] = {}
+
+    def visit(node: Schema) -> Schema:
+        node = map_children({key: value for key, value in node.items() if key not in _LOCATING}, visit)
+        if (ref := node.get("$ref")) is None:
+            return node
+        if ref not in names:
+            try:
+                target = resolve(ref, root)
+            except Unresolvable:
+                return node
+            names[ref] = definition_name(ref, names.values())
+            defs[names[ref]] = visit(target)
+        return node | {"$ref": DEFS + names[ref]}
+
+    bundled = visit(schema)
+    return bundled | {"$defs": defs} if defs else bundled
+
+
+def definition_name(ref: str, taken: Collection[str]) -> str:
+    """A new name in `$defs`, with nothing to escape, for what `ref` leads to."""
+    name = "".join(filter(str.isalnum, ref.rpartition("/")[2])) or "Root"
+    while name in taken:
+        name += str(len(taken))
+    return name

@@ -6,12 +6,13 @@ can be said: a rule that has to go is written into the description, and a shape 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import msgspec
 
 from turnbuckle._text import to_json, to_plain
+from turnbuckle.schema.compose import definition_name
 from turnbuckle.schema.resolve import DEFS, Unresolvable, is_recursive, merge, parts, reachable, resolve
 from turnbuckle.schema.walk import Schema, walk
 
@@ -48,8 +49,8 @@ def for_openai_strict(schema: Schema) -> Schema:
         return {**node, "required": list(node["properties"])} if "properties" in node else node
 
     result = _converted(schema, rewrite)
-    if result.get("type") != "object":
-        raise Unconvertible("strict mode needs an object at the root")
+    if result.get("type") != "object" or "anyOf" in result:
+        raise Unconvertible("strict mode needs one object at the root")
     return result
 
 
@@ -146,8 +147,7 @@ def _converted(schema: Schema, rewrite: Callable[[Schema], Schema]) -> Schema:
 
     def define(ref: str) -> str:
         if ref not in names:
-            name = "".join(filter(str.isalnum, ref.rpartition("/")[2])) or "Root"
-            names[ref] = name = f"{name}{len(names)}" if name in names.values() else name
+            names[ref] = name = definition_name(ref, names.values())
             definitions[name] = visit(resolve(ref, root))
         return names[ref]
 
@@ -167,7 +167,7 @@ def _implied_type(node: Schema) -> str | None:
     return "object" if "properties" in node else None
 
 
-def keep_only(node: Schema, keywords: set[str], formats: tuple[str, ...] = _FORMATS) -> Schema:
+def keep_only(node: Schema, keywords: Set[str], formats: tuple[str, ...] = _FORMATS) -> Schema:
     """`node` with only these keywords and formats. Its other rules are written into its description."""
     kept = {k: v for k, v in node.items() if k in keywords or (k == "format" and v in formats)}
     notes = [

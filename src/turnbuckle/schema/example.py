@@ -12,6 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from turnbuckle._text import to_plain
+from turnbuckle.schema.patterns import searcher
 from turnbuckle.schema.resolve import merge, resolve_or_any
 
 
@@ -33,7 +34,7 @@ _FORMATS: dict[str, Callable[[int], str]] = {
     "ipv6": lambda seed: f"2001:db8::{seed % 65536:x}",
 }
 # One atom of a regular expression, and how often it must occur.
-_ATOM = re.compile(r"(\[(?:\\.|[^\]])+\]|\\.|[^\\])(?:([*?])|\+|\{(\d*),?\d*\})?\??")
+_ATOM = re.compile(r"(\[(?:\\.|[^\]])+\]|\\[pP]\{[^}]*\}|\\.|[^\\])(?:([*?])|\+|\{(\d*),?\d*\})?\??")
 _GROUP = re.compile(r"(?<!\\)\((?:\?:)?([^()|]*)[^()]*\)([*?]?)")
 _ALPHABET = ascii_letters + "".join(map(chr, range(32, 127)))
 
@@ -163,8 +164,8 @@ def _matching(pattern: str, seed: int) -> str:
     text = ""
     for atom, optional, count in _ATOM.findall(pattern.split("|")[0].removeprefix("^").removesuffix("$")):
         try:
-            fits = re.findall(atom, _ALPHABET) or [atom]
-        except re.error:
+            fits = list(filter(searcher(atom), _ALPHABET)) or [atom]
+        except ValueError:
             continue
         text += "" if optional else fits[seed % len(fits)] * int(count or 1)
     return text

@@ -10,7 +10,7 @@ from typing import Any
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.schema.compose import embed
-from turnbuckle.schema.walk import Schema, references
+from turnbuckle.schema.walk import Schema
 from turnbuckle.tools import _plain_types
 from turnbuckle.tools._reading import TOO_DEEP, Reader, parse_json, path_of, problem, retry
 
@@ -69,23 +69,14 @@ def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
     """Values that fit a raw schema. Raises `UserError` if it is invalid or refers outside itself."""
     import jsonschema
     import referencing.exceptions
-    import referencing.jsonschema
+
+    from turnbuckle.schema.validation import validator_for
 
     if not isinstance(schema, Mapping):
         raise UserError(f"A JSON Schema must be a dict, not {type(schema).__name__}.")
     own = to_plain(schema)
-    default = jsonschema.Draft202012Validator
-    dialect = (
-        jsonschema.validators.validator_for(own, default) if isinstance(own.get("$schema"), str) else default
-    )
-    # jsonschema's default registry downloads what a $ref names. An empty one cannot.
-    registry: referencing.Registry[Any] = referencing.Registry()
     try:
-        dialect.check_schema(own)
-        resource = referencing.Resource.from_contents(own, referencing.jsonschema.DRAFT202012)
-        resolver = registry.resolver_with_root(resource)
-        for ref in references(own):
-            resolver.lookup(ref)
+        validator = validator_for(own)
     except jsonschema.SchemaError as error:
         raise UserError(
             f"The JSON Schema is invalid. {problem(path_of(error.path), error.message)}"
@@ -97,7 +88,6 @@ def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
         ) from None
     except RecursionError:
         raise UserError("The JSON Schema is nested too deeply. Move its inner parts under $defs.") from None
-    validator = dialect(own, registry=registry)
 
     def convert(value: Any, path: str) -> Any:
         if errors := [jsonschema.exceptions.best_match([e]) for e in islice(validator.iter_errors(value), 8)]:
