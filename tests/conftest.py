@@ -15,9 +15,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _FOREIGN = re.compile(
     r"^(OPENAI|ANTHROPIC|CLAUDE|CODEX|GEMINI|GOOGLE|AZURE|AWS|OLLAMA|LMSTUDIO|VLLM|OPENROUTER|XAI|OTEL|XDG"
+    r"|CLOUD_ML|CLOUDSDK|GCE|GCLOUD|GROQ|MISTRAL|DEEPSEEK|TOGETHER|FIREWORKS|CEREBRAS|MOONSHOT"
     r"|TURNBUCKLE(?!_TEST_))|_API_KEY$|_TOKEN$|_PROXY$",
     re.IGNORECASE,
 )
+_NO_METADATA_LOOK_UPS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "AZURE_TOKEN_CREDENTIALS": "WorkloadIdentityCredential",
+}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +31,8 @@ def _clean_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if _FOREIGN.search(name)]:
             patch.delenv(name)
+        for name, value in _NO_METADATA_LOOK_UPS.items():
+            patch.setenv(name, value)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         yield
 

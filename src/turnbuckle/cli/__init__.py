@@ -17,7 +17,7 @@ _COMMANDS = {
     "chat": ("_run:chat", "Talk with an agent."),
     "plan": ("_plan:plan", "Show what a turn would use and may do, without calling a model."),
     "runtimes": ("_runtimes:runtimes", "Show each runtime's features and effects, side by side."),
-    "doctor": ("_doctor:doctor", "Show what is installed and configured, and probe the agent CLIs."),
+    "doctor": ("_doctor:doctor", "Show what is installed and configured; probe a model or a CLI."),
     "pending": ("_answers:pending", "List the calls that wait for an answer."),
     "approve": ("_answers:approve", "Let a waiting call run."),
     "deny": ("_answers:deny", "Refuse a waiting call."),

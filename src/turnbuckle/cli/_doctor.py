@@ -21,7 +21,7 @@ from turnbuckle.cli._options import JsonOption, Where
 from turnbuckle.cli._runtimes import known
 from turnbuckle.cli._terminal import exact, say, write, write_json
 from turnbuckle.exceptions import TurnbuckleError, UserError
-from turnbuckle.llm._providers import PROVIDERS, Provider
+from turnbuckle.llm._providers import CLOUDS, PROVIDERS, Provider
 from turnbuckle.llm._refs import default_model_ref
 from turnbuckle.runtime._selection import Selected
 from turnbuckle.runtime.clis._runtime import CliRuntime
@@ -34,13 +34,24 @@ _VERSION_TIMEOUT = 30
 def doctor(
     *names: str,
     probe: Annotated[bool, Parameter(help="Run the conformance suite, offline and with no key.")] = False,
+    model: Annotated[
+        str | None, Parameter(help="Check this model instead, with real requests that cost a few cents.")
+    ] = None,
     json: JsonOption = False,
 ) -> int:
-    """Show what is installed and configured. Fails only if a probe does.
+    """Show what is installed and configured. Fails only if a probe or a model's check does.
 
     Args:
         names: Only these runtimes. By default all are shown, and the installed agent CLIs are probed.
     """
+    if model is not None:
+        if names or probe:
+            raise UserError(
+                "--model checks a model, not a runtime. Run `turnbuckle doctor --probe` by itself."
+            )
+        from turnbuckle.cli._live_check import check_model
+
+        return check_model(model, json=json)
     runtimes = list(known(names))
     facts: dict[str, Any] = {
         "version": __version__,
@@ -148,7 +159,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
             extra: "installed" if found else f"missing: pip install 'turnbuckle[{extra}]'"
             for extra, found in facts["extras"].items()
         },
-        "Providers": {name: _provider_line(provider) for name, provider in facts["providers"].items()},
+        "Providers": {name: _provider_line(name, provider) for name, provider in facts["providers"].items()},
         "Runtimes": {name: _runtime_line(runtime) for name, runtime in facts["runtimes"].items()},
     }
     for heading, lines in sections.items():
@@ -156,8 +167,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {name:<15} {line}" for name, line in lines.items())
 
 
-def _provider_line(provider: dict[str, str | None]) -> str:
-    key = f"key in {provider['key_variable']}" if provider["key_variable"] else "no key"
+def _provider_line(name: str, provider: dict[str, str | None]) -> str:
+    no_key = "no key (can use your cloud login)" if name in CLOUDS else "no key"
+    key = f"key in {provider['key_variable']}" if provider["key_variable"] else no_key
     if not provider["address_variable"]:
         return key
     return f"{key}, at {provider['host'] or 'the address'} from {provider['address_variable']}"

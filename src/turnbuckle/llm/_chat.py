@@ -37,8 +37,13 @@ _ID_PATTERNS = {
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
 _SAME_NAME = (*_SAMPLING, "parallel_tool_calls", "tool_choice", "service_tier")
-# Ollama accepts these and ignores them, which would hide that they have no effect.
-_IGNORED_BY_OLLAMA = ("top_k", "logit_bias", "parallel_tool_calls", "tool_choice", "service_tier")
+_NOT_TAKEN_BY = {
+    # Ollama accepts these and ignores them, which would hide that they have no effect.
+    "ollama": ("top_k", "logit_bias", "parallel_tool_calls", "tool_choice", "service_tier"),
+    "groq": ("top_k", "logit_bias"),
+    "mistral": ("top_k", "logit_bias"),
+    "cerebras": ("top_k",),
+}
 
 
 class ChatWire(OpenAIWire):
@@ -54,9 +59,11 @@ class ChatWire(OpenAIWire):
         self._no_content = None if dialect.get("null_content", provider not in ("lmstudio", "ollama")) else ""
         self._stream_usage = dialect.get("stream_usage", True)
         limit = dialect.get("max_tokens_field", "max_completion_tokens" if self.by_openai else "max_tokens")
-        refused = ("top_k",) if self.by_openai else _IGNORED_BY_OLLAMA if provider == "ollama" else ()
+        refused = ("top_k",) if self.by_openai else _NOT_TAKEN_BY.get(provider, ())
         self._names = {name: name for name in _SAME_NAME if name not in refused}
         self._names |= {"max_tokens": limit, "stop_sequences": "stop"}
+        if provider == "mistral":
+            self._names["seed"] = "random_seed"
         if provider == "openrouter":
             self.native_options = {WebSearchTool: ()}
         elif self.by_openai and "-search-" in name:

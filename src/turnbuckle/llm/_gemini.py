@@ -165,8 +165,12 @@ class GeminiWire(Wire):
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
         # As text, since Gemini takes a "$ref" anywhere in a structured result for a link to a file.
         response = {"error" if is_failure(part) else "output": part.model_response_str()}
-        call_id, name = self.wire_id(part.tool_call_id), self.wire_name(part.tool_name or "")
-        return {"functionResponse": {"id": call_id, "name": name, "response": response}}, files_of(part)
+        result = {"name": self.wire_name(part.tool_name or ""), "response": response}
+        return {"functionResponse": self._id(part.tool_call_id) | result}, files_of(part)
+
+    def _id(self, call_id: str) -> Json:
+        """Vertex AI has refused ids as an unknown field. It pairs calls with results by their order."""
+        return {} if self.provider == "vertex" else {"id": self.wire_id(call_id)}
 
     def encode_response(self, response: ModelResponse) -> list[Json]:
         parts = []
@@ -181,7 +185,7 @@ class GeminiWire(Wire):
     def _part(self, part: ModelResponsePart, signed: bool) -> Json | None:
         if isinstance(part, ToolCallPart):
             call = {
-                "id": self.wire_id(part.tool_call_id),
+                **self._id(part.tool_call_id),
                 "name": self.wire_name(part.tool_name),
                 "args": part.args_as_dict(),
             }

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from turnbuckle.exceptions import (
@@ -19,7 +20,7 @@ from turnbuckle.exceptions import (
 )
 from turnbuckle.llm._addresses import Endpoint, endpoint_at
 from turnbuckle.llm._failures import Failure, without
-from turnbuckle.llm._providers import Provider
+from turnbuckle.llm._providers import CLOUDS, Provider
 from turnbuckle.llm._tls import ClientCert
 from turnbuckle.llm._transport import Overdue, Patience, Request, Sink, post
 from turnbuckle.llm._wire import Wire, has_remote_effects
@@ -60,6 +61,10 @@ class Service:
         self._api_key = api_key.strip() if isinstance(api_key, str) else api_key or provider.key() or None
         """None if neither the caller nor the environment gave one. An empty key means "send none"."""
         self._client_cert = client_cert
+        self._configure()
+
+    def _configure(self) -> None:
+        """Read the rest of a cloud's variables."""
 
     @property
     def hosted(self) -> bool:
@@ -148,6 +153,21 @@ class Service:
         return Request(
             endpoint, headers, draft.body, self._client_cert, not has_remote_effects(draft.parameters)
         )
+
+
+def service_for(
+    provider: Provider, model: str, address: str, api_key: ApiKey | None, client_cert: ClientCert | None
+) -> Service:
+    kind = Service
+    if provider.id in CLOUDS:
+        kind = getattr(
+            import_module(f"turnbuckle.llm._clouds.{provider.id}"), f"{provider.id.title()}Service"
+        )
+    return kind(provider, model, address, api_key, client_cert)
+
+
+def bearer(token: str) -> dict[str, str]:
+    return {"authorization": f"Bearer {token}"} if token else {}
 
 
 async def _ask_for_key(function: Callable[[], str | Awaitable[str]]) -> str:

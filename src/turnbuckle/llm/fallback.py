@@ -41,7 +41,7 @@ class FallbackModel(Model):
         | Sequence[type[Exception]]
         | Callable[[Exception], bool] = ModelAPIError,
     ) -> None:
-        self.models = tuple(_model(model) for model in (first, *others))
+        self.models = tuple(as_model(model) for model in (first, *others))
         self.provider, self.runner_id = self.models[0].provider, self.models[0].runner_id
         self.model_name = f"fallback:{','.join(model.model_name for model in self.models)}"
         self._moves_on: Callable[[Exception], bool]
@@ -108,7 +108,7 @@ class _Relay:
         self._emit(event)
 
 
-def _model(model: Model | str) -> Model:
+def as_model(model: Model | str) -> Model:
     if isinstance(model, Model):
         return model
     if model == "test":

@@ -15,8 +15,15 @@ from turnbuckle.llm import _window
 from turnbuckle.llm._failures import Failure
 from turnbuckle.llm._negotiation import Negotiation, Route
 from turnbuckle.llm._profiles import checked_profile
-from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS, Provider, split_prefix
-from turnbuckle.llm._service import ApiKey, Draft, Service
+from turnbuckle.llm._providers import (
+    COMPATIBLE,
+    PROVIDERS,
+    Provider,
+    is_whole_name,
+    provider_for,
+    split_prefix,
+)
+from turnbuckle.llm._service import ApiKey, Draft, service_for
 from turnbuckle.llm._tls import ClientCertOption, client_cert_from
 from turnbuckle.llm._transport import Overdue, Patience
 from turnbuckle.llm._wire import Wire, has_remote_effects
@@ -65,17 +72,18 @@ class LLM(Model):
         idle_timeout: float | None = 600.0,
         client_cert: ClientCertOption | None = None,
     ) -> None:
-        provider, self.model_name, self._address = _locate(model, api_base)
+        provider, self.model_name, address = _locate(model, api_base)
         self.model = model
         self.provider = provider.id
         self.runner_id = provider.runner_id
         self._provider = provider
-        self._service = Service(
-            provider, self.model_name, self._address, api_key, client_cert_from(client_cert)
+        self._service = service_for(
+            provider, self.model_name, address, api_key, client_cert_from(client_cert)
         )
+        self._address = self._service.address
         self._headers = dict(headers) if headers else {}
         self._settings = merge_settings(settings) if settings else None
-        overrides = _checked(dialect, provider) if dialect else ()
+        overrides = provider.dialect + (_checked(dialect, provider) if dialect else ())
         overrides += checked_profile(profile) if profile else ()
         has_both_formats = provider.id in ("openai", "azure") and provider.format == "chat"
         chose_chat = bool(dialect) or model.startswith("openai-chat")
@@ -234,8 +242,8 @@ def _locate(ref: str, api_base: str | None) -> tuple[Provider, str, str]:
     prefix, name = split_prefix(ref)
     if not name.strip():
         raise UserError(f"{ref!r} names no model. Write it as '{prefix or 'PROVIDER'}:MODEL'.")
-    if api_base and name == ref and prefix != "openai":
-        return COMPATIBLE, name, api_base
+    if api_base and ((name == ref and prefix != "openai") or is_whole_name(ref, api_base)):
+        return COMPATIBLE, ref, api_base
     if prefix is None:
         head = ref.replace("/", ":").partition(":")[0]
         hint = did_you_mean(head, [*PROVIDERS, "local", "test"])
@@ -243,7 +251,7 @@ def _locate(ref: str, api_base: str | None) -> tuple[Provider, str, str]:
             f"Unknown model {ref!r}: write it as 'PROVIDER:MODEL'. {hint} "
             f"For another OpenAI-compatible server, use LLM({ref!r}, api_base=...)."
         )
-    provider = PROVIDERS[prefix]
+    provider = provider_for(prefix, name, api_base)
     address = (api_base or provider.configured_address()).rstrip("/")
     if prefix == "openai" and not _OPENAI_ADDRESS.match(address):
         provider = PROVIDERS["openai-chat"]

@@ -22,8 +22,20 @@ Answer = Outcome | Call | str
 Responder = Callable[[Request], Answer | Awaitable[Answer]]
 Step = Answer | Responder
 
-_OPENAI_LIKE = ("OPENAI", "OLLAMA", "LMSTUDIO", "VLLM", "OPENROUTER", "XAI")
-_KEYED = ("OPENAI", "ANTHROPIC", "GEMINI", "OPENROUTER", "XAI", "AZURE_OPENAI")
+_VENDORS = (
+    "OPENROUTER",
+    "XAI",
+    "GROQ",
+    "MISTRAL",
+    "DEEPSEEK",
+    "TOGETHER",
+    "FIREWORKS",
+    "CEREBRAS",
+    "MOONSHOT",
+)
+_OPENAI_LIKE = ("OPENAI", "OLLAMA", "LMSTUDIO", "VLLM", *_VENDORS)
+_KEYED = ("OPENAI", "ANTHROPIC", "GEMINI", "AZURE_OPENAI", *_VENDORS)
+_CLOUDS = ("AWS_BEDROCK", "GOOGLE_VERTEX", "ANTHROPIC_VERTEX")
 _BRIDGE_PREFIXES = ("mcp__host__", "mcp_host_")  # Claude Code's and Gemini CLI's
 
 
@@ -80,6 +92,8 @@ class ScriptedAPI:
                 ("ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL", "AZURE_OPENAI_ENDPOINT"), self.url
             ),
             **{f"{vendor}_API_KEY": "scripted-dummy-key" for vendor in _KEYED},
+            **{f"{cloud}_BASE_URL": self.url for cloud in _CLOUDS},
+            "AWS_BEARER_TOKEN_BEDROCK": "scripted-dummy-key",
         }
 
     def __enter__(self) -> Self:

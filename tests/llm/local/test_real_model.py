@@ -1,5 +1,6 @@
 """Whole turns on a real model: embedded, through llama.cpp's three APIs, and through Ollama."""
 
+import json
 import os
 import shutil
 import socket
@@ -11,6 +12,7 @@ import pytest
 from tests.llm.local.real_model import TOOLS, local_model, model_file  # noqa: F401
 from turnbuckle import Agent, tool
 from turnbuckle.capabilities import Capability
+from turnbuckle.cli import main
 from turnbuckle.llm.llm import LLM
 from turnbuckle.llm.local._engine import engine_for
 from turnbuckle.llm.local._weights import DEFAULT
@@ -94,6 +96,18 @@ async def test_llama_cpps_server(provider, path, stream):
     engine = engine_for(DEFAULT)
     model = LLM(f"{provider}:smollm2", api_base=engine.url.result() + path, api_key=engine.key)
     await assert_round_trip(model, stream)
+
+
+@pytest.mark.parametrize("provider", ["openai-chat", "openai-responses", "anthropic"])
+def test_the_live_check_on_llama_cpps_server(provider, monkeypatch, capsys):
+    engine = engine_for(DEFAULT)
+    for vendor in ("OPENAI", "ANTHROPIC"):
+        monkeypatch.setenv(f"{vendor}_BASE_URL", f"{engine.url.result()}/v1")
+        monkeypatch.setenv(f"{vendor}_API_KEY", engine.key)
+    status = main(["doctor", "--model", f"{provider}:smollm2", "--json"])
+    checks = json.loads(capsys.readouterr().out)["checks"]
+    assert [check["result"] for check in checks] == ["passed"] * 4 + ["unsupported"], checks
+    assert status == 0
 
 
 async def test_it_loads_a_deferred_capability_and_calls_its_tool():

@@ -25,7 +25,14 @@ from turnbuckle.usage import RequestUsage, RunUsage
 
 Attributes: TypeAlias = dict[str, Any]
 
-_PROVIDERS = {"google": "gcp.gemini", "xai": "x_ai", "azure": "azure.ai.openai"}
+_PROVIDERS = {
+    "google": "gcp.gemini",
+    "xai": "x_ai",
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "vertex": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+}
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
 _MAX_ERROR = 1000
 

@@ -25,6 +25,7 @@ from turnbuckle.exceptions import (
     UserError,
 )
 from turnbuckle.llm._failures import Failure, from_status, without
+from turnbuckle.llm._providers import is_whole_name
 from turnbuckle.llm._refs import split_ref
 from turnbuckle.runtime._base import Runtime
 from turnbuckle.runtime.clis._conversation import Conversation, Launch, Refused, Silent
@@ -87,7 +88,11 @@ class CliRuntime(Runtime):
         )
 
     def check_model(self, model: ModelReference) -> None:
-        if self.provider and model.provider not in (self.provider, "unknown"):
+        if (
+            self.provider
+            and model.provider not in (self.provider, "unknown")
+            and not is_whole_name(model.model_id or "")
+        ):
             raise UserError(
                 f"The runtime {self.id!r} serves {self.provider} models, not {model.model_id!r}. "
                 "Name one of those, or name none and it uses its own default."
@@ -146,7 +151,7 @@ class CliRuntime(Runtime):
         inherited = {name: os.environ.get(name, "").strip() for name in (*_INHERITED, *self.variables)}
         return Launch(
             runtime=self.id,
-            model=split_ref(model)[1] if model and self.provider else model,
+            model=split_ref(model)[1] if model and self.provider and not is_whole_name(model) else model,
             instructions=instructions,
             tools={tool.name: tool for tool in offer.tools},
             messages=context.host.messages,
