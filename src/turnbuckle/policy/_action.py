@@ -32,6 +32,8 @@ class Action(Record, frozen=True, kw_only=True):
     """Gives the prompts of the session's user. It is called only for a `from_user` test."""
     now: datetime | None = None
     """The time to decide at. None reads the clock."""
+    folder: str | None = None
+    """The absolute path in which a shell command starts. Without it, no path pattern covers `> out.txt`."""
 
 
 class Decision(Record, frozen=True):

@@ -63,9 +63,17 @@ class Deliberation:
         if brought and (grant is None or grant.max_uses):
             return Decision("allow", f"The tool's capability brings a grant for {effect}.", "capability")
         if grant:
-            return self._allow(effect, grant)
+            return self.allow(effect, grant)
+        if rules.splits_commands:
+            from turnbuckle.policy._commands import decide_commands
 
-        lack = self._lack(effect, rules.grants)
+            if decision := decide_commands(self, effect, rules.grants):
+                return decision
+        return self.fall_back(effect, self._lack(effect, rules.grants))
+
+    def fall_back(self, effect: str, lack: str) -> Decision:
+        """What the matrix does with an effect that nothing allows. `lack` says why nothing does."""
+        runner, entry = self.matrix.runner.id, self.matrix.entry(effect)
         if entry and entry.support == "prompt-handoff":
             return Decision("ask", f"{lack}, and the {runner} runner hands it back for review.")
         if self.matrix.trust.default_grant_posture == "prompt-for-approval":
@@ -89,7 +97,7 @@ class Deliberation:
                 found = grant
         return found
 
-    def _allow(self, effect: str, grant: Grant) -> Decision:
+    def allow(self, effect: str, grant: Grant) -> Decision:
         spend: tuple[GrantUse, ...] = ()
         if grant.max_uses:
             self.charged.add(grant.id)

@@ -27,7 +27,7 @@ class Grant(Rule):
 
     With `targets` or `exclude`, a call must have targets, and each must match one of the former and none
     of the latter. They are paths for `file.*` effects, hosts for `network.*`, commands for `shell.*` and
-    otherwise plain text. Relative paths start from the working directory as it is now.
+    otherwise mail addresses or plain text. Relative paths start from the current working directory.
 
     `when` holds tests that the arguments must pass. Under `Policy(untrusted="ask")`, only a grant with
     `after_untrusted=True` covers a call once the session has read untrusted text.
@@ -110,10 +110,8 @@ class Grant(Rule):
         self, targets: Sequence[str], session_ids: Sequence[str] = (), *, now: datetime | None = None
     ) -> str | None:
         """Why this grant does not cover these targets in this session, or None. `when` is judged apart."""
-        if self.session_id is not None and self.session_id not in session_ids:
-            return "is for another session"
-        if self.expires_at is not None and (now or datetime.now(UTC)) >= self.expires_at:
-            return f"expired at {self.expires_at:%Y-%m-%d %H:%M:%S} UTC"
+        if lapse := self._lapse(session_ids, now):
+            return lapse
         if self._scope is None:
             return None
         if not targets:
@@ -122,6 +120,13 @@ class Grant(Rule):
             return None
         return "does not cover this target" if len(targets) == 1 else "does not cover all of these targets"
 
+    def _lapse(self, session_ids: Sequence[str], now: datetime | None) -> str | None:
+        if self.session_id is not None and self.session_id not in session_ids:
+            return "is for another session"
+        if self.expires_at is not None and (now or datetime.now(UTC)) >= self.expires_at:
+            return f"expired at {self.expires_at:%Y-%m-%d %H:%M:%S} UTC"
+        return None
+
 
 def _scope(
     effect: str, targets: tuple[str, ...] | None, exclude: tuple[str, ...]
@@ -129,6 +134,7 @@ def _scope(
     """The patterns as they will be matched, and what matches them."""
     if targets is None and not exclude:
         return None, (), None
+    from turnbuckle.policy import _mail
     from turnbuckle.policy._hosts import HostScope
     from turnbuckle.policy._targets import CommandScope, PathScope, TextScope, anchor
 
@@ -144,7 +150,12 @@ def _scope(
         return targets, exclude, PathScope(targets, exclude)
     if family == "network":
         return targets, exclude, HostScope(targets, exclude)
-    return targets, exclude, (CommandScope if family == "shell" else TextScope)(targets, exclude)
+    if family == "shell":
+        return targets, exclude, CommandScope(targets, exclude)
+    for_mail = family in _mail.FAMILIES
+    if any(_mail.is_pattern(pattern, for_mail=for_mail) for pattern in (*(targets or ()), *exclude)):
+        return targets, exclude, _mail.AddressScope(targets, exclude, for_mail=for_mail)
+    return targets, exclude, TextScope(targets, exclude)
 
 
 def _moment(value: object) -> datetime:

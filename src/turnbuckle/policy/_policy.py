@@ -29,6 +29,9 @@ KEY_VARIABLE = "TURNBUCKLE_RECEIPT_KEY"
 
 _Identified = TypeVar("_Identified", Grant, Budget)
 
+WRITE = "file.write"
+"""The effect of a shell command's redirection."""
+
 _ALWAYS_DISTRUSTED = ("network.*", "mcp.*")
 _MAX_INDEXED = 10_000
 _NO_EFFECTS = Decision("allow", "The tool declares no effects.", "no-effects")
@@ -43,6 +46,8 @@ class _Rules(NamedTuple):
     reviews: tuple[Review, ...]
     budgets: tuple[Budget, ...]
     distrusted: bool
+    splits_commands: bool
+    """Whether the effect is the shell's, and some rule may depend on the parts of a command."""
 
 
 @dataclass(frozen=True, init=False)
@@ -136,14 +141,17 @@ class Policy:
         """Rules name effects by globs, so an effect's rules are gathered when it is first met."""
         rules = self._index.get(effect)
         if rules is None:
-            denials = (Deny(each) if isinstance(each, str) else each for each in self.deny)
+            denials = [Deny(each) if isinstance(each, str) else each for each in self.deny]
+            grants = tuple(grant for grant in self.grants if grant.is_for(effect))
+            by_parts = any(grant._scope for grant in grants) or any(d.is_for(WRITE) for d in denials)
             distrusted = (*_ALWAYS_DISTRUSTED, *self.distrust)
             rules = _Rules(
                 tuple(denial for denial in denials if denial.is_for(effect)),
-                tuple(grant for grant in self.grants if grant.is_for(effect)),
+                grants,
                 tuple(review for review in self.reviews if review.is_for(effect)),
                 tuple(budget for budget in self.budgets if budget.is_for(effect)),
                 any(names_effect(pattern.lower(), effect.lower()) for pattern in distrusted),
+                by_parts and _is_shell(effect),
             )
             if len(self._index) < _MAX_INDEXED:
                 self._index[effect] = rules
@@ -193,18 +201,24 @@ class Policy:
         if not self.reviews:
             return ()
         arguments = Arguments(action.args, action.prompts)
-        chosen = (choose(self._rules_for(effect).reviews, arguments) for effect in action.effects)
+        writes = self._rules_for(WRITE).reviews and _redirections(action)
+        effects = (*action.effects, WRITE) if writes else action.effects
+        chosen = (choose(self._rules_for(effect).reviews, arguments) for effect in effects)
         return tuple({reviewers: None for reviewers in chosen if reviewers is not None})
 
     def charges(self, action: Action) -> tuple[BudgetCharge, ...] | Decision:
         """What the call would add to each account, or a denial if that cannot be worked out."""
         if not self.budgets:
             return ()
-        budgets = {each.id: each for effect in action.effects for each in self._rules_for(effect).budgets}
         arguments, now = Arguments(action.args), action.now or datetime.now(UTC)
         try:
+            due = {
+                each.id: (each, action) for name in action.effects for each in self._rules_for(name).budgets
+            }
+            if (for_writes := self._rules_for(WRITE).budgets) and (writes := _redirections(action)):
+                due = {each.id: (each, writes) for each in for_writes} | due
             return tuple(
-                charge for each in budgets.values() for charge in each._charges(action, arguments, now)
+                charge for each, call in due.values() for charge in each._charges(call, arguments, now)
             )
         except Unchargeable as error:
             return Decision("deny", str(error))
@@ -269,6 +283,20 @@ class Policy:
         from turnbuckle.policy._file import read_policy
 
         return read_policy(cls, path)
+
+
+def _is_shell(effect: str) -> bool:
+    return effect.partition(".")[0].lower() == "shell"
+
+
+def _redirections(action: Action) -> Action | None:
+    """The call as a `file.write` of the files that its commands redirect to, if there are any."""
+    if not any(map(_is_shell, action.effects)):
+        return None
+    from turnbuckle.policy._commands import files_written, writing
+
+    files = files_written(action)
+    return writing(action, files) if files else None
 
 
 def _read_tool(name: str, entry: Any) -> ToolTerms:

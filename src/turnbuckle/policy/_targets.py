@@ -13,11 +13,10 @@ from pathlib import Path
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy._glob import Glob, escape, has_wildcard
+from turnbuckle.policy._shell import SYNTAX, Command
 from turnbuckle.policy._spelling import climbs, fold, loosely
 
 MAX_PATH = 4096
-
-_SHELL_SYNTAX = ";&|<>(){}$`\\#"
 
 
 class TextScope:
@@ -27,7 +26,8 @@ class TextScope:
 
     def __init__(self, targets: Sequence[str] | None, exclude: Sequence[str]) -> None:
         self._exact = {pattern for pattern in targets or () if not has_wildcard(pattern)}
-        self._globs = [Glob(p, stops=self._stops) for p in targets or ("*",) if has_wildcard(p)]
+        patterns = ("*",) if targets is None else targets
+        self._globs = [Glob(pattern, stops=self._stops) for pattern in patterns if has_wildcard(pattern)]
         self._exclude = [Glob(p) for p in {*exclude, *map(self._loosely, exclude)}]
 
     @staticmethod
@@ -35,25 +35,41 @@ class TextScope:
         """What a forgiving tool might take the text for."""
         return loosely(text)
 
-    def admits(self, target: str) -> bool:
+    def excludes(self, target: str) -> bool:
+        if not self._exclude:
+            return False
         loose = self._loosely(target)
-        if any(glob.matches(target) or glob.matches(loose) for glob in self._exclude):
-            return False
-        if target in self._exact:
-            return True
-        if not target.isprintable() or climbs(loose):
-            return False
-        return any(glob.matches(target) for glob in self._globs)
+        return any(glob.matches(target) or glob.matches(loose) for glob in self._exclude)
+
+    def admits(self, target: str) -> bool:
+        return (target in self._exact or self._matches(target)) and not self.excludes(target)
+
+    def _matches(self, target: str) -> bool:
+        for glob in self._globs:
+            if glob.matches(target):
+                return target.isprintable() and not climbs(self._loosely(target))
+        return False
 
 
 class CommandScope(TextScope):
     """Targets that are shell commands. A wildcard stands for words, never for the shell's own syntax."""
 
-    _stops = _SHELL_SYNTAX
+    _stops = SYNTAX
 
     @staticmethod
     def _loosely(text: str) -> str:
         return TextScope._loosely(text.replace('"', "").replace("'", ""))
+
+    def covers(self, command: Command, *, alone: bool) -> bool:
+        """Whether one simple command of a parsed target is within the patterns."""
+        text = command.text
+        if command.runs_input or (command.changes_shell and not alone and text not in self._exact):
+            return False
+        if self.admits(text):
+            return True
+        if command.masked is None or not self._matches(command.masked):
+            return False
+        return not (climbs(self._loosely(text)) or self.excludes(text))
 
 
 class PathScope:

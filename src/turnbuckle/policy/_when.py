@@ -6,10 +6,10 @@ A test can say more than yes or no, so that each kind of rule can resolve doubt 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from turnbuckle._text import canonical_json
 from turnbuckle.exceptions import UserError
@@ -24,8 +24,11 @@ from turnbuckle.policy._arguments import (
     show,
     show_argument,
 )
-from turnbuckle.policy._glob import Glob
+from turnbuckle.policy._glob import Glob, has_wildcard
 from turnbuckle.policy._spelling import MAX_TARGET, climbs, loosely
+
+if TYPE_CHECKING:
+    from turnbuckle.policy._mail import AddressPattern
 
 TESTS = ("min", "max", "in", "not_in", "matches", "from_user")
 _MAX_LISTED = 5
@@ -91,6 +94,7 @@ class _Membership(Test):
             raise UserError(f"{what} is an empty list. List at least one value, or leave the test out.")
         self._texts = {member for member in members if isinstance(member, str)}
         self._loose_texts = set(map(loosely, self._texts))
+        self._mailboxes = _mailboxes(text for text in self._texts if not has_wildcard(text))
         self._numbers = {member for member in members if isinstance(member, Decimal)}
         self._booleans = {member for member in members if isinstance(member, bool)}
         by_kind = {"text": self._texts, "number": self._numbers, "boolean": self._booleans}
@@ -119,7 +123,7 @@ class _Membership(Test):
         elif self._numbers and (number := as_number(value)) is not None:
             found = number in self._numbers
         elif isinstance(value, str) and self._texts and len(value) <= MAX_TARGET:
-            if loosely(value) in self._loose_texts:
+            if loosely(value) in self._loose_texts or _fit_of_recipients(value, self._mailboxes) is not NO:
                 return PARTLY
             found = False
         else:
@@ -144,7 +148,8 @@ class _Pattern(Test):
             raise UserError(f"{what} is an empty list. Give a pattern, or leave the test out.")
         self.written = patterns[0] if len(patterns) == 1 else patterns
         self._patterns = patterns
-        self._globs = [Glob(pattern) for pattern in patterns]
+        self._mailboxes = _mailboxes(patterns)
+        self._globs = [Glob(pattern) for pattern in patterns if pattern not in self._mailboxes]
         self._loose_globs = [Glob(loosely(pattern)) for pattern in patterns]
 
     def fit(self, value: Value, arguments: Arguments) -> Fit:
@@ -153,11 +158,36 @@ class _Pattern(Test):
         loose = loosely(value)
         if any(glob.matches(value) for glob in self._globs):
             return PARTLY if climbs(loose) and value not in self._patterns else YES
+        if self._mailboxes and (fit := _fit_of_recipients(value, self._mailboxes)) is not NO:
+            return fit
         return PARTLY if any(glob.matches(loose) for glob in self._loose_globs) else NO
 
     def phrase(self, passed: bool) -> str:
         patterns = " or ".join(map(show, self._patterns[:_MAX_LISTED]))
         return f"{'matches' if passed else 'does not match'} {patterns}"
+
+
+def _mailboxes(patterns: Iterable[str]) -> dict[str, AddressPattern]:
+    """Those of the patterns that are for mail addresses."""
+    if not (patterns := [pattern for pattern in patterns if "@" in pattern]):
+        return {}
+    from turnbuckle.policy._mail import AddressPattern, is_pattern
+
+    return {pattern: AddressPattern(pattern) for pattern in patterns if is_pattern(pattern)}
+
+
+def _fit_of_recipients(text: str, mailboxes: Mapping[str, AddressPattern]) -> Fit:
+    """One piece of text may name several recipients, or hide one."""
+    if not mailboxes or "@" not in loosely(text):
+        return NO
+    from turnbuckle.policy._mail import addresses
+
+    found, patterns = addresses(text), mailboxes.values()
+    if found is None:
+        return PARTLY
+    if all(any(pattern.admits(address) for pattern in patterns) for address in found):
+        return YES
+    return PARTLY if any(pattern.may_mean(address) for pattern in patterns for address in found) else NO
 
 
 class _FromUser(Test):
