@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -18,11 +19,35 @@ from typing import Any
 import pydantic_monty as monty
 
 from turnbuckle._text import to_plain
+from turnbuckle.capabilities._code_size import expanded_size
+from turnbuckle.exceptions import ToolFailed, TurnbuckleWarning
 from turnbuckle.messages import ToolReturnPart
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.run_context import RunContext
 
 _ERRORS = {"denied": PermissionError, "interrupted": TimeoutError, "failed": RuntimeError}
+_UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
+_NO_JSON = "[The value has no JSON form. Print it instead.]"
+_TOO_LARGE = "[The code ran, but its value is over the memory limit as JSON. Give a smaller value.]"
+_ARGUMENTS_TOO_LARGE = (
+    "{} was not called. As JSON, its arguments and those of the calls that are still running are over the "
+    "memory limit. Send less, or await each call before the next."
+)
+_FORKED = (
+    "CodeExecution cannot run in this process, which was forked from one that had already run code. "
+    "Fork before the first script runs, or start processes with multiprocessing's 'spawn' method."
+)
+
+_first_process: int | None = None
+"""Monty starts its threads once. A forked child has none of them, and would wait for them for ever."""
+
+
+def _refuse_in_a_forked_child() -> None:
+    global _first_process
+    _first_process = _first_process or os.getpid()
+    if _first_process != os.getpid():
+        warnings.warn(_FORKED, TurnbuckleWarning, stacklevel=1)
+        raise ToolFailed(_FORKED)
 
 
 class Script:
@@ -34,9 +59,16 @@ class Script:
         self._calls: dict[int, asyncio.Task[monty.ExternalSettledResult]] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="turnbuckle-code")
         self._worker: int | None = None
+        self._room = 0
+        """The memory limit, less the size of the arguments of the calls that are running."""
 
     async def run(self, code: str, limits: monty.ResourceLimits, on_print: Callable[[str], None]) -> Any:
-        """The value of its last expression. Raises `MontyError` for a fault of the script's own."""
+        """The value of its last expression, or a note in its place if that is too large to serialise.
+
+        Raises `MontyError` for a fault of the script's own.
+        """
+        _refuse_in_a_forked_child()
+        self._room = limits["max_memory"] or 0
         stack = ExitStack()
 
         def start() -> monty.SyncSnapshot:
@@ -54,13 +86,20 @@ class Script:
                 await self._finish_calls()
                 raise
             await self._finish_calls()
-            return step.output
+            value = step.output
+            try:
+                return value if await self._size_of(value) <= self._room else _TOO_LARGE
+            except _UNENCODABLE:
+                return _NO_JSON
         finally:
             self._thread.submit(stack.close)
             self._thread.shutdown(wait=False)
             for call in self._calls.values():
                 call.cancel()
             await asyncio.gather(*self._calls.values(), return_exceptions=True)
+
+    async def _size_of(self, value: Any) -> int:
+        return await asyncio.wrap_future(self._thread.submit(expanded_size, value))
 
     async def _in_worker(self, function: Callable[[], monty.SyncSnapshot]) -> monty.SyncSnapshot:
         running = self._thread.submit(function)
@@ -91,21 +130,32 @@ class Script:
             self._calls[step.call_id] = asyncio.create_task(_sleep(step.args[0]))
             return partial(step.resume, {"future": ...})
         elif not step.is_os_function and (tool := self._tools.get(step.function_name)):
-            self._calls[step.call_id] = asyncio.create_task(self._call(tool, step.args, step.kwargs))
+            self._calls[step.call_id] = await self._start_call(tool, step.args, step.kwargs)
             return partial(step.resume, {"future": ...})
         return step.resume_auto
 
-    async def _call(
+    async def _start_call(
         self, tool: ToolDefinition, positional: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> monty.ExternalSettledResult:
+    ) -> asyncio.Task[monty.ExternalSettledResult]:
         names = list(tool.parameters_json_schema.get("properties", ()))
         try:
             if len(positional) > len(names) or keywords.keys() & names[: len(positional)]:
                 raise TypeError(f"It takes each of these once: {', '.join(names) or 'nothing'}.")
-            args = to_plain(dict(zip(names, positional, strict=False)) | keywords)
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            return {"exception": TypeError(f"{tool.name} cannot take these arguments. {error}")}
+            given = dict(zip(names, positional, strict=False)) | keywords
+            if (size := await self._size_of(given)) > self._room:
+                return asyncio.create_task(_raise(MemoryError(_ARGUMENTS_TOO_LARGE.format(tool.name))))
+            args = to_plain(given)
+        except _UNENCODABLE as error:
+            return asyncio.create_task(_raise(TypeError(f"{tool.name} cannot take these arguments. {error}")))
+        self._raise_any_fault()  # Another call may have ended the turn while these were measured.
+        self._room -= size
+        return asyncio.create_task(self._call(tool, args, size))
+
+    async def _call(
+        self, tool: ToolDefinition, args: dict[str, Any], size: int
+    ) -> monty.ExternalSettledResult:
         result = await self._ctx.turn.call_tool(self._ctx, tool.name, args)
+        self._room += size
         if not isinstance(result, ToolReturnPart):
             return {"exception": ValueError(result.content)}
         if result.outcome != "success":
@@ -122,6 +172,10 @@ class Script:
         for call in self._calls.values():
             if call.done():
                 call.result()
+
+
+async def _raise(error: Exception) -> monty.ExternalSettledResult:
+    return {"exception": error}
 
 
 async def _sleep(seconds: float) -> monty.ExternalSettledResult:
