@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from turnbuckle._effects import name_fault, pattern_fault
 from turnbuckle._text import did_you_mean
 from turnbuckle.exceptions import UserError
 
@@ -72,10 +73,11 @@ def rule_id(owner: str, value: object) -> str | None:
     return given
 
 
-def effect(what: str, value: object) -> str:
+def effect(what: str, value: object, *, exact: bool = False) -> str:
+    """The name of one effect or, unless it must be `exact`, a glob."""
     name = text(what, value)
-    if " " in name or "," in name or not name.isprintable():
-        raise UserError(f"{what} must be one effect name, such as 'file.write', not {name!r:.80}.")
+    if fault := name_fault(name) if exact else pattern_fault(name):
+        raise UserError(f"{what} must be well formed. {fault}")
     return name
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 from typing import TYPE_CHECKING
 
+from turnbuckle._effects import name_fault
 from turnbuckle.policy._action import Action, Decision
 from turnbuckle.policy._arguments import Arguments
 from turnbuckle.policy._grant import Grant
@@ -39,6 +40,8 @@ class Deliberation:
 
     def decide(self) -> Decision:
         effects = self.action.effects
+        if isinstance(effects, str):  # Its letters would be decided one by one.
+            return Decision("deny", f"An action's effects must be a tuple, not the string {effects!r:.80}.")
         if len(effects) == 1:
             decision = self._decide_effect(effects[0])
         else:
@@ -48,6 +51,8 @@ class Deliberation:
         return decision
 
     def _decide_effect(self, effect: str) -> Decision:
+        if fault := name_fault(effect):  # A tool has been checked already, but an `Action` has not.
+            return Decision("deny", fault)
         rules = self.policy._rules_for(effect)
         runner, entry = self.matrix.runner.id, self.matrix.entry(effect)
         for denial in rules.denials:

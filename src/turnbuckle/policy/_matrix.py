@@ -43,8 +43,7 @@ class RunnerCapability(_Part, frozen=True):
     notes: str | None = None
 
     def __post_init__(self) -> None:
-        if re.search(r"[*?\[]", _check.effect("RunnerCapability.name", self.name)):
-            raise UserError(f"A matrix lists effects by their exact names, and {self.name!r} is a pattern.")
+        _check.effect("RunnerCapability.name", self.name, exact=True)
         _check.choice(f"The support of {self.name!r}", self.support, get_args(Support))
         _check.instance(f"grant_required of {self.name!r}", self.grant_required, bool)
         if self.notes is not None:

@@ -73,9 +73,7 @@ class ToolTerms:
 
 
 def _exact_effect(name: str) -> str:
-    if has_wildcard(_check.effect("Each of a tool's effects", name)):
-        raise UserError(f"A tool lists its effects by their exact names, and {name!r:.80} is a pattern.")
-    return name
+    return _check.effect("Each of a tool's effects", name, exact=True)
 
 
 def check_tools_map(tools: object) -> dict[str, ToolTerms]:

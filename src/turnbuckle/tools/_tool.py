@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from typing_extensions import ParamSpec, TypeVar
 
+from turnbuckle._effects import name_fault
 from turnbuckle._text import did_you_mean, to_json, to_plain
 from turnbuckle.exceptions import UserError
 from turnbuckle.tools._defaults import pinned
@@ -204,6 +205,8 @@ class Tool(Generic[P, R]):
             isinstance(value, tuple) and all(isinstance(e, str) and e for e in value)
         ):
             return "Give a list of names, such as ['payments.refund']."
+        if key == "effects":
+            return next(filter(None, map(name_fault, value)), None)
         if value is None:
             return None
         if key == "timeout" and not (type(value) in (int, float) and 0 < value < math.inf):
