@@ -17,6 +17,7 @@ from turnbuckle.agent.spec._hints import parameters
 from turnbuckle.agent.spec._place import Origin, Place
 from turnbuckle.agent.spec._shapes import SpecEntry
 from turnbuckle.agent.spec._spec import AgentSpec
+from turnbuckle.agent.spec._templates import apply_templates
 from turnbuckle.agent.spec._values import Reader
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import UserError
@@ -119,6 +120,9 @@ class _Builder:
         given = {key: value for key, value in spec.to_dict().items() if key not in replaced}
         handoffs = given.pop("handoffs", None)
         values = self._reader.keywords(given, takes, place)
+        if "deps_schema" in values:
+            _check_schema(values["deps_schema"], place / "deps_schema")
+        apply_templates(given, values, place)
         description = values.pop("description", None)
         keywords = _keywords(values, place)
         with place.blamed():
@@ -209,6 +213,11 @@ def _retries(retries: Any, place: Place) -> Any:
 
 
 def _output(schema: dict[str, Any], place: Place) -> StructuredDict:
+    _check_schema(schema, place)
+    return StructuredDict(schema, schema.get("title"), schema.get("description"))
+
+
+def _check_schema(schema: dict[str, Any], place: Place) -> None:
     from jsonschema import Draft202012Validator, SchemaError
     from jsonschema.validators import validator_for
 
@@ -217,7 +226,6 @@ def _output(schema: dict[str, Any], place: Place) -> StructuredDict:
     except SchemaError as error:
         with Place(place.origin, (*place.keys, *error.absolute_path)).blamed():
             raise UserError(f"This is not valid in a JSON Schema: {error.message:.200}.") from None
-    return StructuredDict(schema, schema.get("title"), schema.get("description"))
 
 
 def _policy(terms: dict[str, Any], place: Place) -> Policy:

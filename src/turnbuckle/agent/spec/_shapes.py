@@ -66,6 +66,7 @@ class SpecEntry(TypedDict, total=False):
     providers: Mapping[str, ProviderRule]
     model_settings: ModelSettings
     retries: int | RetriesEntry
+    deps_schema: dict[str, Any]
     output_schema: dict[str, Any]
     policy: PolicyEntry
     store: str | Store
