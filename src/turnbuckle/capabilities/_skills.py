@@ -15,7 +15,7 @@ from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits
 from turnbuckle.capabilities._capability import Capability
 from turnbuckle.capabilities._composite import CombinedCapability
-from turnbuckle.capabilities._text_file import TextFile
+from turnbuckle.capabilities._text_file import read_text
 from turnbuckle.capabilities._workspace.root import Root, existing_folder, page, shown
 from turnbuckle.exceptions import ToolFailed, TurnbuckleWarning, UserError
 from turnbuckle.tools import Tool
@@ -29,6 +29,9 @@ MAX_DESCRIPTION = 1024
 _MAX_DEPTH = 4
 _MAX_LISTED = 200
 _SKIPPED = ("node_modules", "__pycache__", "__MACOSX")
+_NEVER_SEARCHED = (*_SKIPPED, ".git", "site-packages")
+_MAX_SEARCHED = 10_000
+"""The folders of one path in which to look for skills that were passed over. It only bounds a warning."""
 
 
 class Skill(Record, frozen=True):
@@ -41,7 +44,8 @@ class Skill(Record, frozen=True):
 class Skills(CombinedCapability[AgentDepsT]):
     """The skills in `paths`, each a skill's folder or a folder of them. They are read once, now.
 
-    The model sees each name and description, and gets a skill's instructions when it loads it.
+    The model sees each name and description, and gets a skill's instructions when it loads it. Of two
+    skills with one name, the first is used.
     """
 
     def __init__(
@@ -55,11 +59,7 @@ class Skills(CombinedCapability[AgentDepsT]):
     ) -> None:
         check_limits("Skills", max_output=max_output)
         self._max_output = max_output
-        self._skills: dict[str, Skill] = {}
-        for file in _skill_files([paths] if isinstance(paths, Path | str) else paths):
-            skill = _read_skill(file)
-            if (other := self._skills.setdefault(skill.name, skill)) is not skill:
-                raise UserError(f"Two skills are named {skill.name!r}: {other.file} and {file}. Rename one.")
+        self._skills = _read_skills([paths] if isinstance(paths, Path | str) else paths)
         members: list[Capability[AgentDepsT]] = [
             Capability(
                 id=name, description=skill.description, instructions=self._on_load(skill), defer_loading=True
@@ -130,35 +130,81 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
             yield from _files(path, depth - 1)
 
 
-def _skill_files(paths: Sequence[Path | str]) -> list[Path]:
-    def under(folder: Path, depth: int) -> list[Path]:
-        entries = _entries(folder)
-        if own := [path for path in entries if path.name.lower() == "skill.md"]:
-            return own[:1]
-        inner = (Path(os.path.realpath(path)) for path in entries if depth and path.is_dir())
-        return [file for path in inner for file in under(path, depth - 1)]
+def _read_skills(paths: Sequence[Path | str]) -> dict[str, Skill]:
+    named = (Path(path).parent if _is_skill_file(Path(path).name) else path for path in paths)
+    folders = [existing_folder(path, "Each path of Skills") for path in named]
+    found = {folder: _skill_files(folder, _MAX_DEPTH) for folder in folders}
+    known = {file.parent.name for files in found.values() for file in files}
+    skills: dict[str, Skill] = {}
+    for folder, files in found.items():
+        passed_over = _passed_over(folder, known)
+        if not files:
+            raise UserError(passed_over or f"There is no SKILL.md in {folder} or the folders in it.")
+        if passed_over:
+            _warn(passed_over)
+        for skill in _read_collection(files):
+            if (first := skills.setdefault(skill.name, skill)).file != skill.file:
+                _warn(f"{skill.file} is left out, since {first.file} is also named {skill.name!r}.")
+    return skills
 
-    found = []
-    for path in paths:
-        named = Path(path).parent if Path(path).name.lower() == "skill.md" else path
-        folder = existing_folder(named, "Each path of Skills")
-        if not (files := under(folder, _MAX_DEPTH)):
-            raise UserError(f"There is no SKILL.md in {folder} or the folders in it.")
-        found += files
-    return list(dict.fromkeys(found))
+
+def _is_skill_file(name: str) -> bool:
+    return name.lower() == "skill.md"
+
+
+def _skill_files(folder: Path, depth: int) -> list[Path]:
+    entries = _entries(folder)
+    if own := [path for path in entries if _is_skill_file(path.name)]:
+        return own[:1]
+    inner = (Path(os.path.realpath(path)) for path in entries if depth and path.is_dir())
+    return list(dict.fromkeys(file for path in inner for file in _skill_files(path, depth - 1)))
+
+
+def _passed_over(folder: Path, known: set[str]) -> str | None:
+    """What to say of the skills that the search missed. One with a `known` folder name is a copy."""
+    missed = []
+    for place, inner, files in islice(os.walk(folder), _MAX_SEARCHED):
+        inner[:] = sorted(name for name in inner if name not in _NEVER_SEARCHED)
+        if Path(place).name not in known and any(map(_is_skill_file, files)):
+            missed.append(Path(place))
+    if not missed:
+        return None
+    # The search stops at a skill's folder, so a skill directly inside another has to be named itself.
+    holders = [each if _holds_a_skill_file(each.parent) else each.parent for each in missed]
+    shown_holders = list(map(str, dict.fromkeys(holders)))
+    more = f" and {len(shown_holders) - 5} more" if len(shown_holders) > 5 else ""
+    return (
+        f"Skills passes over {len(missed)} skill{'s' * (len(missed) > 1)} in {folder}. It does not look in "
+        f"hidden folders, inside a skill, or more than {_MAX_DEPTH} folders down. "
+        f"To use them, add to paths: {', '.join(shown_holders[:5])}{more}"
+    )
+
+
+def _holds_a_skill_file(folder: Path) -> bool:
+    return any(_is_skill_file(path.name) for path in _entries(folder))
+
+
+def _read_collection(files: Sequence[Path]) -> list[Skill]:
+    """A skill that cannot be read is left out, unless that leaves none."""
+    skills, problems = [], []
+    for file in files:
+        if not (file.is_file() and file.resolve().is_relative_to(file.parent)):
+            raise UserError(
+                f"{file} must be a file in the skill's own folder. Link the whole folder instead."
+            )
+        try:
+            skills.append(_read_skill(file))
+        except UserError as problem:
+            problems.append(problem)
+    if not skills:
+        raise problems[0]
+    for each in problems:
+        _warn(f"{each} That skill is left out.")
+    return skills
 
 
 def _read_skill(file: Path) -> Skill:
-    if not (file.is_file() and file.resolve().is_relative_to(file.parent)):
-        raise UserError(f"{file} must be a file in the skill's own folder. Link the whole folder instead.")
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(MAX_SKILL_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
-    if len(data) > MAX_SKILL_BYTES or (decoded := TextFile.decode(data)) is None:
-        raise UserError(f"{file} must be text of at most {MAX_SKILL_BYTES >> 20} MB.")
-    text = decoded.text.lstrip("\ufeff \t\n")
+    text = read_text(file, MAX_SKILL_BYTES).lstrip("\ufeff \t\n")
     fenced = re.match(r"(?ms)---[^\S\n]*\n(.*?)^---[^\S\n]*$", text[:MAX_FRONT_MATTER])
     if not fenced:
         raise UserError(

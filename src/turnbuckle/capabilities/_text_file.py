@@ -7,11 +7,13 @@ import re
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from turnbuckle._decoding import unix_lines
 from turnbuckle._record import Record
+from turnbuckle.exceptions import UserError
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -71,6 +73,18 @@ class TextFile(Record, frozen=True):
             replaced = list(islice(endings, old.count("\n")))
             pieces.append(new.replace("\n", replaced[0] if replaced else usual))
         return replace(self, raw="".join(pieces[:-1]))
+
+
+def read_text(file: Path, max_bytes: int) -> str:
+    """The text of a file that configures a capability. Raises `UserError`."""
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(max_bytes + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    if len(data) > max_bytes or (decoded := TextFile.decode(data)) is None:
+        raise UserError(f"{file} must be text of at most {max_bytes >> 20} MB.")
+    return decoded.text
 
 
 def _guess_encoding(data: bytes) -> str:

@@ -152,7 +152,7 @@ def test_a_long_body_is_cut(tmp_path):
 def test_missing_and_repeated_skills(tmp_path):
     with pytest.raises(UserError, match="There is no SKILL.md"):
         Skills(tmp_path)
-    with pytest.raises(UserError, match="Two skills are named 'refunds'"):
+    with pytest.warns(TurnbuckleWarning, match="is also named 'refunds'"):
         Skills([save(tmp_path / "a/refunds"), save(tmp_path / "b/refunds")])
 
 
