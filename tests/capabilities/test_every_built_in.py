@@ -44,6 +44,7 @@ IN_SPECS = {
     "PrefixTools": Row(
         {"prefix": "a", "capability": "Memory"}, "memory.read memory.write", "memory_management"
     ),
+    "ProjectInstructions": Row(described=True),
     "ReinjectSystemPrompt": Row({}, "", "native_hooks"),
     "SetToolMetadata": Row({"team": "ops"}),
     "Shell": Row({"sandbox": "none"}, "shell.execute network.access", described=True),

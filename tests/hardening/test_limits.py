@@ -25,6 +25,7 @@ agent.spec._file MAX_DEPTH MAX_VALUES
 capabilities._mcp.servers MAX_CONFIG_BYTES
 capabilities._skills MAX_SKILL_BYTES MAX_FRONT_MATTER
 capabilities._skills _MAX_LISTED _MAX_DEPTH
+capabilities._project_instructions MAX_FILE_BYTES
 cli._options MAX_TEXT_BYTES
 cli._receipts MAX_EXPORT_BYTES policy._chain.MAX_DEPTH
 policy _spelling.MAX_TARGET _targets.MAX_PATH

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._prepare import PrepareOutputTools, PrepareTools, SetToolMetadata
     from turnbuckle.capabilities._process_event_stream import ProcessEventStream
     from turnbuckle.capabilities._process_history import ProcessHistory, ReinjectSystemPrompt
+    from turnbuckle.capabilities._project_instructions import ProjectInstructions
     from turnbuckle.capabilities._skills import Skills
     from turnbuckle.capabilities._thinking import Thinking
     from turnbuckle.capabilities._thread_executor import ThreadExecutor
@@ -71,6 +72,7 @@ else:
             "turnbuckle.capabilities._prepare": "PrepareOutputTools PrepareTools SetToolMetadata",
             "turnbuckle.capabilities._process_event_stream": "ProcessEventStream",
             "turnbuckle.capabilities._process_history": "ProcessHistory ReinjectSystemPrompt",
+            "turnbuckle.capabilities._project_instructions": "ProjectInstructions",
             "turnbuckle.capabilities._skills": "Skills",
             "turnbuckle.capabilities._thinking": "Thinking",
             "turnbuckle.capabilities._thread_executor": "ThreadExecutor",
@@ -120,6 +122,7 @@ __all__ = [
     "PrepareTools",
     "ProcessEventStream",
     "ProcessHistory",
+    "ProjectInstructions",
     "RawOutput",
     "RawToolArgs",
     "ReinjectSystemPrompt",
