@@ -1,3 +1,5 @@
+import sqlite3
+
 import pytest
 
 from tests.store.postgres import postgres_server, postgres_url  # noqa: F401
@@ -35,6 +37,20 @@ def store(request, connect):
 @pytest.fixture(params=DURABLE)
 def address(request):
     return _address(request)
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """The SQL that SQLite stores run from here on."""
+    seen, connect = [], sqlite3.connect
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(seen.append)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    return seen
 
 
 @pytest.fixture

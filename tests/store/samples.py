@@ -3,6 +3,8 @@
 from datetime import UTC, datetime
 from decimal import Decimal
 
+from msgspec.structs import replace
+
 from turnbuckle import messages as m
 from turnbuckle.turn import journal as j
 from turnbuckle.turn.pending import EarlierAttempt, PendingCall, ToolApproved, ToolDenied, ToolOutcome
@@ -45,6 +47,15 @@ def answered(question="q1", answer=None):
 
 def finished(call="c1"):
     return j.CallFinished(m.ToolReturnPart("refund", {"ok": True}, call))
+
+
+def question(name, call="c1", **fields):
+    usual = {"kind": "approval", "tool_name": "refund", "args": {}, "reason": "no grant", "asked_at": AT}
+    return j.Asked(call, (PendingCall(id=name, tool_call_id=call, **usual | fields),))
+
+
+def receipted(session_id="s1", **fields):
+    return j.Receipted(replace(_RECEIPT, session_id=session_id, **fields))
 
 
 def texts(state):

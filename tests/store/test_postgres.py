@@ -65,7 +65,7 @@ async def test_a_worker_stalled_in_a_transaction_blocks_nobody_for_long(
     async with relayed(postgres_server, url) as (relay, through):
         stalled = connect(through)
         journal = await stalled.open("s")
-        await journal.append([STARTED])
+        await journal.append([said("title")])
         relay.at(marker, "stall")
         append = asyncio.create_task(journal.append([said("payload")], grant))
         await relay.tripped.wait()
@@ -74,7 +74,7 @@ async def test_a_worker_stalled_in_a_transaction_blocks_nobody_for_long(
         await append
         await journal.close()
         await stalled.close()
-    assert await other.entries("s") in ([STARTED, LATE, said("payload")], [STARTED, said("payload"), LATE])
+    assert await other.entries("s", start=1) in ([LATE, said("payload")], [said("payload"), LATE])
 
 
 @pytest.mark.parametrize("fault", ["lose request", "lose reply"])

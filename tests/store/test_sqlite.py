@@ -30,20 +30,6 @@ def run(path, statement):
         return connection.execute(statement).fetchall()
 
 
-@pytest.fixture
-def statements(monkeypatch):
-    """The SQL that stores run from here on."""
-    seen, connect = [], sqlite3.connect
-
-    def traced(*arguments, **options):
-        connection = connect(*arguments, **options)
-        connection.set_trace_callback(seen.append)
-        return connection
-
-    monkeypatch.setattr(sqlite3, "connect", traced)
-    return seen
-
-
 async def test_only_a_write_creates_anything(tmp_path, connect):
     store = connect(tmp_path / "new/folder/agent.db")
     assert await store.sessions() == await store.entries("s") == await store.search("n", "tea") == []

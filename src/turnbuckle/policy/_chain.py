@@ -21,7 +21,7 @@ from turnbuckle._text import to_plain
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy import _check
 from turnbuckle.policy._redact import MAX_ITEMS, MAX_TEXT, redact, redact_text
-from turnbuckle.turn.receipt import Receipt
+from turnbuckle.turn.receipt import Receipt, with_unknown_fields
 
 Problem: TypeAlias = Literal["altered", "removed", "reordered", "unkeyed", "needs-key"]
 _Fault: TypeAlias = tuple[Problem, int, str]
@@ -46,12 +46,6 @@ class Verification(Record, frozen=True, kw_only=True, omit_defaults=False):
 
     def __bool__(self) -> bool:
         return self.ok
-
-
-class _Padded(Receipt, frozen=True, kw_only=True):
-    """A receipt that was read with fields that `Receipt` lacks. They enter its hash, which then fails."""
-
-    unknown_fields: dict[str, Any]
 
 
 def _digest(unhashed: Receipt, key: bytes | None) -> str:
@@ -179,9 +173,7 @@ def from_json_lines(text: str | bytes) -> list[Receipt]:
 def _read(data: Any) -> Receipt:
     if _is_deeper(data, MAX_DEPTH):
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    receipt = msgspec.convert(data, Receipt)
-    unknown = {name: value for name, value in data.items() if name not in Receipt.__struct_fields__}
-    return _Padded(**msgspec.structs.asdict(receipt), unknown_fields=unknown) if unknown else receipt
+    return with_unknown_fields(msgspec.convert(data, Receipt), data)
 
 
 def _is_deeper(data: Any, levels: int) -> bool:

@@ -5,10 +5,25 @@ from typing import TYPE_CHECKING
 from turnbuckle._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from turnbuckle.store._audit import AuditStore, Remains
     from turnbuckle.store._copy import copy_store
+    from turnbuckle.store._lists import (
+        ATTENTION,
+        Filter,
+        ListedCall,
+        ListedReceipt,
+        ListedSession,
+        ListStore,
+        ModelUsage,
+        Page,
+        SessionUsage,
+    )
     from turnbuckle.store._memory import MemoryStore
     from turnbuckle.store._open import open_store
+    from turnbuckle.store._outbox import Delivery, OutboxEvent, OutboxStore
     from turnbuckle.store._postgres import PostgresStore
+    from turnbuckle.store._queue import Dequeue, QueuedMessage, QueueStore
+    from turnbuckle.store._requests import RequestKey, RequestRepeated, RequestStore
     from turnbuckle.store._sqlite import SQLiteStore
     from turnbuckle.turn.journal import Journal, SessionInfo, Store
     from turnbuckle.turn.shared import (
@@ -26,10 +41,18 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "turnbuckle.store._audit": "AuditStore Remains",
             "turnbuckle.store._copy": "copy_store",
+            "turnbuckle.store._lists": (
+                "ATTENTION Filter ListStore ListedCall ListedReceipt ListedSession "
+                "ModelUsage Page SessionUsage"
+            ),
             "turnbuckle.store._memory": "MemoryStore",
             "turnbuckle.store._open": "open_store",
+            "turnbuckle.store._outbox": "Delivery OutboxEvent OutboxStore",
             "turnbuckle.store._postgres": "PostgresStore",
+            "turnbuckle.store._queue": "Dequeue QueueStore QueuedMessage",
+            "turnbuckle.store._requests": "RequestKey RequestRepeated RequestStore",
             "turnbuckle.store._sqlite": "SQLiteStore",
             "turnbuckle.turn.journal": "Journal SessionInfo Store",
             "turnbuckle.turn.shared": (
@@ -39,19 +62,39 @@ else:
     )
 
 __all__ = [
+    "ATTENTION",
     "Account",
+    "AuditStore",
     "Change",
     "Charge",
     "Claim",
     "Conflict",
+    "Delivery",
+    "Dequeue",
+    "Filter",
     "GrantSpent",
     "GrantUse",
     "Journal",
+    "ListStore",
+    "ListedCall",
+    "ListedReceipt",
+    "ListedSession",
     "MemoryStore",
+    "ModelUsage",
+    "OutboxEvent",
+    "OutboxStore",
+    "Page",
     "PostgresStore",
+    "QueueStore",
+    "QueuedMessage",
+    "Remains",
+    "RequestKey",
+    "RequestRepeated",
+    "RequestStore",
     "RuleStore",
     "SQLiteStore",
     "SessionInfo",
+    "SessionUsage",
     "Store",
     "StoredGrant",
     "copy_store",

@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from enum import IntEnum
 from typing import NamedTuple
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.exceptions import StoreError, UserError
 from turnbuckle.store._rules import Shares
-from turnbuckle.turn.journal import Note, SessionInfo
+from turnbuckle.turn.journal import Entry, Journal, Note, SessionInfo
 from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.shared import Account, StoredGrant
 
 MAX_NAME = 400
 """Characters. Escaped, the longest name still fits in a PostgreSQL index."""
 
-_STATUSES = ("empty", "open", "suspended", "completed", "failed", "cancelled")
+STATUSES = ("empty", "open", "suspended", "completed", "failed", "cancelled")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class Access(IntEnum):
+    READ = 0
+    EDIT = 1
+    """Changes only what is there, so a missing file stays missing."""
+    WRITE_UNSYNCED = 2
+    WRITE = 3
 
 
 class KeptGrant(NamedTuple):
@@ -54,8 +65,12 @@ class BuiltinStore(ABC):
         """Add whatever is not here yet."""
 
     @abstractmethod
-    async def _backdate(self, info: SessionInfo) -> None:
-        """Give the session with this id these times."""
+    async def _append_copied(self, journal: Journal, entries: Sequence[Entry]) -> None:
+        """Append entries that another store has already made its events of."""
+
+    @abstractmethod
+    async def _backdate(self, info: SessionInfo, entries: Sequence[Entry]) -> None:
+        """Give the session with this id and these entries the times in `info`."""
 
 
 def check_name(what: str, name: str) -> None:
@@ -68,14 +83,18 @@ def check_name(what: str, name: str) -> None:
 def check_listing(limit: int | None, status: str | None = None) -> None:
     if limit is not None and limit < 0:
         raise UserError(f"limit must be 0 or more, not {limit}.")
-    if status is not None and status not in _STATUSES:
-        raise UserError(f"{status!r} is not a session's status. {did_you_mean(status, _STATUSES)}")
+    if status is not None and status not in STATUSES:
+        raise UserError(f"{status!r} is not a session's status. {did_you_mean(status, STATUSES)}")
 
 
 def closed(session_id: str) -> StoreError:
     return StoreError(
         f"Session {session_id!r} was closed, deleted or replaced. Open it again to write to it."
     )
+
+
+def erased(session_id: str) -> UserError:
+    return UserError(f"Session {session_id!r} was erased, and cannot go on. Start one with another id.")
 
 
 def now() -> int:
@@ -88,4 +107,10 @@ def to_datetime(microseconds: int) -> datetime:
 
 
 def to_microseconds(moment: datetime) -> int:
-    return ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // timedelta(microseconds=1)
+    return ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // _MICROSECOND
+
+
+def microseconds(duration: timedelta) -> int:
+    if not (isinstance(duration, timedelta) and duration >= timedelta()):
+        raise UserError(f"A duration is a timedelta of zero or more, not {duration!r:.80}.")
+    return min(duration // _MICROSECOND, 2**62)

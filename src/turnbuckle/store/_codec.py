@@ -11,13 +11,17 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from turnbuckle._text import _plain
-from turnbuckle.exceptions import StoreError
-from turnbuckle.turn.journal import Entry
+from turnbuckle.exceptions import StoreError, UserError
+from turnbuckle.turn.journal import Entry, Receipted
+from turnbuckle.turn.receipt import with_unknown_fields
 
 T = TypeVar("T")
 
 MAX_ENTRY_BYTES = 256 * 2**20
+UNREADABLE = (TypeError, ValueError, RecursionError, UserError)
+"""What decoding a damaged row can raise. A `Principal` with a bad name raises the last."""
 
+_ENTRY = cast(type[Entry], Entry)
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 _UNSTORABLE = re.compile(r"[\\\x00\ud800-\udfff]")
 _ESCAPED = re.compile(r"\\u([0-9a-f]{4})")
@@ -29,15 +33,20 @@ def encode(entry: Entry) -> bytes:
         data = dump(entry)
         if len(data) > MAX_ENTRY_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_ENTRY_BYTES >> 20} MB")
-        decode(data)
-    except (TypeError, ValueError, RecursionError) as error:
+        load(data, _ENTRY)
+    except UNREADABLE as error:
         raise StoreError(f"This {type(entry).__name__} entry cannot be stored: {error}.") from None
     return data
 
 
 def decode(data: bytes) -> Entry:
-    """Raises `ValueError` if this is not an entry."""
-    return load(data, cast(type[Entry], Entry))
+    """Raises one of `UNREADABLE` if this is not an entry."""
+    entry = load(data, _ENTRY)
+    if (
+        type(entry) is Receipted and dump(entry) != data
+    ):  # Decoding drops unknown fields, and hashes must not.
+        return Receipted(with_unknown_fields(entry.receipt, json.loads(data)["receipt"]))
+    return entry
 
 
 def dump(value: object) -> bytes:

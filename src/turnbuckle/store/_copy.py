@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import os
 from contextlib import AsyncExitStack
+from typing import Any
 
 from turnbuckle.exceptions import StoreError, UserError
 from turnbuckle.store._base import BuiltinStore
 from turnbuckle.store._codec import encode
+from turnbuckle.store._lists import Filter, ListStore
 from turnbuckle.store._open import open_store
 from turnbuckle.store._sqlite import SQLiteStore
-from turnbuckle.turn.journal import Store
+from turnbuckle.turn.journal import SessionInfo, Store
 
 
 async def copy_store(source: str | os.PathLike[str] | Store, target: str | os.PathLike[str] | Store) -> int:
@@ -31,20 +33,31 @@ async def copy_store(source: str | os.PathLike[str] | Store, target: str | os.Pa
     await target._merge(await source._export())
     changed = 0
     for info in reversed(await source.sessions()):
-        async with AsyncExitStack() as held:
-            held.push_async_callback((await source.open(info.id)).close)
-            journal = await target.open(info.id, parent_id=info.parent_id)
-            held.push_async_callback(journal.close)
-            theirs, ours = await source.entries(info.id), await target.entries(info.id)
-            for position, (their, our) in enumerate(zip(theirs, ours, strict=False)):
-                if their != our and encode(their) != encode(our):
-                    raise StoreError(
-                        f"Session {info.id!r} differs between the two stores from entry {position}. "
-                        "Delete it from one of them and copy again."
-                    )
-            if missing := theirs[len(ours) :]:
-                await journal.append(missing)
-                changed += 1
-            if theirs and len(theirs) >= len(ours):
-                await target._backdate(info)
+        changed += await _copy_session(source, target, info)
     return changed
+
+
+async def _copy_session(source: Any, target: Any, info: SessionInfo) -> bool:
+    if await _is_erased(target, info.id):  # A copy never brings back what was erased.
+        return False
+    async with AsyncExitStack() as held:
+        if not await _is_erased(source, info.id):  # One that is has no writer, and cannot be opened.
+            held.push_async_callback((await source.open(info.id)).close)
+        journal = await target.open(info.id, parent_id=info.parent_id)
+        held.push_async_callback(journal.close)
+        theirs, ours = await source.entries(info.id), await target.entries(info.id)
+        for position, (their, our) in enumerate(zip(theirs, ours, strict=False)):
+            if their != our and encode(their) != encode(our):
+                raise StoreError(
+                    f"Session {info.id!r} differs between the two stores from entry {position}. "
+                    "Delete it from one of them and copy again."
+                )
+        if missing := theirs[len(ours) :]:
+            await target._append_copied(journal, missing)
+        if theirs and len(theirs) >= len(ours):
+            await target._backdate(info, theirs)
+        return bool(missing)
+
+
+async def _is_erased(store: ListStore, session_id: str) -> bool:
+    return bool((await store.list_sessions(Filter(session_id=session_id, erased=True))).items)

@@ -7,54 +7,56 @@ lease that is lost in any way cannot put two writers' entries in one journal.
 from __future__ import annotations
 
 import asyncio
-import time
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
-from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
-from turnbuckle._cancellation import finish
 from turnbuckle._text import new_id
-from turnbuckle.exceptions import SessionBusyError
+from turnbuckle.exceptions import SessionBusyError, StoreError
+from turnbuckle.store import _request_rows as request_rows
 from turnbuckle.store import _rows as rows
 from turnbuckle.store import _rule_rows as rule_rows
-from turnbuckle.store._base import BuiltinStore, Shared, check_listing, check_name, closed, now, to_datetime
+from turnbuckle.store._audit import Remains
+from turnbuckle.store._base import (
+    Access,
+    BuiltinStore,
+    Shared,
+    check_listing,
+    check_name,
+    closed,
+    erased,
+    now,
+    to_datetime,
+)
 from turnbuckle.store._codec import escape
 from turnbuckle.store._folded import Folded, FoldedCache
-from turnbuckle.store._rows import Row
+from turnbuckle.store._index import Update
+from turnbuckle.store._jobs import Job
+from turnbuckle.store._queue import Dequeue
+from turnbuckle.store._rows import Head, Row
 from turnbuckle.store._rules import total
 from turnbuckle.store._sql import Sql
+from turnbuckle.store._tables import Tables
 from turnbuckle.store._words import query_words
 from turnbuckle.store._workers import Workers
 from turnbuckle.turn import journal
 from turnbuckle.turn.journal import Entry, Journal, LateOutcome, Note, SessionInfo
 from turnbuckle.turn.pending import EarlierAttempt
-from turnbuckle.turn.shared import Account, Change, StoredGrant
+from turnbuckle.turn.shared import Account, StoredGrant
 
 T = TypeVar("T")
 
 # A power cut that loses one of these leaves what a crash just before it would have left: no tool has
 # run and nobody has been told anything on its strength. The next synced commit takes it to disk too.
-_NEED_NO_SYNC = (journal.TurnStarted, journal.TurnResumed, journal.MessageAdded, journal.CallFinished)
-
-
-class Access(IntEnum):
-    READ = 0
-    EDIT = 1
-    """Changes only what is there, so a missing file stays missing."""
-    WRITE_UNSYNCED = 2
-    WRITE = 3
-
-
-class Job(NamedTuple):
-    """One transaction. `work` may be run again after a fault, and its result counts only once committed."""
-
-    work: Callable[[Sql], Any]
-    access: Access
-    future: Future[Any]
-    queued_at: float
+_NEED_NO_SYNC = (
+    journal.TurnStarted,
+    journal.TurnResumed,
+    journal.MessageAdded,
+    journal.CallFinished,
+    Dequeue,
+)
 
 
 class Lease(NamedTuple):
@@ -62,11 +64,11 @@ class Lease(NamedTuple):
     token: int
 
 
-class DurableStore(BuiltinStore):
+class DurableStore(Tables, BuiltinStore):
     durable = True
 
-    def __init__(self, workers: Workers[Job]) -> None:
-        self._workers = workers
+    def __init__(self, workers: Workers[Job[Any]], scanners: Workers[Job[Any]]) -> None:
+        self._workers, self._scanners = workers, scanners
         self._cache = FoldedCache()
 
     @abstractmethod
@@ -82,48 +84,66 @@ class DurableStore(BuiltinStore):
         """Never fails, and does nothing to a lease that was lost or never won."""
 
     @abstractmethod
+    def _disown(self, leases: Collection[Lease]) -> None:
+        """Give the leases up without waiting for the database."""
+
+    @abstractmethod
     def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
         """The id, text and time of the notes that have any of these words, best first."""
 
-    def _submit(self, work: Callable[[Sql], T], access: Access) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        self._workers.submit(Job(work, access, future, time.monotonic()))
-        return future
+    def _is_stuck(self, job: Job[Any]) -> bool:
+        """Whether a caller that has been cancelled should stop waiting for this write."""
+        return False
+
+    def _submit(self, work: Callable[[Sql], T], access: Access) -> Job[T]:
+        self._workers.submit(job := Job(work, access))
+        return job
 
     async def _read(self, work: Callable[[Sql], T]) -> T:
-        return await asyncio.wrap_future(self._submit(work, Access.READ))
+        return await asyncio.wrap_future(self._submit(work, Access.READ).future)
+
+    async def _scan(self, work: Callable[[Sql], T]) -> T:
+        self._scanners.submit(job := Job(work, Access.READ))
+        return await asyncio.wrap_future(job.future)
 
     async def _write(self, work: Callable[[Sql], T], access: Access = Access.WRITE) -> T:
-        return await finish(self._submit(work, access))
+        return await self._submit(work, access).finish(self._is_stuck)
 
     async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
         check_name("session id", session_id)
         check_name("session id", parent_id or "")
         lease = Lease(session_id, rows.new_token())
 
-        def load(sql: Sql) -> Folded:
-            folded = self._cache.take(session_id)
-            unseen = rows.read_after(sql, session_id, folded.length, folded.stamp)
-            if unseen is None:
-                folded, unseen = Folded(), rows.read(sql, session_id, 0)
-            folded.extend(unseen)
-            folded.outline.advance([row.entry for row in unseen])
-            return folded
+        def acquire(sql: Sql) -> Head:
+            self._acquire(sql, lease)
+            return rows.head(sql, session_id)
 
+        job = self._submit(acquire, Access.WRITE_UNSYNCED)
         try:
-            await self._write(lambda sql: self._acquire(sql, lease), Access.WRITE_UNSYNCED)
-            return _DurableJournal(self, lease, parent_id, await self._read(load))
+            head = await job.finish(self._is_stuck)
+            folded = self._cache.take(session_id)
+            if (folded.length, folded.stamp) != (head.length, head.stamp):
+                folded = await self._scan(partial(_catch_up, session_id, folded))
+            if folded.outline.details.erased_at:
+                raise erased(session_id)
+            return _DurableJournal(self, lease, head.parent_id if head.length else parent_id, folded)
         except (Exception, asyncio.CancelledError):
-            await self._release(lease)
+            await self._release_after(job, [lease])
             raise
+
+    async def _release_after(self, job: Job[Any], leases: Collection[Lease]) -> None:
+        """Release leases that `job` takes. One that was abandoned may still take them."""
+        if job.future.done():
+            await asyncio.shield(asyncio.gather(*map(self._release, leases)))
+        else:
+            job.future.add_done_callback(lambda _: self._disown(leases))
 
     async def record_late(self, session_id: str, outcome: LateOutcome) -> None:
         row = Row.of(outcome)
         await self._write(lambda sql: rows.append_late(sql, session_id, row), Access.EDIT)
 
     async def entries(self, session_id: str, *, start: int = 0) -> list[Entry]:
-        return await self._read(lambda sql: [row.entry for row in rows.read(sql, session_id, max(start, 0))])
+        return await self._scan(lambda sql: [row.entry for row in rows.read(sql, session_id, max(start, 0))])
 
     async def sessions(
         self,
@@ -135,28 +155,47 @@ class DurableStore(BuiltinStore):
         tenant: str | None = None,
     ) -> list[SessionInfo]:
         check_listing(limit, status)
-        return await self._read(
+        return await self._scan(
             lambda sql: rows.sessions(
                 sql, limit, status=status, parent_id=parent_id, owner=owner, tenant=tenant
             )
         )
 
     async def delete(self, session_id: str) -> bool:
+        return session_id in await self._with_family(session_id, self._remove)
+
+    async def erase_family(self, session_id: str, erase: Callable[[str, list[Entry]], Remains]) -> list[str]:
+        def work(sql: Sql, family: list[str]) -> list[str]:
+            found = [info for name in family if (info := rows.find(sql, name))]
+            for info in found:
+                self._cache.take(info.id)
+                rows.lock(sql, info.id)
+                remains = erase(info.id, [row.entry for row in rows.read(sql, info.id, 0)])
+                rows.replace_journal(sql, info, remains.entries)
+                rows.erase_notes(sql, remains.note_ids)
+                rule_rows.erase(sql, info.id)
+            return [info.id for info in found]
+
+        return await self._with_family(session_id, work)
+
+    async def _with_family(self, session_id: str, work: Callable[[Sql, list[str]], T]) -> T:
+        """Run `work` in one transaction that holds the leases of the session and all its descendants."""
         check_name("session id", session_id)
         token = rows.new_token()
         leases: set[Lease] = set()
 
-        def work(sql: Sql) -> bool:
+        def holding(sql: Sql) -> T:
             family = rows.family(sql, session_id)
             for name in family:
                 leases.add(lease := Lease(name, token))
                 self._acquire(sql, lease)
-            return session_id in self._remove(sql, family)
+            return work(sql, family)
 
+        job = self._submit(holding, Access.EDIT)
         try:
-            return await self._write(work, Access.EDIT)
+            return await job.finish(self._is_stuck)
         finally:
-            await asyncio.shield(asyncio.gather(*map(self._release, leases)))
+            await self._release_after(job, leases)
 
     def _remove(self, sql: Sql, names: list[str]) -> list[str]:
         for name in names:
@@ -184,7 +223,8 @@ class DurableStore(BuiltinStore):
 
     async def close(self) -> None:
         """Let go of threads and connections. Open journals stay open, and any later use reconnects."""
-        await finish(self._workers.stop())
+        stopped = [workers.stop() for workers in {self._workers, self._scanners}]
+        await asyncio.wait([asyncio.wrap_future(future) for future in stopped])
 
     async def totals(self, accounts: Sequence[Account]) -> dict[Account, Decimal]:
         return await self._read(lambda sql: rule_rows.totals(sql, accounts))
@@ -221,42 +261,68 @@ class DurableStore(BuiltinStore):
 
         await self._write(work)
 
-    async def _backdate(self, info: SessionInfo) -> None:
-        await self._write(lambda sql: rows.backdate(sql, info))
+    async def _append_copied(self, journal: Journal, entries: Sequence[Entry]) -> None:
+        await cast(_DurableJournal, journal).append(entries, with_events=False)
+
+    async def _backdate(self, info: SessionInfo, entries: Sequence[Entry]) -> None:
+        await self._write(lambda sql: rows.reindex(sql, info, entries))
+
+
+def _catch_up(session_id: str, folded: Folded, sql: Sql) -> Folded:
+    unseen = rows.read_after(sql, session_id, folded.length, folded.stamp)
+    if unseen is None:
+        folded, unseen = Folded(), rows.read(sql, session_id, 0)
+    folded.extend(unseen)
+    folded.outline.advance([row.entry for row in unseen])
+    return folded
 
 
 class _DurableJournal:
     def __init__(self, store: DurableStore, lease: Lease, parent_id: str | None, folded: Folded) -> None:
         self._store, self._lease, self._parent_id, self._folded = store, lease, parent_id, folded
-        self._closed = False
+        self._closed = self._abandoned = False
         self.state = folded.state
 
-    async def append(self, entries: Sequence[Entry], spend: Sequence[Change] = ()) -> None:
-        folded, session_id = self._folded, self._lease.session_id
+    async def append(
+        self, entries: Sequence[Entry], spend: Sequence[Any] = (), *, with_events: bool = True
+    ) -> None:
+        store, folded, session_id = self._store, self._folded, self._lease.session_id
         if self._closed:
             raise closed(session_id)
-        new = [Row.of(entry) for entry in entries]
+        if self._abandoned:
+            raise StoreError(
+                f"The store did not confirm the last write to session {session_id!r}. Open the session again."
+            )
+        new, length, stamp = [Row.of(entry) for entry in entries], folded.length, folded.stamp
         folded.outline.advance(entries)
-        summary = folded.outline.summary
+        update = Update(session_id, self._parent_id, folded.outline, entries, now(), is_first=not length)
 
         def work(sql: Sql) -> list[Row]:
-            if not self._store._holds(sql, self._lease):
+            if not store._holds(sql, self._lease):
                 raise SessionBusyError(session_id)
             if new:
-                rows.summarise(sql, session_id, self._parent_id, summary)
-            added = rows.append(sql, session_id, folded.length, folded.stamp, new)
-            rule_rows.apply(sql, session_id, spend)
+                update.write_session(sql)
+            added = rows.append(sql, session_id, length, stamp, new)
+            if spend:
+                rule_rows.apply(sql, session_id, spend)
+                request_rows.apply(sql, session_id, spend)
+            if new:
+                start = length + len(added) - len(new)
+                update.write_lists(sql, start)
+                if with_events:
+                    update.write_events(sql, start)
             return added
 
-        unsynced = not spend and all(isinstance(entry, _NEED_NO_SYNC) for entry in entries)
-        future = self._store._submit(work, Access.WRITE_UNSYNCED if unsynced else Access.WRITE)
+        unsynced = all(isinstance(change, _NEED_NO_SYNC) for change in (*entries, *spend))
+        job = store._submit(work, Access.WRITE_UNSYNCED if unsynced else Access.WRITE)
         try:
-            await finish(future)
+            await job.finish(store._is_stuck)
         finally:
-            if future.done() and future.exception() is None:
-                folded.extend(future.result())
+            if job.future.done() and job.future.exception() is None:
+                folded.extend(job.future.result())
             else:
                 folded.outline.undo()
+                self._abandoned = job.abandoned
 
     async def close(self, *, discard: bool = False) -> None:
         if self._closed:

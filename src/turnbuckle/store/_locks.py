@@ -9,24 +9,32 @@ from __future__ import annotations
 
 import errno
 import os
+import struct
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 
 from turnbuckle.store._durable import Lease
 
+# C's `struct flock`. `os.lockf` could ask without it, but only at offsets that a file could really have.
+_FLOCK = (
+    (struct.Struct("hhqqi4x"), ("type", "whence", "start", "len", "pid"))
+    if sys.platform == "linux"
+    else (struct.Struct("qqihh8x"), ("start", "len", "pid", "type", "whence"))
+)
+
 
 class _LockFile:
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    def __init__(self, path: Path, flags: int) -> None:
+        self.descriptor = os.open(path, flags, 0o600)
         self.status = os.fstat(self.descriptor)
         self.sessions: set[str] = set()
 
     def set(self, session_id: str, *, locked: bool) -> None:
-        digest = blake2b(session_id.encode("utf-8", "surrogatepass"), digest_size=8).digest()
-        offset = int.from_bytes(digest) >> 2
+        offset = _offset(session_id)
         if sys.platform == "win32":
             import msvcrt
 
@@ -39,6 +47,35 @@ class _LockFile:
                 self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, offset
             )
 
+    def is_locked(self, session_id: str) -> bool:
+        """Whether any process holds the session. Asking takes no lock, except on Windows."""
+        if session_id in self.sessions:
+            return True
+        if sys.platform == "win32":
+            try:
+                self.set(session_id, locked=True)
+            except PermissionError:
+                return True
+            self.set(session_id, locked=False)
+            return False
+        import fcntl
+
+        fields = {
+            "type": fcntl.F_WRLCK,
+            "whence": os.SEEK_SET,
+            "start": _offset(session_id),
+            "len": 1,
+            "pid": 0,
+        }
+        layout, names = _FLOCK
+        answer = fcntl.fcntl(self.descriptor, fcntl.F_GETLK, layout.pack(*map(fields.get, names)))
+        return bool(layout.unpack(answer)[names.index("type")] != fcntl.F_UNLCK)
+
+
+def _offset(session_id: str) -> int:
+    digest = blake2b(session_id.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) >> 2
+
 
 _guard = threading.Lock()
 _files: list[_LockFile] = []
@@ -50,7 +87,7 @@ def acquire(path: Path, lease: Lease) -> bool:
     with _guard:
         if lease in _held:
             return True
-        file = _open(path)
+        file = _open(path, os.O_RDWR | os.O_CREAT)
         if lease.session_id in file.sessions:
             return False
         try:
@@ -69,6 +106,19 @@ def holds(lease: Lease) -> bool:
     return lease in _held
 
 
+def held(path: Path, session_ids: Iterable[str]) -> set[str]:
+    """Those of the sessions that some process holds."""
+    with _guard:
+        try:
+            file = _open(path, os.O_RDONLY)
+        except FileNotFoundError:
+            return set()
+        try:
+            return set(filter(file.is_locked, session_ids))
+        finally:
+            _close_if_unused(file)
+
+
 def release(lease: Lease) -> None:
     with _guard:
         if file := _held.pop(lease, None):
@@ -77,13 +127,13 @@ def release(lease: Lease) -> None:
             _close_if_unused(file)
 
 
-def _open(path: Path) -> _LockFile:
+def _open(path: Path, flags: int) -> _LockFile:
     with suppress(FileNotFoundError):
         status = path.stat()
         for file in _files:
             if os.path.samestat(status, file.status):
                 return file
-    _files.append(_LockFile(path))
+    _files.append(_LockFile(path, flags))
     return _files[-1]
 
 

@@ -1,40 +1,64 @@
-"""The store that lasts as long as its process. Every turn without a session runs on it, so it does little."""
+"""The store that lasts as long as its process. Every turn without a session runs on it, so it does little.
+
+Journals are plain objects. Lists, events, request keys and queues use the other stores' tables, in a SQLite
+database in memory that is made when one of them is first used. Until then an append costs nothing for them.
+"""
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from msgspec.structs import asdict
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError
+from turnbuckle.store import _request_rows as request_rows
+from turnbuckle.store import _rows as rows
+from turnbuckle.store._audit import Remains
 from turnbuckle.store._base import (
+    Access,
     BuiltinStore,
     Shared,
     check_listing,
     check_name,
     closed,
+    erased,
     now,
     to_datetime,
     to_microseconds,
 )
+from turnbuckle.store._index import Update
 from turnbuckle.store._memory_rules import MemoryRules
 from turnbuckle.store._outline import Outline
+from turnbuckle.store._queue import Dequeue, QueuedMessage
+from turnbuckle.store._requests import RequestKey
+from turnbuckle.store._rows import Row
+from turnbuckle.store._search import SQLiteSearch
+from turnbuckle.store._sql import Sql
+from turnbuckle.store._tables import Tables
 from turnbuckle.store._words import query_words, words
-from turnbuckle.turn.journal import Entry, Journal, LateOutcome, Note, SessionInfo
+from turnbuckle.turn.journal import Entry, Journal, LateOutcome, Note, Receipted, SessionInfo
 from turnbuckle.turn.session import SessionState
-from turnbuckle.turn.shared import Change
+
+if TYPE_CHECKING:
+    import sqlite3
+
+T = TypeVar("T")
 
 
 class _Session:
     __slots__ = (
         "_outline",
-        "_outlined",
         "created_at",
         "entries",
         "id",
+        "outlined",
         "parent_id",
         "state",
         "updated_at",
@@ -49,7 +73,7 @@ class _Session:
         self.created_at = self.updated_at = now()
         self.writer: _MemoryJournal | None = None
         self._outline: Outline | None = None
-        self._outlined = 0
+        self.outlined = 0
 
     def add(self, entries: Sequence[Entry]) -> None:
         self.entries += entries
@@ -57,17 +81,27 @@ class _Session:
         for entry in entries:
             self.state.apply(entry)
 
-    def info(self) -> SessionInfo:
+    def outline(self) -> Outline:
+        """Brought up to date only when something needs it."""
         outline = self._outline = self._outline or Outline()
-        outline.advance(self.entries[self._outlined :])
-        self._outlined = len(self.entries)
+        if self.outlined < len(self.entries):
+            outline.advance(self.entries[self.outlined :])
+            self.outlined = len(self.entries)
+        return outline
+
+    def info(self) -> SessionInfo:
         return SessionInfo(
             id=self.id,
             created_at=to_datetime(self.created_at),
             updated_at=to_datetime(self.updated_at),
             parent_id=self.parent_id,
-            **asdict(outline.summary),
+            **asdict(self.outline().summary),
         )
+
+    def add_receipt_rows(self, sql: Sql, entries: Sequence[Entry], start: int) -> None:
+        for position, entry in enumerate(entries, start):
+            if type(entry) is Receipted:
+                rows.add(sql, self.id, position, [Row.of(entry)])
 
 
 class _MemoryJournal:
@@ -78,14 +112,41 @@ class _MemoryJournal:
         self._session = session
         self.state = session.state
 
-    async def append(self, entries: Sequence[Entry], spend: Sequence[Change] = ()) -> None:
-        with self._store._lock:
-            if self._session.writer is not self:
-                raise closed(self._session.id)
-            if spend:
-                self._store._apply_rules(self._session.id, spend)
+    async def append(
+        self, entries: Sequence[Entry], spend: Sequence[Any] = (), *, with_events: bool = True
+    ) -> None:
+        store, session = self._store, self._session
+        with store._lock:
+            if session.writer is not self:
+                raise closed(session.id)
+            if store._database is not None or (spend and any(map(_needs_tables, spend))):
+                self._write_tables(entries, spend, with_events)
+            elif spend:
+                store._apply_rules(session.id, spend)
             if entries:
-                self._session.add(entries)
+                session.add(entries)
+
+    def _write_tables(self, entries: Sequence[Entry], spend: Sequence[Any], with_events: bool) -> None:
+        store, session = self._store, self._session
+        with store._transaction() as sql:
+            outline, start = session.outline(), len(session.entries)
+            outline.advance(entries)
+            try:
+                if entries:
+                    update = Update(
+                        session.id, session.parent_id, outline, entries, now(), is_first=not start
+                    )
+                    update.write_session(sql)
+                    session.add_receipt_rows(sql, entries, start)
+                    update.write_lists(sql, start)
+                    if with_events:
+                        update.write_events(sql, start)
+                request_rows.apply(sql, session.id, spend)
+                store._apply_rules(session.id, spend)  # It comes last, since it cannot be rolled back.
+            except BaseException:
+                outline.undo()
+                raise
+        session.outlined += len(entries)
 
     async def close(self, *, discard: bool = False) -> None:
         store, session = self._store, self._session
@@ -99,15 +160,17 @@ class _MemoryJournal:
                 store._remove([session.id])
 
 
-class MemoryStore(MemoryRules, BuiltinStore):
+class MemoryStore(MemoryRules, Tables, BuiltinStore):
     """Keeps sessions as objects in this process. Entries are held as given, not copied."""
 
     durable = False
+    _search = SQLiteSearch()
 
     def __init__(self) -> None:
         super().__init__()
         self._lock = threading.Lock()
         self._sessions: dict[str, _Session] = {}
+        self._database: sqlite3.Connection | None = None
         self._children: dict[str, set[str]] = {}
         self._notes: dict[str, dict[str, tuple[Note, frozenset[str]]]] = {}
 
@@ -126,6 +189,8 @@ class MemoryStore(MemoryRules, BuiltinStore):
                     self._children.setdefault(parent_id, set()).add(session_id)
             elif session.writer is not None:
                 raise SessionBusyError(session_id)
+            elif session.state.last_receipt and session.state.last_receipt.erases:
+                raise erased(session_id)
             session.writer = _MemoryJournal(self, session)
             return session.writer
 
@@ -162,12 +227,33 @@ class MemoryStore(MemoryRules, BuiltinStore):
 
     async def delete(self, session_id: str) -> bool:
         with self._lock:
-            family = [name for name in self._family(session_id) if name in self._sessions]
-            for name in family:
-                if self._sessions[name].writer is not None:
-                    raise SessionBusyError(name)
+            family = self._idle_family(session_id)
             self._remove(family)
             return session_id in family
+
+    async def erase_family(self, session_id: str, erase: Callable[[str, list[Entry]], Remains]) -> list[str]:
+        with self._lock, self._transaction() as sql:
+            family = {
+                name: erase(name, self._sessions[name].entries[:]) for name in self._idle_family(session_id)
+            }
+            for name, remains in family.items():
+                rows.replace_journal(sql, self._sessions[name].info(), remains.entries)
+            for name, remains in family.items():
+                old = self._sessions[name]
+                new = self._sessions[name] = _Session(name, old.parent_id)
+                new.add(remains.entries)
+                new.created_at, new.updated_at = old.created_at, old.updated_at
+                self._erase_rules(name)
+                for notes, note_id in product(self._notes.values(), remains.note_ids):
+                    notes.pop(note_id, None)
+            return list(family)
+
+    def _idle_family(self, session_id: str) -> list[str]:
+        family = [name for name in self._family(session_id) if name in self._sessions]
+        for name in family:
+            if self._sessions[name].writer is not None:
+                raise SessionBusyError(name)
+        return family
 
     async def remember(self, namespace: str, text: str) -> Note:
         check_name("namespace", namespace)
@@ -203,6 +289,9 @@ class MemoryStore(MemoryRules, BuiltinStore):
         for name in names:
             session = self._sessions.pop(name)
             session.writer = None
+            if self._database is not None and session.entries:
+                with self._transaction() as sql:
+                    rows.remove(sql, name)
             if self._grants:
                 self._grants = {id: k for id, k in self._grants.items() if k.grant.session_id != name}
             if session.parent_id is not None:
@@ -228,8 +317,56 @@ class MemoryStore(MemoryRules, BuiltinStore):
             for namespace, note, known in indexed:
                 self._notes.setdefault(namespace, {}).setdefault(note.id, (note, known))
 
-    async def _backdate(self, info: SessionInfo) -> None:
+    async def _append_copied(self, journal: Journal, entries: Sequence[Entry]) -> None:
+        await cast(_MemoryJournal, journal).append(entries, with_events=False)
+
+    async def _backdate(self, info: SessionInfo, entries: Sequence[Entry]) -> None:
         with self._lock:
             session = self._sessions[info.id]
             session.created_at = to_microseconds(info.created_at)
             session.updated_at = to_microseconds(info.updated_at)
+            if self._database is not None:
+                with self._transaction() as sql:
+                    rows.reindex(sql, info, entries)
+
+    async def queued(self, session_id: str) -> list[QueuedMessage]:
+        return [] if self._database is None else await super().queued(session_id)
+
+    async def in_use(self, session_ids: Sequence[str]) -> set[str]:
+        with self._lock:
+            return self._held(session_ids)
+
+    def _in_use(self, sql: Sql, session_ids: Sequence[str]) -> set[str]:
+        return self._held(session_ids)
+
+    def _held(self, session_ids: Sequence[str]) -> set[str]:
+        return {name for name in session_ids if (session := self._sessions.get(name)) and session.writer}
+
+    async def _write(self, work: Callable[[Sql], T], access: Access = Access.WRITE) -> T:
+        with self._lock, self._transaction() as sql:
+            return work(sql)
+
+    _read = _scan = _write
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Sql]:
+        """The caller holds the lock."""
+        database = self._database = self._database or self._make_tables()
+        with database:
+            database.execute("BEGIN")
+            yield database.execute
+
+    def _make_tables(self) -> sqlite3.Connection:
+        from turnbuckle.store._sqlite_file import empty_store
+
+        database = empty_store()
+        weakref.finalize(self, database.close).atexit = False
+        for session in self._sessions.values():
+            if session.entries:
+                session.add_receipt_rows(database.execute, session.entries, 0)
+                rows.reindex(database.execute, session.info(), session.entries)
+        return database
+
+
+def _needs_tables(change: object) -> bool:
+    return isinstance(change, RequestKey) or (isinstance(change, Dequeue) and bool(change.ids))

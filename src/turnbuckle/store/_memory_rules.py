@@ -108,6 +108,14 @@ class MemoryRules:
             kept = self._grants.get(new.grant.id, new)
             self._grants[new.grant.id] = kept._replace(ends_at=min(kept.ends_at, new.ends_at))
 
+    def _erase_rules(self, session_id: str) -> None:
+        for key, holder in self._holders.items():
+            if holder.session_id == session_id:
+                self._holders[key] = rules.erased_holder(holder)
+        for grant_id, kept in self._grants.items():
+            if kept.made_in == session_id:
+                self._grants[grant_id] = kept._replace(grant=rules.erased_grant(kept.grant), ends_at=0)
+
     def _export_rules(self) -> Rules:
         uses = {(grant, origin): n for grant, counts in self._uses.items() for origin, n in counts.items()}
         return Rules(uses, dict(self._accounts), dict(self._holders), list(self._grants.values()))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from turnbuckle.exceptions import MissingExtraError, StoreError
 from turnbuckle.store._durable import DurableStore, Lease
+from turnbuckle.store._jobs import Job
+from turnbuckle.store._search import PostgresSearch
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers
 
@@ -28,7 +31,9 @@ class PostgresStore(DurableStore):
         self._address = parse(url)
         self._pool = Pool(self._address)
         self._leases = Leases(self._pool)
-        super().__init__(Workers(self._pool.run, self._rest, threads=self._address.pool))
+        self._search = PostgresSearch()
+        workers = Workers(self._pool.run, self._rest, threads=self._address.pool)
+        super().__init__(workers, workers)
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._address.name!r})"
@@ -47,11 +52,21 @@ class PostgresStore(DurableStore):
         if lease not in self._leases.held:
             return
         try:
-            await self._write(lambda sql: self._leases.release(sql, lease))
+            if not self._pool.is_down:
+                await self._write(lambda sql: self._leases.release(sql, lease))
         except StoreError:
             pass  # The turn is safe, and the heartbeat clears the lease once the database is back.
         finally:
             self._leases.held.discard(lease)
+
+    def _disown(self, leases: Collection[Lease]) -> None:
+        self._leases.held.difference_update(leases)  # The heartbeat clears their rows.
+
+    def _in_use(self, sql: Sql, session_ids: Sequence[str]) -> set[str]:
+        return self._leases.in_use(sql, session_ids)
+
+    def _is_stuck(self, job: Job[Any]) -> bool:
+        return self._pool.is_stuck(job)
 
     def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
         return sql(

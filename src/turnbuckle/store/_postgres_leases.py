@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakSet
 
 import psycopg
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
-from turnbuckle.store._codec import escape
+from turnbuckle.store._codec import escape, unescape
 from turnbuckle.store._durable import Lease
 from turnbuckle.store._postgres_pool import Pool
 from turnbuckle.store._rows import new_token
@@ -31,6 +32,15 @@ _HOLDER = f"""SELECT token, CASE
         WHEN seen_at + lease > clock_timestamp() THEN NOT pg_try_advisory_xact_lock_shared(worker)
         ELSE false END
     FROM leases LEFT JOIN workers ON workers.id = worker WHERE session_id = ?"""
+
+# The same question, for a reader. It looks the worker's lock up, since trying it could get in the way.
+_HELD = f"""SELECT session_id FROM leases JOIN workers ON workers.id = worker
+    WHERE session_id = ANY(?) AND CASE
+        WHEN seen_at < {_STARTED} THEN {_STARTED} + lease > clock_timestamp()
+        ELSE seen_at + lease > clock_timestamp() AND worker IN (
+            SELECT CAST(classid AS bigint) << 32 | CAST(objid AS bigint) FROM pg_locks
+            WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ExclusiveLock' AND granted
+        ) END"""
 
 _TAKE = """INSERT INTO leases (session_id, worker, token) VALUES (?, ?, ?) ON CONFLICT (session_id)
     DO UPDATE SET worker = excluded.worker, token = excluded.token WHERE leases.token = ?"""
@@ -70,6 +80,9 @@ class Leases:
     def holds(self, sql: Sql, lease: Lease) -> bool:
         found = "SELECT 1 FROM leases WHERE session_id = ? AND token = ? FOR UPDATE"
         return lease in self.held and sql(found, (escape(lease.session_id), lease.token)).rowcount > 0
+
+    def in_use(self, sql: Sql, session_ids: Sequence[str]) -> set[str]:
+        return {unescape(key) for (key,) in sql(_HELD, (list(map(escape, session_ids)),)).fetchall()}
 
     def release(self, sql: Sql, lease: Lease) -> None:
         sql("DELETE FROM leases WHERE session_id = ? AND token = ?", (escape(lease.session_id), lease.token))

@@ -5,11 +5,11 @@ A worker thread uses one connection at a time, so the threads bound the pool and
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -19,10 +19,15 @@ from psycopg import errors
 
 from turnbuckle.exceptions import StoreError
 from turnbuckle.store import _postgres_schema as schema
-from turnbuckle.store._durable import Access, Job
+from turnbuckle.store._base import Access
+from turnbuckle.store._jobs import Job
+from turnbuckle.store._postgres_connection import Connection, watchdog
 from turnbuckle.store._postgres_url import Address
 from turnbuckle.store._rows import new_token
-from turnbuckle.store._sql import Cursor
+
+_LEAST_SECONDS = 2
+"""No answer is given less time than this, which is also the least that libpq waits to connect."""
+_MIGRATION_SECONDS = 1800
 
 _PASSING = ("08", "40", "57P", "25P03", "55P03")
 """SQLSTATE prefixes: a lost connection, a deadlock, a shutdown, and the idle and lock time limits."""
@@ -57,34 +62,40 @@ class _Outage(NamedTuple):
     message: str
 
 
-class Connection(psycopg.Connection[Any]):
-    def sql(self, statement: str, values: Sequence[Any] = (), /) -> Cursor:
-        return self.execute(statement.replace("?", "%s"), values, binary=True)
-
-
 class Pool:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._reached = False
+        self._answered_at = 0.0
+        # Half of `retry` is left for a new connection, in case only this one has gone silent.
+        self._patience = max(address.retry / 2, _LEAST_SECONDS)
         self._outage: _Outage | None = None
         self._id = new_token()
         self._idle: deque[Connection] = deque()
         self._connections: WeakSet[Connection] = WeakSet()
         _pools.add(self)
 
-    def _connect(self) -> Connection:
+    def _connect(self, seconds_left: float = math.inf) -> Connection:
         """A new connection, to tables in today's format."""
+        parameters = self.address.parameters
+        with suppress(ValueError):  # psycopg explains a timeout that is not a number.
+            if seconds_left < float(parameters["connect_timeout"]):
+                parameters = parameters | {"connect_timeout": max(int(seconds_left), _LEAST_SECONDS)}
         try:
-            connection = Connection.connect(autocommit=True, **self.address.parameters)
+            connection = Connection.connect(autocommit=True, **parameters)
         except UnicodeError:  # psycopg lets this through from its look-up of a malformed host
             raise psycopg.OperationalError("the host's name is not valid") from None
         self._connections.add(connection)
         self._reached = True
+        connection.patience = self._patience
+        watchdog.watch(connection)
         try:
             connection.sql(_SETTINGS, (f"{self.address.lease * 1000:.0f}ms",))
             if schema.check_format(connection.sql, self.address.name) < len(schema.MIGRATIONS):
-                with connection.transaction():
+                connection.patience = _MIGRATION_SECONDS
+                with connection.atomic():
                     schema.migrate(connection.sql, self.address.name)
+                connection.patience = self._patience
         except BaseException:
             connection.close()
             raise
@@ -99,7 +110,7 @@ class Pool:
                 return self._idle.pop()
             raise
 
-    def run(self, jobs: list[Job]) -> None:
+    def run(self, jobs: list[Job[Any]]) -> None:
         for job in jobs:
             try:
                 job.future.set_result(self._transact(job))
@@ -111,37 +122,51 @@ class Pool:
             while True:
                 self._idle.pop().close()
 
-    def _transact(self, job: Job) -> Any:
+    @property
+    def is_down(self) -> bool:
+        """Whether the latest try to reach the server failed."""
+        return self._outage is not None
+
+    def is_stuck(self, job: Job[Any]) -> bool:
+        """Whether the job has had no answer for a while. One in the queue is not stuck while others end."""
+        return time.monotonic() - (job.started_at or max(job.queued_at, self._answered_at)) > _LEAST_SECONDS
+
+    def _transact(self, job: Job[Any]) -> Any:
         mark = (f"{self._id}/{threading.get_ident()}", new_token())
         failed_at, pause = None, 0.0
         result, blocked = None, False
+        message, job.started_at = "Nobody waits for this write any more.", time.monotonic()
         if outage := self._outage:  # Time in the queue counts, or each job would wait out `retry` in turn.
             failed_at = max(job.queued_at, outage.began)
             if outage.last_seen - failed_at > self.address.retry:
                 raise StoreError(outage.message)
-        while True:
-            connection = None
+        while not job.abandoned:
+            connection, tried_at = None, time.monotonic()
             try:
-                connection = self._take()
+                connection = self._take(failed_at + self.address.retry - tried_at if failed_at else math.inf)
                 self._outage = None
                 if blocked:
                     connection.sql(_END_STALLED, (self.address.lease,))
                 if job.access is Access.READ:
-                    return job.work(connection.sql)
-                with connection.transaction():
-                    if connection.sql(_MARK, mark).rowcount:
-                        result = job.work(connection.sql)
+                    result = job.work(connection.sql)
+                else:
+                    with connection.atomic():
+                        if connection.sql(_MARK, mark).rowcount:
+                            result = job.work(connection.sql)
+                self._answered_at = time.monotonic()
                 return result
             except psycopg.Error as error:
                 now, message, passing = time.monotonic(), self._explain(error), self._may_pass(error)
                 blocked = isinstance(error, errors.LockNotAvailable)
-                if connection is None and passing and not blocked:
+                # The time that a silent server was waited for counts towards `retry`.
+                silent_since = connection.silent_since if connection is not None else tried_at
+                if silent_since and passing and not blocked:
                     outage = self._outage
-                    self._outage = _Outage(outage.began if outage else now, now, message)
+                    self._outage = _Outage(outage.began if outage else silent_since, now, message)
                 patience = self.address.retry + (self.address.lease + 1 if blocked else 0)
                 if not passing or (failed_at and now - failed_at > patience):
                     break
-                failed_at = failed_at or now
+                failed_at = failed_at or silent_since or now
                 if connection is not None and connection.closed:
                     self.rest()  # Whatever ended this one has most likely ended the others.
             finally:
@@ -151,10 +176,10 @@ class Pool:
             pause = min(2 * pause + 0.02, 0.5)
         raise StoreError(message)  # Outside the handler, since psycopg's error carries the password.
 
-    def _take(self) -> Connection:
+    def _take(self, seconds_left: float) -> Connection:
         with suppress(IndexError):
             return self._idle.pop()
-        return self._connect()
+        return self._connect(seconds_left)
 
     def _may_pass(self, error: psycopg.Error) -> bool:
         if error.sqlstate is not None:

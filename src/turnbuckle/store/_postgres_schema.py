@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from turnbuckle.exceptions import StoreError
-from turnbuckle.store._sql import Sql
+from turnbuckle.store import _format_2 as format_2
+from turnbuckle.store._sql import Sql, Step, run_steps
+from turnbuckle.store._terms import List
 
 _MIGRATION_LOCK = int.from_bytes(b"TnBk")
 
 # The first statement to touch the schema names it. The search path skips a schema that the user may not
 # use, which would report a missing right as a missing table.
 # Step N takes a database from format N to N + 1. A released step never changes.
-MIGRATIONS: list[tuple[str, ...]] = [
+MIGRATIONS: list[tuple[Step, ...]] = [
     (
         "CREATE TABLE turnbuckle.store (id text NOT NULL, format integer NOT NULL)",
         "INSERT INTO store VALUES (CAST(gen_random_uuid() AS text), 0)",
@@ -41,23 +43,16 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE TABLE commits (writer text PRIMARY KEY, token bigint NOT NULL, made_at timestamptz NOT NULL)",
     ),
     (
-        "ALTER TABLE sessions ADD COLUMN owner TEXT",
-        "ALTER TABLE sessions ADD COLUMN tenant TEXT",
-        "ALTER TABLE sessions ADD COLUMN standalone BOOLEAN NOT NULL DEFAULT FALSE",
-        "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at) WHERE owner IS NOT NULL",
-        "CREATE INDEX sessions_by_tenant ON sessions (tenant, updated_at) WHERE tenant IS NOT NULL",
-        """CREATE TABLE accounts (
-            key TEXT PRIMARY KEY, budget_id TEXT NOT NULL, tenant TEXT NOT NULL, scope TEXT NOT NULL,
-            period TEXT NOT NULL, shares bytea NOT NULL
-        )""",
-        """CREATE TABLE claims (
-            key TEXT PRIMARY KEY, holder_id TEXT NOT NULL, session_id TEXT NOT NULL, holder bytea NOT NULL
-        )""",
-        """CREATE TABLE stored_grants (
-            id TEXT PRIMARY KEY, tool_key TEXT NOT NULL, tenant TEXT NOT NULL, session_id TEXT,
-            made_in TEXT NOT NULL, created_at BIGINT NOT NULL, ends_at BIGINT NOT NULL, data bytea NOT NULL
-        )""",
-        "CREATE INDEX stored_grants_by_tool ON stored_grants (tool_key, session_id)",
+        *format_2.tables(blob="bytea", number="bigint", terms="tsvector"),
+        format_2.index_sessions,
+        # A worker of format 1 that is still connected now fails to append, and cannot leave the lists stale.
+        "ALTER TABLE sessions ALTER COLUMN details SET NOT NULL",
+        # Every search reads the entries that wait to be merged into the index, so few are let wait.
+        *(
+            f"CREATE INDEX {table}_index ON {table} USING gin (terms) WITH (gin_pending_list_limit = 256)"
+            for table in List
+        ),
+        f"ANALYZE {', '.join(List)}",
     ),
 ]
 
@@ -94,11 +89,12 @@ def migrate(sql: Sql, name: str) -> None:
             f"The database {name} has the encoding {encoding}, which cannot hold all text. "
             "Create one with ENCODING 'UTF8'."
         )
+    # A large store takes longer to migrate than a lock is usually waited for.
+    sql("SET LOCAL lock_timeout = 0")
     sql("SELECT pg_advisory_xact_lock(?, 0)", (_MIGRATION_LOCK,))
+    sql("SET LOCAL lock_timeout TO '1s'")
     # IF NOT EXISTS would need the right to create schemas even where an administrator has made this one.
     if not sql("SELECT 1 FROM pg_namespace WHERE nspname = 'turnbuckle'").fetchall():
         sql("CREATE SCHEMA turnbuckle")
-    for step in MIGRATIONS[check_format(sql, name) :]:
-        for statement in step:
-            sql(statement)
+    run_steps(sql, MIGRATIONS[check_format(sql, name) :])
     sql("UPDATE store SET format = ?", (len(MIGRATIONS),))

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
+from turnbuckle.store import _index as index
 from turnbuckle.store._base import closed, now, to_datetime, to_microseconds
-from turnbuckle.store._codec import decode, encode, escape, unescape
-from turnbuckle.store._outline import Summary
+from turnbuckle.store._codec import UNREADABLE, decode, encode, escape, unescape
 from turnbuckle.store._sql import Sql, insert
 from turnbuckle.store._words import words
 from turnbuckle.turn.journal import Entry, LateOutcome, Note, SessionInfo
+
+INFO_COLUMNS = (
+    "id, status, created_at, updated_at, agent, parent_id, message_count, owner, tenant, standalone"
+)
+
+
+class Head(NamedTuple):
+    """Where a journal ends."""
+
+    length: int
+    stamp: int
+    parent_id: str | None
 
 
 class Row(NamedTuple):
@@ -31,7 +44,8 @@ def new_token() -> int:
 
 def read(sql: Sql, session_id: str, start: int) -> list[Row]:
     found = sql(
-        "SELECT position, stamp, data FROM entries WHERE session_id = ? AND position >= ? ORDER BY position",
+        "SELECT position, stamp, kind, data FROM entries WHERE session_id = ? AND position >= ?"
+        " ORDER BY position",
         (escape(session_id), start),
     ).fetchall()
     return _decoded(session_id, start, found)
@@ -42,7 +56,7 @@ def read_after(sql: Sql, session_id: str, length: int, stamp: int) -> list[Row] 
     if not length:
         return read(sql, session_id, 0)
     found = sql(
-        "SELECT position, stamp, CASE WHEN position >= ? THEN data END FROM entries"
+        "SELECT position, stamp, kind, CASE WHEN position >= ? THEN data END FROM entries"
         " WHERE session_id = ? AND position >= ? ORDER BY position",
         (length, escape(session_id), length - 1),
     ).fetchall()
@@ -51,12 +65,15 @@ def read_after(sql: Sql, session_id: str, length: int, stamp: int) -> list[Row] 
 
 def _decoded(session_id: str, start: int, found: list[Any]) -> list[Row]:
     rows = []
-    for expected, (position, stamp, data) in enumerate(found, start):
+    for expected, (position, stamp, kind, data) in enumerate(found, start):
         try:
             if position != expected:
                 raise ValueError("it is missing")
-            rows.append(Row(decode(data), data, stamp))
-        except (TypeError, ValueError, RecursionError) as error:
+            entry = decode(data)
+            if entry.__struct_config__.tag != kind:  # A check of all receipts finds them by their kind.
+                raise ValueError(f"it is filed as {kind!r:.80}")
+            rows.append(Row(entry, data, stamp))
+        except UNREADABLE as error:
             raise StoreError(
                 f"Session {session_id!r} is damaged at entry {expected}: {error}. "
                 "Restore the store from a backup, or delete the session."
@@ -64,28 +81,14 @@ def _decoded(session_id: str, start: int, found: list[Any]) -> list[Row]:
     return rows
 
 
-def summarise(sql: Sql, session_id: str, parent_id: str | None, summary: Summary) -> None:
-    """This also locks the session's row, which orders an append against a late outcome."""
-    time = now()
-    sql(
-        "INSERT INTO sessions"
-        " (id, parent_id, status, agent, message_count, owner, tenant, standalone, created_at, updated_at)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET status = excluded.status,"
-        " agent = excluded.agent, message_count = excluded.message_count, owner = excluded.owner,"
-        " tenant = excluded.tenant, standalone = excluded.standalone, updated_at = excluded.updated_at",
-        (
-            escape(session_id),
-            parent_id and escape(parent_id),
-            summary.status,
-            summary.agent and escape(summary.agent),
-            summary.message_count,
-            summary.owner and escape(summary.owner),
-            summary.tenant and escape(summary.tenant),
-            summary.standalone,
-            time,
-            time,
-        ),
-    )
+def head(sql: Sql, session_id: str) -> Head:
+    found = sql(
+        "SELECT position + 1, stamp, (SELECT parent_id FROM sessions WHERE id = session_id) FROM entries"
+        " WHERE session_id = ? ORDER BY position DESC LIMIT 1",
+        (escape(session_id),),
+    ).fetchall()
+    [(length, stamp, parent_key)] = found or [(0, 0, None)]
+    return Head(length, stamp, parent_key and unescape(parent_key))
 
 
 def append(sql: Sql, session_id: str, length: int, stamp: int, rows: list[Row]) -> list[Row]:
@@ -95,7 +98,7 @@ def append(sql: Sql, session_id: str, length: int, stamp: int, rows: list[Row]) 
         raise closed(session_id)
     if any(type(row.entry) is not LateOutcome for row in unseen):
         raise SessionBusyError(session_id)
-    _insert(sql, escape(session_id), length + len(unseen), rows)
+    add(sql, session_id, length + len(unseen), rows)
     return unseen + rows
 
 
@@ -103,10 +106,11 @@ def append_late(sql: Sql, session_id: str, row: Row) -> None:
     key = escape(session_id)
     if sql("UPDATE sessions SET updated_at = ? WHERE id = ?", (now(), key)).rowcount:
         [(last,)] = sql("SELECT max(position) FROM entries WHERE session_id = ?", (key,)).fetchall()
-        _insert(sql, key, last + 1, [row])
+        add(sql, session_id, last + 1, [row])
 
 
-def _insert(sql: Sql, key: str, start: int, rows: list[Row]) -> None:
+def add(sql: Sql, session_id: str, start: int, rows: list[Row]) -> None:
+    key = escape(session_id)
     values = [
         (key, position, row.stamp, row.entry.__struct_config__.tag, row.data)
         for position, row in enumerate(rows, start)
@@ -117,26 +121,38 @@ def _insert(sql: Sql, key: str, start: int, rows: list[Row]) -> None:
 def sessions(sql: Sql, limit: int | None, **filters: str | None) -> list[SessionInfo]:
     given = {f"{column} = ?": escape(value) for column, value in filters.items() if value is not None}
     found = sql(
-        "SELECT id, status, created_at, updated_at, agent, parent_id, message_count, owner, tenant,"
-        " standalone FROM sessions"
+        f"SELECT {INFO_COLUMNS} FROM sessions"
         f" WHERE {' AND '.join(given) or 'TRUE'} ORDER BY updated_at DESC, id LIMIT ?",
         (*given.values(), 2**62 if limit is None else min(limit, 2**62)),
     ).fetchall()
-    return [
-        SessionInfo(
-            id=unescape(key),
-            status=state,
-            created_at=to_datetime(created_at),
-            updated_at=to_datetime(updated_at),
-            agent=agent and unescape(agent),
-            parent_id=parent and unescape(parent),
-            message_count=count,
-            owner=owner and unescape(owner),
-            tenant=tenant and unescape(tenant),
-            standalone=bool(standalone),
-        )
-        for key, state, created_at, updated_at, agent, parent, count, owner, tenant, standalone in found
-    ]
+    return [session_info(row) for row in found]
+
+
+def session_info(row: Sequence[Any]) -> SessionInfo:
+    key, status, created_at, updated_at, agent, parent, count, owner, tenant, standalone = row
+    return SessionInfo(
+        id=unescape(key),
+        status=status,
+        created_at=to_datetime(created_at),
+        updated_at=to_datetime(updated_at),
+        agent=agent and unescape(agent),
+        parent_id=parent and unescape(parent),
+        message_count=count,
+        owner=owner and unescape(owner),
+        tenant=tenant and unescape(tenant),
+        standalone=bool(standalone),
+    )
+
+
+def find(sql: Sql, session_id: str) -> SessionInfo | None:
+    found = sql(f"SELECT {INFO_COLUMNS} FROM sessions WHERE id = ?", (escape(session_id),)).fetchall()
+    return session_info(found[0]) if found else None
+
+
+def lock(sql: Sql, session_id: str) -> bool:
+    """Hold off writes that need no lease until the transaction ends. Says whether the session exists."""
+    statement = "UPDATE sessions SET message_count = message_count WHERE id = ?"
+    return sql(statement, (escape(session_id),)).rowcount > 0
 
 
 def family(sql: Sql, session_id: str) -> list[str]:
@@ -155,14 +171,22 @@ def remove(sql: Sql, session_id: str) -> bool:
     existed = sql("DELETE FROM sessions WHERE id = ?", (key,)).rowcount > 0
     sql("DELETE FROM entries WHERE session_id = ?", (key,))
     sql("DELETE FROM stored_grants WHERE session_id = ?", (key,))
+    index.clear(sql, session_id)
     return existed
 
 
-def backdate(sql: Sql, info: SessionInfo) -> None:
-    sql(
-        "UPDATE sessions SET created_at = ?, updated_at = ? WHERE id = ?",
-        (to_microseconds(info.created_at), to_microseconds(info.updated_at), escape(info.id)),
-    )
+def reindex(sql: Sql, info: SessionInfo, entries: Sequence[Entry]) -> None:
+    """List the session afresh, with these entries and the times in `info`."""
+    created_at, updated_at = to_microseconds(info.created_at), to_microseconds(info.updated_at)
+    index.relist(sql, info.id, index.whole(info.id, info.parent_id, entries, updated_at))
+    sql("UPDATE sessions SET created_at = ? WHERE id = ?", (created_at, escape(info.id)))
+
+
+def replace_journal(sql: Sql, info: SessionInfo, entries: Sequence[Entry]) -> None:
+    sql("DELETE FROM entries WHERE session_id = ?", (escape(info.id),))
+    add(sql, info.id, 0, [Row.of(entry) for entry in entries])
+    index.clear(sql, info.id)
+    reindex(sql, info, entries)
 
 
 def note(note_id: str, text: str, created_at: int) -> Note:
@@ -182,6 +206,11 @@ def add_notes(sql: Sql, notes: list[tuple[str, Note]]) -> None:
             " ON CONFLICT (id) DO NOTHING",
             (added.id, escape(namespace), escape(added.text), known, to_microseconds(added.created_at)),
         )
+
+
+def erase_notes(sql: Sql, note_ids: Sequence[str]) -> None:
+    for note_id in note_ids:
+        sql("DELETE FROM notes WHERE id = ?", (escape(note_id),))
 
 
 def forget(sql: Sql, namespace: str, note_id: str) -> bool:

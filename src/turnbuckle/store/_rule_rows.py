@@ -163,6 +163,17 @@ def _live_grants(sql: Sql, condition: str, values: list[str]) -> list[StoredGran
     return [load(data, StoredGrant) for (data,) in found]
 
 
+def erase(sql: Sql, session_id: str) -> None:
+    """Take the session's arguments and targets out of its claims, and revoke the grants that it made."""
+    key = escape(session_id)
+    for claim, data in sql("SELECT key, holder FROM claims WHERE session_id = ?", (key,)).fetchall():
+        holder = rules.erased_holder(load(data, EarlierAttempt))
+        sql("UPDATE claims SET holder = ? WHERE key = ? AND holder = ?", (dump(holder), claim, data))
+    for grant_id, data in sql("SELECT id, data FROM stored_grants WHERE made_in = ?", (key,)).fetchall():
+        grant = rules.erased_grant(load(data, StoredGrant))
+        sql("UPDATE stored_grants SET ends_at = 0, data = ? WHERE id = ?", (dump(grant), grant_id))
+
+
 def export(sql: Sql) -> Rules:
     uses = sql("SELECT grant_id, origin, uses FROM grant_uses").fetchall()
     grants = sql("SELECT data, made_in, ends_at FROM stored_grants").fetchall()

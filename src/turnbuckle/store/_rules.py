@@ -7,8 +7,11 @@ from decimal import Context, Decimal
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from msgspec.structs import replace
+
 from turnbuckle.exceptions import StoreError
-from turnbuckle.turn.shared import Account, Charge, Conflict
+from turnbuckle.turn.pending import EarlierAttempt
+from turnbuckle.turn.shared import Account, Charge, Conflict, StoredGrant
 
 T = TypeVar("T")
 
@@ -61,6 +64,15 @@ def charged(shares: Shares, store_id: str, charges: Sequence[Charge]) -> Shares:
 
 def merged(ours: Shares, theirs: Shares) -> Shares:
     return ours | {store_id: max(share, ours.get(store_id, share)) for store_id, share in theirs.items()}
+
+
+def erased_holder(holder: EarlierAttempt) -> EarlierAttempt:
+    """Its claim stays, so that a `once` tool still asks before it acts on the target again."""
+    return replace(holder, args={}, targets=(), digest="", sent=None, reason="Its session has been erased.")
+
+
+def erased_grant(grant: StoredGrant) -> StoredGrant:
+    return replace(grant, targets=(), digest=None)
 
 
 def claim_lost() -> Conflict:

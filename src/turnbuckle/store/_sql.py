@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from turnbuckle.store._base import now
 
 _MAX_VALUES = 900
 """SQLite before 3.32 takes 999 in one statement."""
@@ -20,14 +22,36 @@ class Sql(Protocol):
     def __call__(self, statement: str, values: Sequence[Any] = (), /) -> Cursor: ...
 
 
-def insert(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> None:
-    """Runs `statement` with the rows in place of its `{}`, in as few parts as it can."""
+Step: TypeAlias = str | Callable[[Sql], None]
+"""Part of a migration: a statement, or a function that runs statements."""
+
+
+def run_steps(sql: Sql, migrations: Iterable[Iterable[Step]]) -> None:
+    for migration in migrations:
+        for step in migration:
+            if isinstance(step, str):
+                sql(step)
+            else:
+                step(sql)
+
+
+def insert(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> int:
+    """Runs `statement` with the rows in place of its `{}`, in as few parts as it can. Counts those added."""
     if not rows:
-        return
-    marks, step = f"({', '.join(['?'] * len(rows[0]))})", _MAX_VALUES // len(rows[0])
+        return 0
+    marks, step, added = f"({', '.join(['?'] * len(rows[0]))})", _MAX_VALUES // len(rows[0]), 0
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
-        sql(statement.format(", ".join([marks] * len(part))), [value for row in part for value in row])
+        values = [value for row in part for value in row]
+        added += sql(statement.format(", ".join([marks] * len(part))), values).rowcount
+    return added
+
+
+def sweep(sql: Sql, table: str, added: int) -> None:
+    """Remove more expired rows than were just added, so that the table needs no job to keep it small."""
+    if added:
+        time, expired = now(), f"SELECT id FROM {table} WHERE expires_at <= ? ORDER BY expires_at LIMIT ?"
+        sql(f"DELETE FROM {table} WHERE id IN ({expired}) AND expires_at <= ?", (time, added + 20, time))
 
 
 def select_in(sql: Sql, statement: str, values: Iterable[Any]) -> list[Any]:

@@ -1,18 +1,22 @@
-"""The store in one SQLite file. One thread does its I/O, and writes that queue up share a commit."""
+"""The store in one SQLite file. Writes that queue up share a commit, and long reads have their own thread."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
 import threading
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.store import _locks, _sqlite_file
-from turnbuckle.store._durable import Access, DurableStore, Job, Lease
+from turnbuckle.store._base import Access
+from turnbuckle.store._durable import DurableStore, Lease
+from turnbuckle.store._jobs import Job
+from turnbuckle.store._search import SQLiteSearch
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers
 
@@ -29,8 +33,11 @@ class SQLiteStore(DurableStore):
                 "A SQLite store needs a file's path, such as 'agent.db'. For a URL, use open_store."
             )
         self.path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (this one never raises)
-        self._file = _File(self.path)
-        super().__init__(Workers(self._file.run, self._file.close, batch=_MAX_GROUP))
+        self._file, scanned = _File(self.path), _File(self.path)
+        self._search = SQLiteSearch()
+        super().__init__(
+            Workers(self._file.run, self._file.close, batch=_MAX_GROUP), Workers(scanned.run, scanned.close)
+        )
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self.path)!r})"
@@ -44,6 +51,13 @@ class SQLiteStore(DurableStore):
 
     async def _release(self, lease: Lease) -> None:
         _locks.release(lease)
+
+    def _disown(self, leases: Collection[Lease]) -> None:
+        for lease in leases:
+            _locks.release(lease)
+
+    def _in_use(self, sql: Sql, session_ids: Sequence[str]) -> set[str]:
+        return _locks.held(_lock_path(self.path.resolve()), session_ids)
 
     def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
         return sql(
@@ -62,11 +76,13 @@ class _File:
         """None while there is no file, and so no session to hold."""
         self.in_use = threading.RLock()
         self._connection: sqlite3.Connection | None = None
-        self._identity: tuple[int, int] | None = None
+        self._identity: list[object] = []
+        self._is_snapshot = False
+        self._is_synced: bool | None = None
         with _files_guard:
             _files.add(self)
 
-    def run(self, jobs: list[Job]) -> None:
+    def run(self, jobs: list[Job[Any]]) -> None:
         with self.in_use:
             for job in jobs:
                 if job.access is Access.READ:
@@ -77,18 +93,17 @@ class _File:
     def close(self) -> None:
         with self.in_use:
             connection, self._connection, self.lock_path = self._connection, None, None
+            self._is_snapshot, self._is_synced = False, None
             if connection is not None:
                 connection.close()
 
-    def _settle(self, jobs: list[Job]) -> None:
+    def _settle(self, jobs: list[Job[Any]]) -> None:
         try:
-            with ExitStack() as stack:
-                connection = self._connect(create=any(job.access > Access.EDIT for job in jobs))
-                connection = connection or stack.enter_context(closing(_sqlite_file.empty_store()))
-                if jobs[0].access is Access.READ:
-                    outcomes = [jobs[0].work(connection.execute)]
-                else:
-                    outcomes = self._transact(connection, jobs)
+            if connection := self._connect(max(job.access for job in jobs)):
+                outcomes = self._run_on(connection, jobs)
+            else:
+                with closing(_sqlite_file.empty_store()) as connection:
+                    outcomes = self._run_on(connection, jobs)
         except Exception as error:
             outcomes = [error] * len(jobs)
         for job, outcome in zip(jobs, outcomes, strict=True):
@@ -99,45 +114,70 @@ class _File:
             else:
                 job.future.set_result(outcome)
 
-    def _transact(self, connection: sqlite3.Connection, jobs: list[Job], *, last: bool = False) -> list[Any]:
+    def _run_on(self, connection: sqlite3.Connection, jobs: list[Job[Any]]) -> list[Any]:
         """Each job's result or error. One job's failure does not undo another's work."""
-        unsynced = all(job.access is Access.WRITE_UNSYNCED for job in jobs)
-        connection.execute(f"PRAGMA synchronous = {'NORMAL' if unsynced else 'FULL'}")
-        connection.execute("BEGIN IMMEDIATE")
-        try:
-            with connection:
-                _sqlite_file.check_format(connection, self.path)  # A newer release may have migrated it.
-                return [_attempt(connection, job) for job in jobs]
-        except sqlite3.Error:
-            if last:
-                raise
+        if jobs[0].access is Access.READ:
+            return [jobs[0].work(connection.execute)]
+        with suppress(sqlite3.Error):
+            return self._transact(connection, jobs)
         # Each gets one more try, alone: the fault may have passed, or be due to just one of them.
         outcomes = []
         for job in jobs:
             try:
-                outcomes += self._transact(connection, [job], last=True)
+                outcomes += self._transact(connection, [job])
             except Exception as error:
                 outcomes.append(error)
         return outcomes
 
-    def _connect(self, *, create: bool) -> sqlite3.Connection | None:
+    def _transact(self, connection: sqlite3.Connection, jobs: list[Job[Any]]) -> list[Any]:
+        is_synced = any(job.access is not Access.WRITE_UNSYNCED for job in jobs)
+        if is_synced != self._is_synced:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if is_synced else 'NORMAL'}")
+            self._is_synced = is_synced
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.Error as error:  # It has waited its time, so it is not tried again.
+            raise _sqlite_file.explain(self.path, error) from None
+        with connection:
+            _sqlite_file.check_unchanged(connection, self.path)
+            if len(jobs) == 1:
+                return [jobs[0].work(connection.execute)]
+            return [_attempt(connection, job) for job in jobs]
+
+    def _connect(self, access: Access) -> sqlite3.Connection | None:
         # Writes to a file that has been deleted or replaced would succeed, and be lost.
-        if self._connection is None or self._identity != self._identify():
-            self.close()
-            real = self.path.resolve()
-            self._connection = _sqlite_file.connect(real, create=create)
-            self._identity = self._identify()
-            self.lock_path = real.with_name(f"{real.name}-lock") if self._connection else None
+        is_current = self._connection is not None and self._identity == self._identify()
+        if is_current and not (self._is_snapshot and access is not Access.READ):
+            return self._connection
+        self.close()
+        real = self.path.resolve()
+        try:
+            self._connection = _sqlite_file.connect(real, create=access > Access.EDIT)
+        except sqlite3.Error as error:
+            if access is not Access.READ or not _sqlite_file.is_unwritable(error):
+                raise
+            self._connection, self._is_snapshot = _sqlite_file.snapshot(real), True
+        self._identity = self._identify()
+        self.lock_path = _lock_path(real) if self._connection else None
         return self._connection
 
-    def _identify(self) -> tuple[int, int] | None:
+    def _identify(self) -> list[object]:
+        """What tells the file from its replacement, and a snapshot's file from a later state of it."""
+        identity: list[object] = []
         with suppress(FileNotFoundError):
             status = self.path.stat()
-            return status.st_dev, status.st_ino
-        return None
+            identity += status.st_dev, status.st_ino
+            if self._is_snapshot:
+                identity.append(status.st_mtime_ns)
+                identity.append(Path(f"{self.path.resolve()}-wal").stat().st_mtime_ns)
+        return identity
 
 
-def _attempt(connection: sqlite3.Connection, job: Job) -> Any:
+def _lock_path(real: Path) -> Path:
+    return real.with_name(f"{real.name}-lock")
+
+
+def _attempt(connection: sqlite3.Connection, job: Job[Any]) -> Any:
     connection.execute("SAVEPOINT job")
     try:
         outcome = job.work(connection.execute)

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import shutil
 import sqlite3
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from turnbuckle.exceptions import StoreError
+from turnbuckle.store import _format_2 as format_2
+from turnbuckle.store._sql import Step, run_steps
+from turnbuckle.store._terms import List
 
 APPLICATION_ID = int.from_bytes(b"TnBk")
 BUSY_SECONDS = 30.0
+_MIGRATION_WAITS = 60
+"""How many times `BUSY_SECONDS` a process waits while another one migrates a large store."""
+
+_SEARCH_INDEX = (
+    """CREATE VIRTUAL TABLE {table}_index USING fts5 (
+        terms, content={table}, content_rowid=number, tokenize=ascii, detail=none, columnsize=0
+    )""",
+    """CREATE TRIGGER {table}_added AFTER INSERT ON {table} BEGIN
+        INSERT INTO {table}_index (rowid, terms) VALUES (new.number, new.terms);
+    END""",
+    """CREATE TRIGGER {table}_removed AFTER DELETE ON {table} BEGIN
+        INSERT INTO {table}_index ({table}_index, rowid, terms) VALUES ('delete', old.number, old.terms);
+    END""",
+)
 
 # Step N takes a file from format N to N + 1. A released step never changes.
-MIGRATIONS: list[tuple[str, ...]] = [
+MIGRATIONS: list[tuple[Step, ...]] = [
     (
         "CREATE TABLE store (id TEXT NOT NULL)",
         "INSERT INTO store VALUES (lower(hex(randomblob(16))))",
@@ -47,23 +66,9 @@ MIGRATIONS: list[tuple[str, ...]] = [
         END""",
     ),
     (
-        "ALTER TABLE sessions ADD COLUMN owner TEXT",
-        "ALTER TABLE sessions ADD COLUMN tenant TEXT",
-        "ALTER TABLE sessions ADD COLUMN standalone BOOLEAN NOT NULL DEFAULT FALSE",
-        "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at) WHERE owner IS NOT NULL",
-        "CREATE INDEX sessions_by_tenant ON sessions (tenant, updated_at) WHERE tenant IS NOT NULL",
-        """CREATE TABLE accounts (
-            key TEXT PRIMARY KEY, budget_id TEXT NOT NULL, tenant TEXT NOT NULL, scope TEXT NOT NULL,
-            period TEXT NOT NULL, shares BLOB NOT NULL
-        )""",
-        """CREATE TABLE claims (
-            key TEXT PRIMARY KEY, holder_id TEXT NOT NULL, session_id TEXT NOT NULL, holder BLOB NOT NULL
-        )""",
-        """CREATE TABLE stored_grants (
-            id TEXT PRIMARY KEY, tool_key TEXT NOT NULL, tenant TEXT NOT NULL, session_id TEXT,
-            made_in TEXT NOT NULL, created_at BIGINT NOT NULL, ends_at BIGINT NOT NULL, data BLOB NOT NULL
-        )""",
-        "CREATE INDEX stored_grants_by_tool ON stored_grants (tool_key, session_id)",
+        *format_2.tables(blob="BLOB", number="INTEGER", terms="TEXT"),
+        *(statement.format(table=table) for table in List for statement in _SEARCH_INDEX),
+        format_2.index_sessions,
     ),
 ]
 
@@ -123,9 +128,40 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection | None:
     return connection
 
 
+def is_unwritable(error: sqlite3.Error) -> bool:
+    return _code(error) in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
+
+
+def snapshot(path: Path) -> sqlite3.Connection:
+    """A connection for reading a store whose folder cannot be written, as the store is now.
+
+    SQLite must write beside a file to read its log, and a migration must write too. For either one, the
+    store is read from a temporary copy.
+    """
+    log = path.with_name(f"{path.name}-wal")
+    with ExitStack() as stack:
+        if log.exists() and log.stat().st_size:
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="turnbuckle-")))
+            for file in (path, log):
+                shutil.copyfile(file, folder / file.name)
+            address, is_copy = (folder / path.name).as_uri(), True
+        else:
+            address, is_copy = f"{path.as_uri()}?immutable=1", False
+        source = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
+        stack.callback(source.close)
+        if check_format(source, path) == len(MIGRATIONS) and not is_copy:
+            stack.pop_all()
+            return source
+        # SQLite keeps a database with no name in a private file, which goes when it is closed.
+        copy = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        source.backup(copy)
+        _migrate(copy, path)
+        return copy
+
+
 def empty_store() -> sqlite3.Connection:
-    """Stands in for a file that does not exist, for work that must not create it."""
-    connection = sqlite3.connect(":memory:", isolation_level=None)
+    """A store's tables in memory. They stand in for a missing file, for work that must not create it."""
+    connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
     _migrate(connection, Path())
     return connection
 
@@ -148,6 +184,12 @@ def check_format(connection: sqlite3.Connection, path: Path) -> int:
     return int(version)
 
 
+def check_unchanged(connection: sqlite3.Connection, path: Path) -> None:
+    """Raises `StoreError` if a newer release has migrated the file since it was opened."""
+    if connection.execute("PRAGMA user_version").fetchall() != [(len(MIGRATIONS),)]:
+        check_format(connection, path)
+
+
 def _use_wal(connection: sqlite3.Connection) -> None:
     # SQLite does not wait for the lock that this needs, so processes that start together must retry.
     deadline = time.monotonic() + BUSY_SECONDS
@@ -161,11 +203,20 @@ def _use_wal(connection: sqlite3.Connection) -> None:
             time.sleep(0.005)
 
 
+def _begin_migration(connection: sqlite3.Connection) -> None:
+    for waits_left in reversed(range(_MIGRATION_WAITS)):
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+            return
+        except sqlite3.OperationalError as error:
+            if _code(error) != sqlite3.SQLITE_BUSY or not waits_left:
+                raise
+
+
 def _migrate(connection: sqlite3.Connection, path: Path) -> None:
     with connection:
-        connection.execute("BEGIN IMMEDIATE")
-        for step in MIGRATIONS[check_format(connection, path) :]:  # Another process may have got here first.
-            for statement in step:
-                connection.execute(statement)
+        _begin_migration(connection)
+        # Another process may have got here first.
+        run_steps(connection.execute, MIGRATIONS[check_format(connection, path) :])
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

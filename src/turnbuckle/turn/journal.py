@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 TurnStatus: TypeAlias = Literal["completed", "failed", "cancelled"]
 
+SIDE_REQUEST = "side_request:"
+"""A `ValueSet` whose key begins so holds the usage, provider and model of a request with no message."""
+
 
 class _Entry(Record, frozen=True, tag_field="entry"):
     pass
@@ -100,6 +103,8 @@ class Intent(_Entry, frozen=True, tag="intent"):
     """What would free the targets that it claimed for a `once` tool, in that same case."""
     labels: tuple[str, ...] = ()
     """Sources of untrusted text that its result brings into the session."""
+    witness: str | None = None
+    """With no agent: the empty session that is held open while this runs. Lists read a crash from it."""
 
 
 class Outcome(_Entry, frozen=True, tag="outcome"):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
+
+from msgspec.structs import asdict
 
 from turnbuckle._record import Record
 
@@ -48,8 +51,24 @@ class Receipt(Record, frozen=True, kw_only=True):
     """Under `mode="observe"`, the verdict that the rules gave. `reason` then says why."""
     labels: tuple[str, ...] = ()
     """The sources of untrusted text that the session had read."""
+    erased: bool = False
+    """True when its arguments, targets, reason and labels have been erased. It keeps its hash."""
+    erases: str = ""
+    """Set on the last receipt of an erased session: a digest of what is left of all the others."""
     sequence: int = 0
     """Its place in the session's chain, from 1."""
     keyed: bool = False
     previous_hash: str = ""
     hash: str = ""
+
+
+class PaddedReceipt(Receipt, frozen=True, kw_only=True):
+    """A receipt that was read with fields that `Receipt` lacks. They enter its hash, which then fails."""
+
+    unknown_fields: dict[str, Any]
+
+
+def with_unknown_fields(receipt: Receipt, data: Mapping[str, Any]) -> Receipt:
+    """`receipt`, with whatever else was in the JSON object that it was read from."""
+    unknown = {name: value for name, value in data.items() if name not in Receipt.__struct_fields__}
+    return PaddedReceipt(**asdict(receipt), unknown_fields=unknown) if unknown else receipt

@@ -1,0 +1,37 @@
+"""What `turnbuckle.audit` needs of a store in order to verify all its receipts and to erase sessions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
+
+from turnbuckle._record import Record
+from turnbuckle.store._lists import ListedReceipt, ListStore, Page
+from turnbuckle.turn.journal import Entry
+
+
+class Remains(Record, frozen=True):
+    """What an erasure leaves of one session, and the notes that go with the rest."""
+
+    entries: Sequence[Entry]
+    note_ids: Sequence[str] = ()
+
+
+@runtime_checkable
+class AuditStore(ListStore, Protocol):
+    """What `turnbuckle.audit` needs of a store, beyond `Store`."""
+
+    async def read_chains(
+        self, *, tenant: str | None = None, cursor: str | None = None, limit: int = 1000
+    ) -> Page[ListedReceipt]:
+        """Receipts straight from the journals, session by session and in the order of each chain."""
+
+    async def erase_family(self, session_id: str, erase: Callable[[str, list[Entry]], Remains]) -> list[str]:
+        """Replace the journals of a session and its delegations, all or none, and return their ids.
+
+        `erase` is given each id and journal, perhaps twice and on another thread, and may raise. Their queued
+        messages, events, stored grants and saved replies go too. Raises `SessionBusyError` if one is in use.
+        """
+
+    async def purge_indexes(self) -> None:
+        """Make the search indexes forget the words of rows that have been removed."""

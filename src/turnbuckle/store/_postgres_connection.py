@@ -1,0 +1,93 @@
+"""A connection to PostgreSQL that gives up on a server that has gone silent.
+
+TCP notices a server that vanishes, but not one behind a proxy that accepts requests and never answers.
+libpq has no time limit for that, so a thread shuts the socket, and the query fails as on a lost connection.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+from weakref import WeakSet
+
+import psycopg
+
+from turnbuckle.store._sql import Cursor
+
+_WATCH_SECONDS = 0.25
+
+
+class Connection(psycopg.Connection[Any]):
+    patience = 0.0
+    """The seconds for which a statement may go unanswered."""
+    asked_at: float | None = None
+    silent_since: float | None = None
+    """Set once the connection has been cut."""
+
+    def sql(self, statement: str, values: Sequence[Any] = (), /, *, prepare: bool | None = None) -> Cursor:
+        self.asked_at = time.monotonic()
+        try:
+            return self.execute(statement.replace("?", "%s"), values, binary=True, prepare=prepare)
+        finally:
+            self.asked_at = None
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        """A transaction whose start and end are watched like any other statement."""
+        self.sql("BEGIN", prepare=False)
+        try:
+            yield
+        except BaseException:
+            with suppress(psycopg.Error):  # It is lost, and the server rolls back by itself.
+                self.sql("ROLLBACK", prepare=False)
+            raise
+        self.sql("COMMIT", prepare=False)
+
+    def cut_if_silent(self) -> None:
+        asked_at = self.asked_at
+        if asked_at is not None and time.monotonic() - asked_at > self.patience:
+            self.silent_since = asked_at
+            with suppress(psycopg.Error, OSError), socket.socket(fileno=socket.dup(self.fileno())) as own:
+                own.shutdown(socket.SHUT_RDWR)
+
+
+class _Watchdog:
+    """Its thread runs for as long as any connection is open."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._guard = threading.Lock()
+        self._connections: WeakSet[Connection] = WeakSet()
+        self._is_running = False
+
+    def watch(self, connection: Connection) -> None:
+        with self._guard:
+            self._connections.add(connection)
+            if not self._is_running:
+                threading.Thread(target=self._run, name="turnbuckle-watchdog", daemon=True).start()
+                self._is_running = True
+
+    def _run(self) -> None:
+        while self._look():
+            time.sleep(_WATCH_SECONDS)
+
+    def _look(self) -> bool:
+        with self._guard:
+            live = [connection for connection in self._connections if not connection.closed]
+            for connection in live:
+                connection.cut_if_silent()
+            self._is_running = bool(live)
+            return self._is_running
+
+
+watchdog = _Watchdog()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=watchdog.reset)

@@ -1,0 +1,103 @@
+"""How each database finds the rows of a list that a query asks for."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from turnbuckle.store._sql import Sql
+from turnbuckle.store._terms import Query
+
+_WINDOW = 2000
+
+
+class Search(Protocol):
+    def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
+        """The number, session id and key of the first rows that match, in order."""
+
+    def count(self, sql: Sql, query: Query) -> int: ...
+
+    def purge(self, sql: Sql) -> None:
+        """Drop what the indexes still hold of rows that have been removed."""
+
+
+def _order(query: Query) -> str:
+    return "ASC" if query.oldest_first else "DESC"
+
+
+def _in_range(query: Query, columns: str) -> str:
+    return f"SELECT {columns} FROM {query.table} WHERE number BETWEEN ? AND ?"
+
+
+class SQLiteSearch:
+    """An FTS5 index yields its matches in the order of their numbers, so a page reads only its own rows."""
+
+    def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
+        numbers, values = self._numbers(query)
+        return sql(
+            f"SELECT number, session_id, key FROM {query.table}"
+            f" WHERE number IN ({numbers} ORDER BY rowid {_order(query)} LIMIT ?)"
+            f" ORDER BY number {_order(query)}",
+            (*values, limit),
+        ).fetchall()
+
+    def count(self, sql: Sql, query: Query) -> int:
+        numbers, values = self._numbers(query)
+        return int(sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()[0][0])
+
+    def purge(self, sql: Sql) -> None:
+        for index in ("session_list_index", "waiting_list_index", "receipt_list_index", "note_index"):
+            sql(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
+
+    def _numbers(self, query: Query) -> tuple[str, tuple[object, ...]]:
+        if not query.clauses:
+            return _in_range(query, "rowid"), (query.low, query.high)
+        index = f"{query.table}_index"
+        wanted = " AND ".join('("' + '" OR "'.join(clause) + '")' for clause in query.clauses)
+        statement = f"SELECT rowid FROM {index} WHERE {index} MATCH ? AND rowid BETWEEN ? AND ?"
+        return statement, (wanted, query.low, query.high)
+
+
+class PostgresSearch:
+    """A GIN index yields its matches in no order, which is slow for a term that most rows have.
+
+    The planner cannot tell which terms those are, least of all together. So the nearest rows are read in
+    order first, and the index is asked only if they do not fill the page.
+    """
+
+    def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
+        columns, order = "number, session_id, key", f"ORDER BY number {_order(query)}"
+        bounds = (query.low, query.high)
+        if not query.clauses:
+            return sql(f"{_in_range(query, columns)} {order} LIMIT ?", (*bounds, limit)).fetchall()
+        window = f"{_in_range(query, f'{columns}, terms')} {order} LIMIT {_WINDOW}"
+        found = sql(
+            f"SELECT {columns} FROM ({window}) AS nearest WHERE terms @@ CAST(? AS tsquery) {order} LIMIT ?",
+            (*bounds, self._wanted(query), limit),
+        ).fetchall()
+        beyond = f"{_in_range(query, 'number')} {order} LIMIT 1 OFFSET {_WINDOW}"
+        if len(found) == limit or not sql(beyond, bounds).fetchall():
+            return found
+        return sql(
+            f"{self._matches(query)} SELECT {columns} FROM {query.table} WHERE number IN"
+            f" (SELECT number FROM matches WHERE number BETWEEN ? AND ? {order} LIMIT ?) {order}",
+            (self._wanted(query), *bounds, limit),
+        ).fetchall()
+
+    def count(self, sql: Sql, query: Query) -> int:
+        bounds = (query.low, query.high)
+        if not query.clauses:
+            return int(sql(_in_range(query, "count(*)"), bounds).fetchall()[0][0])
+        statement = f"{self._matches(query)} SELECT count(*) FROM matches WHERE number BETWEEN ? AND ?"
+        return int(sql(statement, (self._wanted(query), *bounds)).fetchall()[0][0])
+
+    def purge(self, sql: Sql) -> None:
+        """Autovacuum does this."""
+
+    def _matches(self, query: Query) -> str:
+        return (
+            "WITH matches AS MATERIALIZED"
+            f" (SELECT number FROM {query.table} WHERE terms @@ CAST(? AS tsquery))"
+        )
+
+    def _wanted(self, query: Query) -> str:
+        return " & ".join("('" + "' | '".join(clause) + "')" for clause in query.clauses)
