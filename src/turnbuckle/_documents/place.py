@@ -28,6 +28,8 @@ class Origin:
     """Each number and boolean with its text, so that `007` stays `007` where text is wanted."""
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     """The name of each variable that was read, by its value."""
+    has_variables: bool = True
+    """False where `${NAME}` is only text."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Place:
                 )
             return default or ""
 
-        return _VARIABLE.sub(fill, text)
+        return _VARIABLE.sub(fill, text) if self.origin.has_variables else text
 
     def error(self, message: str) -> SpecError:
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.60}" for key in self.keys)

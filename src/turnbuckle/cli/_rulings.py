@@ -1,0 +1,182 @@
+"""Asking the rules about a call that does not run, as `policy check`, `test` and `replay` do."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, cast
+
+from cyclopts import Parameter
+from msgspec.structs import replace
+
+from turnbuckle._documents.file import read
+from turnbuckle._record import Record
+from turnbuckle._text import did_you_mean
+from turnbuckle.cli._options import load
+from turnbuckle.exceptions import ModelRetry, ToolFailed, UserError
+from turnbuckle.policy import Action, Decision, Policy, Principal, RunnerCapabilityMatrix, ToolTerms
+from turnbuckle.policy._arguments import check_number
+from turnbuckle.policy._decide import strictest
+from turnbuckle.policy._review import describe
+from turnbuckle.policy._shapes import PolicyFile
+from turnbuckle.turn.people import Reviewers
+from turnbuckle.turn.shared import Account, Charge, GrantUse
+
+if TYPE_CHECKING:
+    from turnbuckle.agent import Agent
+    from turnbuckle.host._host import TurnHost
+    from turnbuckle.tools import Tool
+
+PolicyArgument = Annotated[str, Parameter(help="A policy file, or an agent whose policy is meant.")]
+
+_AGENT_KEYS = {"model", "llm", "policy", "instructions", "capabilities"}
+
+
+class Ruling(Record, frozen=True):
+    verdict: Literal["allow", "ask", "deny"]
+    reason: str
+    reviews: tuple[Reviewers, ...] = ()
+    spend: tuple[GrantUse, ...] = ()
+    charges: tuple[Charge, ...] = ()
+
+
+def rule(
+    policy: Policy,
+    action: Action,
+    matrices: Sequence[RunnerCapabilityMatrix],
+    total: Callable[[Account], Decimal],
+    spent: Set[str] = frozenset(),
+) -> Ruling:
+    """What the gate would say of a first attempt, if each of the budgets' accounts held its `total`."""
+    decision = strictest([policy.decide(action, matrix, spent) for matrix in matrices])
+    costs = policy.charges(action)
+    if decision.verdict == "deny":
+        return Ruling("deny", decision.reason)
+    if isinstance(costs, Decision):
+        return Ruling("deny", costs.reason)
+    standings = {cost: cost.explain(total(cost.charge.account)) for cost in costs}
+    over = [cost for cost in costs if not cost.fits(total(cost.charge.account))]
+    if refusals := [standings[cost] for cost in over if cost.budget.over == "deny"]:
+        return Ruling("deny", " ".join(dict.fromkeys(refusals)))
+    charges = tuple(cost.charge for cost in costs)
+    if decision.verdict == "allow" and not over:
+        return Ruling("allow", decision.reason, (), decision.spend, charges)
+    reviews = policy.reviews_for(action)
+    reasons = [decision.reason] * (decision.verdict == "ask") + [*standings.values(), *map(describe, reviews)]
+    return Ruling("ask", " ".join(dict.fromkeys(reasons)), reviews, (), charges)
+
+
+class Call(TypedDict, total=False):
+    """A call as a person describes it, in options or in a file."""
+
+    tool: str
+    args: Mapping[str, Any]
+    effects: Sequence[str]
+    targets: Sequence[str]
+    principal: str
+    tenant: str
+    prompt: str
+    after_untrusted: bool
+    spent: str
+    folder: str
+    runtime: str
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A policy, and the agent that it belongs to if one was named."""
+
+    policy: Policy
+    """It enforces, even if it was written only to observe."""
+    observes: bool = False
+    agent: Agent[Any, Any] | None = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    matrices: Sequence[RunnerCapabilityMatrix] = ()
+
+    @classmethod
+    def load(cls, reference: str) -> Self:
+        if not _names_an_agent(reference):
+            policy = Policy.from_file(reference)
+            return cls(dataclasses.replace(policy, mode="enforce"), policy.mode == "observe")
+        from turnbuckle.runtime._builder import default_context_builder
+
+        agent = load(reference)
+        setup = cast("TurnHost", default_context_builder.build_context(agent, "...").host).setup
+        tools = {slot.definition.name: slot.tool for slot in setup.kit.slots.values()}
+        policy = dataclasses.replace(setup.policy, mode="enforce")
+        return cls(policy, setup.policy.mode == "observe", agent, tools, setup.runner.matrices(policy))
+
+    def judge(self, call: Call) -> tuple[Action, Ruling]:
+        """Raises `UserError` if the call is not described well enough to be decided."""
+        person, tenant = call.get("principal"), call.get("tenant")
+        action = replace(
+            self._describe(call),
+            session_ids=("check",),
+            principal=Principal(person or "someone", tenant=tenant) if person or tenant else None,
+            labels=("a tool's result",) if call.get("after_untrusted") else (),
+            prompts=lambda: [call.get("prompt", "")],
+            now=datetime.now(UTC),
+            folder=os.path.abspath(call["folder"]) if "folder" in call else None,  # noqa: PTH100
+        )
+        spent = check_number("`spent`", call.get("spent", 0))
+        matrices = self.matrices
+        if "runtime" in call or not matrices:
+            matrices = [self.policy.matrix(call.get("runtime", "native"))]
+        return action, rule(self.policy, action, matrices, lambda _: spent)
+
+    def _describe(self, call: Call) -> Action:
+        name, args = call.get("tool", ""), call.get("args", {})
+        if "effects" in call:
+            action = foreign_action(name, ToolTerms(call["effects"]), args)
+        elif name in self.tools:
+            action = _own_action(self.tools[name], args)
+        elif terms := self.policy.tool(name):
+            action = foreign_action(name, terms, args)
+        elif name:
+            known = [*self.tools, *self.policy.tools]
+            hint = f" {did_you_mean(name, known)}" if known else ""
+            raise UserError(f"The effects of the tool {name!r:.80} are not known, so give them.{hint}")
+        else:
+            raise UserError("Name the call's tool, or give its effects.")
+        return replace(action, targets=tuple(call["targets"])) if "targets" in call else action
+
+
+def foreign_action(name: str, terms: ToolTerms, args: Mapping[str, Any]) -> Action:
+    return Action(
+        tool_name=name,
+        effects=terms.effects,
+        targets=terms.targets(args),
+        requires_approval=terms.requires_approval,
+        args=args,
+    )
+
+
+def _own_action(tool: Tool, sent: Mapping[str, Any]) -> Action:
+    try:
+        args = tool.validate(sent)
+        targets = tool.targets(args)
+    except (ModelRetry, ToolFailed) as error:
+        raise UserError(f"{tool.name} does not take these arguments. {error}") from None
+    whole = tool._signature.flattened
+    return Action(
+        tool_name=tool.name,
+        effects=tool.effects,
+        targets=targets,
+        requires_approval=tool.requires_approval,
+        brings_grant=tool.brings_grant,
+        args=args[whole] if whole and whole in args else args,
+    )
+
+
+def _names_an_agent(reference: str) -> bool:
+    if reference.endswith(".py") or (":" in reference and not Path(reference).exists()):
+        return True
+    data, _ = read(reference, "A policy file")
+    if not isinstance(data, Mapping) or data.keys() & (PolicyFile.__annotations__.keys() - {"tools"}):
+        return False
+    return isinstance(data.get("tools"), list) or bool(data.keys() & _AGENT_KEYS)
