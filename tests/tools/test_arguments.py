@@ -75,7 +75,7 @@ def test_clear_slips_are_accepted(args, name, value):
         ("{}", "bins: This argument is required"),
         ('{"bins": null}', "bins: Expected `array`"),
         ('{"bins": [], "cuont": 1}', "cuont: .* Did you mean 'count'"),
-        ('{"bins": [1], "count": true}', r"bins\[0\]: Expected `str`.*\ncount: Expected `int`"),
+        ('{"bins": [1], "count": "x"}', r"bins\[0\]: Expected `str`.*\ncount: Expected `int`"),
         ('{"bins": [], "lines": [{"sku": "a", "unit": "l"}]}', r"lines\[0\].unit: .*'kg', 'box'"),
         ('{"bins": [], "order": {}}', "order.order_id: Field required"),
         ('{"bins": [], "weight": NaN}', "NaN"),

@@ -27,6 +27,7 @@ from turnbuckle.schema.compose import tidy
 from turnbuckle.schema.resolve import DEFS
 from turnbuckle.schema.walk import Schema
 from turnbuckle.tools._reading import problem
+from turnbuckle.tools._respelling import respelled
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
 _FORMATS = {
@@ -70,6 +71,15 @@ def describe(tp: Any) -> Schema:
 
 
 def convert(tp: Any, schema: Schema, value: Any, path: str) -> Any:
+    try:
+        return _convert(tp, schema, value, path)
+    except ModelRetry:
+        if (usual := respelled(value, schema)) is value:
+            raise
+    return _convert(tp, schema, usual, path)
+
+
+def _convert(tp: Any, schema: Schema, value: Any, path: str) -> Any:
     try:
         converted = msgspec.convert(value, tp, strict=False, str_keys=True, dec_hook=_to_path)
     except msgspec.ValidationError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin, get_type_hints
@@ -20,8 +20,11 @@ from turnbuckle.schema.walk import Schema
 from turnbuckle.tools._hints import local_names
 from turnbuckle.tools._plain_types import is_typed_dict, typed_dict_fields
 from turnbuckle.tools._reading import path_of, problem, retry
+from turnbuckle.tools._respelling import Place, respelled
 
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "description")
+_UNREADABLE = ("_type", "_parsing", "enum", "literal_error", "none_required")
+"""How the names end of pydantic's errors for a value that it cannot read as the type."""
 
 
 class _Generator(GenerateJsonSchema):
@@ -44,24 +47,65 @@ def describe(tp: Any) -> tuple[Schema, Callable[[Any, str], Any]]:
             f"{tp!r} has no JSON Schema ({_first_sentence(error)}). "
             "Use JSON types, enums, dataclasses, TypedDicts or pydantic models."
         ) from error
-    return tidy(schema), partial(_convert, adapter)
+    schema = tidy(schema)
+    return schema, partial(_convert, adapter, schema)
 
 
 def _first_sentence(error: Exception) -> str:
     return str(error).partition("\n")[0].partition(". ")[0]
 
 
-def _convert(adapter: pydantic.TypeAdapter[Any], value: Any, path: str) -> Any:
+def _convert(adapter: pydantic.TypeAdapter[Any], schema: Schema, value: Any, path: str) -> Any:
+    try:
+        try:
+            return _validate(adapter, value)
+        except pydantic.ValidationError as error:
+            usual = respelled(value, schema, set(_unreadable(error, value)))
+            if usual is value or _is_strict(adapter.core_schema):
+                raise
+        return _validate(adapter, usual)
+    except pydantic.ValidationError as error:
+        found = error.errors(include_url=False, include_input=False)
+        raise retry([problem(path + path_of(each["loc"]), each["msg"]) for each in found]) from None
+
+
+def _unreadable(error: pydantic.ValidationError, value: Any) -> Iterator[Place]:
+    """Where pydantic could not read `value`. What a user's validator read or refused is not to be changed."""
+    for each in error.errors(include_url=False):
+        if each["type"] == "decimal_type":  # Its schema allows a number, but neither library takes `true`.
+            continue
+        found, place = value, []
+        for step in each["loc"]:  # Some steps only name a union's member.
+            if step in (
+                found if isinstance(found, dict) else range(len(found) if type(found) is list else 0)
+            ):
+                found = found[step]
+                place.append(step)
+        if (
+            each["type"].endswith(_UNREADABLE)
+            and isinstance(found, str | int | float)
+            and found == each["input"]
+        ):
+            yield tuple(place)
+
+
+def _is_strict(node: Any) -> bool:
+    """Whether the author of a type asked for strictness in any part of its core schema."""
+    if not isinstance(node, dict):
+        return isinstance(node, list | tuple) and any(map(_is_strict, node))
+    if node.get("type") == "str":  # Text has no other spelling, and a Path's is always strict.
+        return False
+    # Some types carry a strict variant, which is used only on request.
+    return node.get("strict") is True or any(_is_strict(node[key]) for key in node if key != "strict_schema")
+
+
+def _validate(adapter: pydantic.TypeAdapter[Any], value: Any) -> Any:
     try:
         # Only in JSON mode does a strict model take a string for a date, or a list for a tuple.
         validate = partial(adapter.validate_json, msgspec.json.encode(value))
     except (TypeError, UnicodeError):  # it holds objects already
         validate = partial(adapter.validate_python, value)
-    try:
-        return validate()
-    except pydantic.ValidationError as error:
-        found = error.errors(include_url=False, include_input=False)
-        raise retry([problem(path + path_of(each["loc"]), each["msg"]) for each in found]) from None
+    return validate()
 
 
 def split_field(hint: Any, default: Any) -> tuple[Any, str | None, Callable[[], Any] | None]:
