@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from inspect import isawaitable, signature
+from inspect import isawaitable
 from typing import Any
 
+from turnbuckle._callables import signature_of
 from turnbuckle.exceptions import UserError
 
 
@@ -18,7 +19,7 @@ async def value_of(source: Any, *args: Any) -> Any:
 def given_context(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
     """`function` as one of `(ctx, *names)`, whether or not it takes `ctx`. It is inspected only here."""
     try:
-        found = signature(function)
+        found = signature_of(function)
     except (TypeError, ValueError):
         raise UserError(f"{function!r} is not a function of ({', '.join(('[ctx]', *names))}).") from None
 

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any
 
+from turnbuckle._callables import signature_of
 from turnbuckle._record import Record
 from turnbuckle.exceptions import HookTimeoutError, UserError
 from turnbuckle.hooks._table import Point
@@ -63,7 +64,7 @@ def register(
 
 def _caller(point: Point, function: Callable[..., Any], name: str) -> Callable[..., Any]:
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except (TypeError, ValueError):
         raise UserError(f"The {point.name} hook must be a function, not {function!r}.") from None
     if _accepts(signature, 1, point.keywords):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from inspect import Parameter
 from types import UnionType
@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from msgspec import NODEFAULT
 
+from turnbuckle._callables import bound_by_position, layers, signature_of
 from turnbuckle._text import did_you_mean, to_plain
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.schema.compose import embed
@@ -52,22 +53,6 @@ class _Argument(NamedTuple):
     default: Any = NODEFAULT
 
 
-def layers(function: Any) -> Iterator[Any]:
-    """`function`, then whatever it wraps, down to the one that was written with `def`."""
-    for _ in range(100):  # `__wrapped__` can form a cycle
-        yield function
-        if isinstance(function, partial):
-            function = function.func
-        elif inspect.ismethod(function):
-            function = function.__func__
-        elif hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        elif not isinstance(function, type) and inspect.isfunction(type(function).__call__):
-            function = type(function).__call__
-        else:
-            return
-
-
 def schema_signature(json_schema: Mapping[str, Any], takes_ctx: bool) -> Signature:
     raw = json_schema_type(json_schema)
     if raw.json_schema.get("type", "object") != "object":
@@ -87,11 +72,12 @@ def function_signature(function: Callable[..., Any], takes_ctx: bool | None) -> 
     chain = list(layers(function))
     inner = chain[-1]
     try:
-        declared = inspect.signature(function).parameters
+        declared = signature_of(function).parameters
     except (TypeError, ValueError) as error:
         raise UserError("It has no signature to read. Wrap it in a function with type hints.") from error
     # What a partial has bound is the author's choice, and not the model's to override.
     reserved = {key for layer in chain if isinstance(layer, partial) for key in layer.keywords}
+    reserved |= bound_by_position(chain) - declared.keys()
     parameters = [each for each in declared.values() if each.name not in reserved]
 
     scope = getattr(inner, "__qualname__", "").split(".")[-2:-1]

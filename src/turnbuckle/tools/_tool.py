@@ -16,12 +16,13 @@ from weakref import WeakKeyDictionary
 import msgspec
 from typing_extensions import ParamSpec, TypeVar
 
+from turnbuckle._callables import layers
 from turnbuckle._effects import name_fault
 from turnbuckle._text import did_you_mean, to_json, to_plain
 from turnbuckle.exceptions import UserError
 from turnbuckle.tools._defaults import pinned
 from turnbuckle.tools._reading import parse_json
-from turnbuckle.tools._signature import Signature, function_signature, layers, schema_signature
+from turnbuckle.tools._signature import Signature, function_signature, schema_signature
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.frozen import freeze
 from turnbuckle.turn.run_context import RunContext
