@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from turnbuckle._tables import converter_for
+
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(8).hex()}"
@@ -27,8 +29,13 @@ def did_you_mean(name: object, choices: Iterable[str]) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if convert := converter_for(type(value)):
+        return convert(value)
     if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
+        try:
+            return value.model_dump(mode="json", by_alias=True)
+        except (TypeError, ValueError):  # Only now, as a subclass's `model_dump` may take no `fallback`.
+            return _dumpable(value).model_dump(mode="json", by_alias=True, fallback=to_plain, warnings=False)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, os.PathLike):
@@ -42,6 +49,22 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return str(value)
+
+
+def _dumpable(value: Any) -> Any:
+    """A copy without what pydantic takes for its own and then fails on: `NaT`, and bytes that are not text.
+
+    The model is still dumped in JSON mode, because its serialisers for that mode may hide a secret.
+    """
+    if hasattr(type(value), "model_copy"):
+        return value.model_copy(update=_dumpable(dict(value)))
+    if type(value) is dict:
+        return {key: _dumpable(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_dumpable, value))
+    if type(value) is bytes and value.decode(errors="ignore").encode() != value:
+        return to_plain(value)
+    return None if type(value).__name__ == "NaTType" else value
 
 
 def _well_formed(value: Any) -> Any:
