@@ -25,6 +25,7 @@ from turnbuckle.llm._encoding import (
     system_prompts,
     take,
 )
+from turnbuckle.llm._providers import CLOUDS
 from turnbuckle.llm._schema import converted
 from turnbuckle.llm._wire import Turn, Wire
 from turnbuckle.messages import (
@@ -230,6 +231,8 @@ class AnthropicWire(Wire):
             call_id, name = self.wire_id(part.tool_call_id), self.wire_name(part.tool_name)
             return {"type": "tool_use", "id": call_id, "name": name, "input": part.args_as_dict()}
         if isinstance(part, ThinkingPart) and part.signature and part.provider_name == self.provider:
+            if part.id and self.provider in CLOUDS:  # only the Responses models of the same cloud give an id
+                return None
             if state.get("redacted"):
                 return {"type": "redacted_thinking", "data": part.signature}
             return {"type": "thinking", "thinking": part.content, "signature": part.signature}

@@ -12,6 +12,7 @@ from turnbuckle.llm import LLM
 from turnbuckle.llm._providers import is_azure
 from turnbuckle.messages import ToolCallPart
 from turnbuckle.native_tools import CodeExecutionTool, WebSearchTool
+from turnbuckle.testing import Call, Reply
 from turnbuckle.usage import request_cost
 
 CLAUDE = "bedrock:us.anthropic.claude-haiku-4-5-20251001-v1:0"
@@ -180,3 +181,24 @@ async def test_faults_in_bedrocks_stream(cloud, sent, error, message):
     cloud.stream = sent
     with pytest.raises(error, match=message):
         await stream(LLM(CLAUDE, api_key="mine"), settings={"max_retries": 0})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "models",
+    [
+        (CLAUDE, "bedrock:openai.gpt-5.5"),
+        (CLAUDE, "bedrock:openai.gpt-oss-120b"),
+        ("vertex:claude-haiku-4-5", "vertex:gemini-3-flash-preview"),
+        ("azure:claude-haiku-4-5", "azure-responses:gpt-5.5"),
+    ],
+)
+async def test_signed_reasoning_is_not_sent_to_another_makers_model_on_the_same_cloud(
+    api, cloud, models, order
+):
+    first, second = (LLM(model, api_key="mine") for model in models[::order])
+    api.add(Reply(reasoning="Hm.", signature="c2lnbmVk", calls=[Call("stock", {"sku": "a"})]), "ok")
+    response = await ask(first, function_tools=(STOCK,))
+    await ask(second, "Hi", response, results(response), function_tools=(STOCK,))
+    assert b"c2lnbmVk" not in cloud.received[1].data
