@@ -233,7 +233,9 @@ def compare_with_bash(folder: Path, seed, count):
     policy = Policy([shell, Grant("file.write", targets=f"{work}/out/**")])
     rng, ran = random.Random(seed), 0
     for command in (generated(rng) for _ in range(count)):
-        if decide(policy, command, folder=str(work)).verdict != "allow":
+        verdict = decide(policy, command, folder=str(work)).verdict
+        assert verdict != "deny", f"{command!r} made the parser raise"
+        if verdict == "ask":
             continue
         log.write_text("")
         done = subprocess.run(

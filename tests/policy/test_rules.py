@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import json
 import pickle
+import random
 from datetime import UTC, date, datetime
 from decimal import Decimal, localcontext
 from typing import Literal
@@ -362,3 +363,35 @@ def test_rules_are_checked_against_the_tools(rule, message):
     else:
         with pytest.raises(UserError, match=message):
             Policy(**{key: [rule]}).check_tools(tools)
+
+
+def test_among_many_grants_the_first_that_fits_alone_is_used():
+    rng = random.Random(3)
+    tests = [
+        {"max": 0.1},
+        {"min": 2},
+        {"min": 1, "max": 3},
+        {"in": ["a", "2"]},
+        {"in": [2]},
+        {"not_in": ["a"]},
+    ]
+    values = [0.1, 1, 2, 5, "2", "a", "A", None, [], [1, 2], ["a"], True, float("nan")]
+
+    def grant():
+        when = {path: rng.choice(tests) for path in rng.sample("xy", rng.randint(1, 2))}
+        return Grant("pay", targets=rng.choice([None, None, "A-1", ["A*", "B-?"], "*2", "[AB]-1"]), when=when)
+
+    def used(grants, action):
+        return Policy(grants).decide(action, matrix_for("native")).grants
+
+    allowed = 0
+    for _ in range(40):
+        grants = [grant() for _ in range(8)]
+        for _ in range(8):
+            targets = tuple(rng.sample(["A-1", "B-1", "C-2"], rng.randrange(3)))
+            args = {"x": rng.choice(values), "y": rng.choice(values)}
+            action = Action(tool_name="pay", effects=("pay",), targets=targets, args=args)
+            expected = next(filter(None, (used([each], action) for each in grants)), ())
+            assert used(grants, action) == expected
+            allowed += bool(expected)
+    assert 50 < allowed < 270

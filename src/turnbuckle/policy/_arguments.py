@@ -43,7 +43,14 @@ class Arguments:
         """The values at a dotted path: one for each item of every list on the way."""
         values = self._values.get(path)
         if values is None:
-            values = self._values[path] = list(map(_leaf, follow(self._args, path.split("."))))
+            plain = self._args.get(path) if type(self._args) is dict and "." not in path else None
+            if type(plain) is int:  # these two are nearly all that rules test
+                values = [Decimal(plain)]
+            elif type(plain) is str:
+                values = [plain]
+            else:
+                values = list(map(_leaf, follow(self._args, path.split("."))))
+            self._values[path] = values
         return values
 
     def prompts(self) -> list[str] | None:
@@ -113,7 +120,9 @@ def as_number(value: Value) -> Decimal | None:
 
 
 def is_in_range(number: Decimal) -> bool:
-    return number.adjusted() < MAX_DIGITS and int(number.as_tuple().exponent) >= -MAX_DIGITS
+    if number.adjusted() >= MAX_DIGITS:
+        return False
+    return number.same_quantum(1) or int(number.as_tuple().exponent) >= -MAX_DIGITS
 
 
 def check_number(what: str, written: object) -> Decimal:

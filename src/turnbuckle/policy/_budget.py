@@ -6,7 +6,6 @@ import hashlib
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 from decimal import Context, Decimal
-from functools import reduce
 from typing import Any, Literal, TypeAlias, get_args
 
 from turnbuckle._record import Record
@@ -35,7 +34,7 @@ Period: TypeAlias = Literal["hour", "day", "month"]
 Over: TypeAlias = Literal["deny", "ask"]
 
 _MAX_SCOPE = 200
-_PERIOD_FORMATS = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
+_PERIOD_LENGTHS = {"hour": len("2030-01-31T09"), "day": len("2030-01-31"), "month": len("2030-01")}
 _PERIOD_WORDS = {"hour": "this hour's", "day": "today's", "month": "this month's", None: "the budget's"}
 _EXACT = Context(prec=3 * MAX_DIGITS)
 """Wide enough that no sum is rounded, whatever context the application has set."""
@@ -114,18 +113,22 @@ class Budget(Rule):
 
     def period_at(self, moment: datetime) -> str:
         """The name of the period that holds this moment, as in `Account.period`."""
-        return moment.astimezone(self._zone).strftime(_PERIOD_FORMATS[self.period]) if self.period else ""
+        return (
+            moment.astimezone(self._zone).isoformat()[: _PERIOD_LENGTHS[self.period]] if self.period else ""
+        )
 
     def _charges(self, action: Action, arguments: Arguments, now: datetime) -> list[BudgetCharge]:
         amount, period = self._amount(arguments), self.period_at(now)
         tenant = action.principal.tenant if action.principal and self.per != "store" else None
-        accounts = [Account(self.id, tenant or "", scope, period) for scope in self._scopes(action)]
-        return [BudgetCharge(self, Charge(account, amount, self.limit)) for account in accounts]
+        return [
+            BudgetCharge(self, Charge(Account(self.id, tenant or "", scope, period), amount, self.limit))
+            for scope in self._scopes(action)
+        ]
 
     def _amount(self, arguments: Arguments) -> Decimal:
         if self.sum is None:
             return Decimal(1)
-        amounts = []
+        total = Decimal(0)
         for value in arguments.at(self.sum):
             number = as_number(value)
             if number is None:
@@ -135,11 +138,11 @@ class Budget(Rule):
             elif not is_in_range(number):
                 problem = "has too many digits"
             else:
-                amounts.append(number)
+                total = _EXACT.add(total, number)
                 continue
             found = show_argument(self.sum, value)
             raise Unchargeable(f"The budget for {self.effect} adds up {self.sum}, and {found} {problem}.")
-        return reduce(_EXACT.add, amounts, Decimal(0))
+        return total
 
     def _scopes(self, action: Action) -> list[str]:
         principal = action.principal

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING
 
 from turnbuckle._effects import name_fault
@@ -63,7 +63,10 @@ class Deliberation:
         if entry and not entry.grant_required:
             return Decision("allow", f"{effect} needs no grant on the {runner} runner.", f"matrix:{runner}")
 
-        grant = self._cheapest(rules.grants)
+        sieve = rules.sieve
+        grant = self._cheapest(
+            sieve.candidates(self.action.targets, self.arguments) if sieve else rules.grants
+        )
         brought = self.action.brings_grant and not self.policy.strict and not self.distrustful
         if brought and (grant is None or grant.max_uses):
             return Decision("allow", f"The tool's capability brings a grant for {effect}.", "capability")
@@ -85,7 +88,7 @@ class Deliberation:
             return Decision("ask", f"{lack}, so it needs approval.")
         return Decision("deny", f"{lack}, and the {runner} runner denies what is not granted.")
 
-    def _cheapest(self, grants: tuple[Grant, ...]) -> Grant | None:
+    def _cheapest(self, grants: Sequence[Grant]) -> Grant | None:
         """Of the grants that fit, one with no limit, else one that is already paid for, else the first."""
         action, found = self.action, None
         for grant in grants:

@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy import _check
@@ -25,6 +26,9 @@ from turnbuckle.policy._rule import names_effect
 from turnbuckle.policy._tools import ToolTerms, check_tools_map, look_up
 from turnbuckle.turn.people import Reviewers
 
+if TYPE_CHECKING:
+    from turnbuckle.policy._sieve import Sieve
+
 KEY_VARIABLE = "TURNBUCKLE_RECEIPT_KEY"
 
 _Identified = TypeVar("_Identified", Grant, Budget)
@@ -33,6 +37,7 @@ WRITE = "file.write"
 """The effect of a shell command's redirection."""
 
 _ALWAYS_DISTRUSTED = ("network.*", "mcp.*")
+_FEW_GRANTS = 4
 _MAX_INDEXED = 10_000
 _NO_EFFECTS = Decision("allow", "The tool declares no effects.", "no-effects")
 _UNDECLARED = Decision("ask", "The tool declares no effects, and a strict policy asks about such tools.")
@@ -48,6 +53,7 @@ class _Rules(NamedTuple):
     distrusted: bool
     splits_commands: bool
     """Whether the effect is the shell's, and some rule may depend on the parts of a command."""
+    sieve: Sieve | None
 
 
 @dataclass(frozen=True, init=False)
@@ -152,6 +158,7 @@ class Policy:
                 tuple(budget for budget in self.budgets if budget.is_for(effect)),
                 any(names_effect(pattern.lower(), effect.lower()) for pattern in distrusted),
                 by_parts and _is_shell(effect),
+                _sieve(grants),
             )
             if len(self._index) < _MAX_INDEXED:
                 self._index[effect] = rules
@@ -203,8 +210,12 @@ class Policy:
         arguments = Arguments(action.args, action.prompts)
         writes = self._rules_for(WRITE).reviews and _redirections(action)
         effects = (*action.effects, WRITE) if writes else action.effects
-        chosen = (choose(self._rules_for(effect).reviews, arguments) for effect in effects)
-        return tuple({reviewers: None for reviewers in chosen if reviewers is not None})
+        found: list[Reviewers] = []
+        for effect in effects:
+            reviewers = choose(self._rules_for(effect).reviews, arguments)
+            if reviewers is not None and reviewers not in found:
+                found.append(reviewers)
+        return tuple(found)
 
     def charges(self, action: Action) -> tuple[BudgetCharge, ...] | Decision:
         """What the call would add to each account, or a denial if that cannot be worked out."""
@@ -212,14 +223,14 @@ class Policy:
             return ()
         arguments, now = Arguments(action.args), action.now or datetime.now(UTC)
         try:
-            due = {
-                each.id: (each, action) for name in action.effects for each in self._rules_for(name).budgets
-            }
-            if (for_writes := self._rules_for(WRITE).budgets) and (writes := _redirections(action)):
-                due = {each.id: (each, writes) for each in for_writes} | due
-            return tuple(
-                charge for each, call in due.values() for charge in each._charges(call, arguments, now)
-            )
+            due: dict[str, list[BudgetCharge]] = {}
+            writes = _redirections(action) if self._rules_for(WRITE).budgets else None
+            for call in (action, writes) if writes else (action,):
+                for effect in call.effects:
+                    for budget in self._rules_for(effect).budgets:
+                        if budget.id not in due:
+                            due[budget.id] = budget._charges(call, arguments, now)
+            return tuple(chain.from_iterable(due.values()))
         except Unchargeable as error:
             return Decision("deny", str(error))
         except Exception as error:
@@ -283,6 +294,14 @@ class Policy:
         from turnbuckle.policy._file import read_policy
 
         return read_policy(cls, path)
+
+
+def _sieve(grants: tuple[Grant, ...]) -> Sieve | None:
+    if len(grants) <= _FEW_GRANTS:
+        return None
+    from turnbuckle.policy._sieve import Sieve
+
+    return Sieve(grants)
 
 
 def _is_shell(effect: str) -> bool:

@@ -72,7 +72,8 @@ def choose(reviews: Sequence[Review], arguments: Arguments) -> Reviewers | None:
             break
     if not candidates:
         return None
-    chosen = max(reversed(candidates), key=_strictness)  # among equals the last, since tiers rise
+    # Among equals the last applies, since tiers rise.
+    chosen = candidates[0] if len(candidates) == 1 else max(reversed(candidates), key=_strictness)
     return Reviewers(chosen.roles, chosen.approvers)
 
 

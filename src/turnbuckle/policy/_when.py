@@ -71,15 +71,17 @@ class _Bound(Test):
         self.name = name
         self.bound = check_number(what, operand)
         self.written = number_to_json(self.bound)
+        self._holds = self.bound.__ge__ if name == "max" else self.bound.__le__
+        self._shown = show(self.bound)
 
     def fit(self, value: Value, arguments: Arguments) -> Fit:
-        number = as_number(value)
+        number = value if type(value) is Decimal and value.is_finite() else as_number(value)
         if number is None:
             return UNREADABLE
-        return YES if (number <= self.bound if self.name == "max" else number >= self.bound) else NO
+        return YES if self._holds(number) else NO
 
     def phrase(self, passed: bool) -> str:
-        bound = show(self.bound)
+        bound = self._shown
         if self.name == "max":
             return f"is at most {bound}" if passed else f"is over the {bound} that runs alone"
         return f"is at least {bound}" if passed else f"is under {bound}, the least that runs alone"
@@ -236,6 +238,7 @@ class When(Mapping[str, Mapping[str, Any]]):
         for path, tests in written.items():
             with _check.inside(path):
                 self.tests[check_path("Each key of `when`", path)] = _read_tests(path, tests)
+        self._each = tuple((path, test) for path, tests in self.tests.items() for test in tests)
         self._key = canonical_json(dict(self))
 
     def __getitem__(self, path: str) -> Mapping[str, Any]:
@@ -261,11 +264,10 @@ class When(Mapping[str, Mapping[str, Any]]):
 
     def holds(self, arguments: Arguments) -> bool:
         """Whether every test clearly holds for every value, as a grant needs."""
-        for path, tests in self.tests.items():
+        for path, test in self._each:
             for value in arguments.at(path):
-                for test in tests:
-                    if test.fit(value, arguments) is not YES:
-                        return False
+                if test.fit(value, arguments) is not YES:
+                    return False
         return True
 
     def why_not(self, arguments: Arguments) -> str:
@@ -281,13 +283,15 @@ class When(Mapping[str, Mapping[str, Any]]):
         """How the call fits. One value that cannot be read decides, whatever the other tests say."""
         overall = YES
         for path, tests in self.tests.items():
-            fits = [_fit_of(tests, value, arguments) for value in arguments.at(path)] or [empty_list]
-            if UNREADABLE in fits:
-                return UNREADABLE
-            if fits.count(NO) == len(fits):
-                overall = NO
-            elif overall is YES and fits.count(YES) < len(fits):
-                overall = PARTLY
+            found: Fit | None = None
+            for value in arguments.at(path):
+                fit = _fit_of(tests, value, arguments)
+                if fit is UNREADABLE:
+                    return fit
+                found = fit if found is None or found is fit else PARTLY
+            found = found or empty_list
+            if found is NO or overall is YES:
+                overall = found
         return overall
 
     def why(self, arguments: Arguments) -> str:
