@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
-from turnbuckle.exceptions import SessionBusyError, UserError
-from turnbuckle.host._answers import match_answers
-from turnbuckle.host._family import attempted, read_children
-from turnbuckle.host._recovery import doubts
+import warnings
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from turnbuckle.exceptions import SessionBusyError, TurnbuckleWarning, UserError
+from turnbuckle.gate._answers import record_answers
+from turnbuckle.gate._delegation import read_children
+from turnbuckle.gate._ledger import Ledger
+from turnbuckle.gate._recovery import closing_entries, never_run, recovery_questions
+from turnbuckle.gate._reviews import check_tenant
+from turnbuckle.gate._standalone import StandaloneLedger
+from turnbuckle.host._answers import take_answers
 from turnbuckle.host._session import Session
 from turnbuckle.policy import Policy
-from turnbuckle.turn.journal import Receipted, Store
+from turnbuckle.turn.journal import Receipted, Store, TurnEnded
 from turnbuckle.turn.pending import Answers, DeferredToolRequests
+from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.session import SessionState
 
 __all__ = ["SessionState", "answer", "cancel", "pending", "read", "receipts"]
 
 
-async def read(store: Store, session_id: str) -> SessionState:
-    """The session as it stands. Raises `UserError` if there is none."""
+async def read(store: Store, session_id: str, *, principal: Principal | None = None) -> SessionState:
+    """The session as it stands. Raises `UserError` if there is none, or it is not of `principal`'s tenant."""
     if entries := await store.entries(session_id):
-        return SessionState(entries)
+        check_tenant(state := SessionState(entries), principal)
+        return state
     raise _unknown(session_id)
 
 
-async def pending(store: Store, session_id: str) -> DeferredToolRequests:
+async def pending(
+    store: Store, session_id: str, *, principal: Principal | None = None
+) -> DeferredToolRequests:
     """What the session waits on, including calls that a dead process left running."""
-    state = await read(store, session_id)
-    if not doubts(state, await read_children(store, session_id, state)):
+    state = await read(store, session_id, principal=principal)
+    if not any(call.phase == "running" for call in state.calls.values()):
+        return state.pending
+    if not (
+        _is_standalone(state) or recovery_questions(state, await read_children(store, session_id, state))
+    ):
         return state.pending
     try:
         return await answer(store, session_id, {})
@@ -35,53 +51,91 @@ async def pending(store: Store, session_id: str) -> DeferredToolRequests:
 
 
 async def answer(store: Store, session_id: str, answers: Answers) -> DeferredToolRequests:
-    """Record answers for a later `Agent.resume`, and return what is still unanswered. No tool runs."""
-    session = await Session.open(store, session_id)
-    try:
-        if session.state.turn is None:
-            raise _unknown(session_id)
-        await session.find_children()
-        if asked := doubts(session.state, session.children):
-            await session.commit(*asked)
-        if answered := match_answers(session.state, answers):
-            await session.commit(*answered)
-        return session.state.pending
-    finally:
-        await session.close()
+    """Record answers, and return what is still unanswered. No tool runs.
+
+    An agent acts on them when it is resumed, and a `Gate` when the call is made again.
+    """
+    async with _held(store, session_id) as ledger:
+        if isinstance(ledger, StandaloneLedger):
+            await ledger.recover(with_receipts=False)
+        else:
+            await ledger.find_children()
+            if asked := recovery_questions(ledger.state, ledger.children):
+                await ledger.commit(*asked)
+        await record_answers(ledger, take_answers(ledger.state, answers))
+        return ledger.state.pending
 
 
-async def cancel(store: Store, session_id: str, *, receipt_key: bytes | None = None) -> bool:
+async def cancel(
+    store: Store, session_id: str, *, receipt_key: bytes | None = None, principal: Principal | None = None
+) -> bool:
     """End a turn that waits or has crashed, and say whether there was one. No tool runs.
 
-    A call that was left running gets an `unknown` receipt, so pass the agent's `Policy.receipt_key`
+    Each call that was waiting or left running gets a receipt, so pass the agent's `Policy.receipt_key`
     unless that is `TURNBUCKLE_RECEIPT_KEY`.
     Raises `SessionBusyError` if the turn is running.
     """
-    key = Policy(receipt_key=receipt_key).receipt_key
-    session = await Session.open(store, session_id, receipt_key=key)
-    try:
-        state = session.state
-        if state.turn is None:
-            raise _unknown(session_id)
-        await session.find_children()
+    async with _held(store, session_id, Policy(receipt_key=receipt_key).receipt_key) as ledger:
+        state = ledger.state
+        check_tenant(state, principal)
+        await ledger.find_children()
         if state.ended:
-            await session.give_up(session.children)  # in case its writer died before it had ended them
+            if isinstance(ledger, Session):  # in case its writer died before it had ended them
+                await ledger.cancel_children(ledger.children)
             return False
-        if state.last_receipt and state.last_receipt.keyed and not key:
-            raise UserError(
-                f"The receipts of session {session_id!r} are keyed, and one without the key would break "
-                "their chain. Set TURNBUCKLE_RECEIPT_KEY, or pass receipt_key=."
-            )
-        # As after a crash, nobody was told what the turn did, so an identical call must ask.
-        await session.end("cancelled", in_doubt=tuple(attempted(state, session.children)))
+        _check_key(ledger)
+        if isinstance(ledger, Session):
+            await ledger.end("cancelled")
+        else:
+            await ledger.commit(*closing_entries(ledger, "cancelled"), TurnEnded("cancelled"))
         return True
-    finally:
-        await session.close()
 
 
-async def receipts(store: Store, session_id: str) -> list[Receipt]:
+def _check_key(ledger: Ledger) -> None:
+    advice = "Set TURNBUCKLE_RECEIPT_KEY, or pass receipt_key=."
+    if ledger.lacks_key:
+        raise UserError(
+            f"The receipts of session {ledger.id!r} are keyed, and one without the key would break "
+            f"their chain. {advice}"
+        )
+    if ledger.turn.keyed and not ledger.has_key and any(map(never_run, ledger.state.calls.values())):
+        message = (
+            f"The waiting calls of session {ledger.id!r} get no receipt, since its agent keys them. {advice}"
+        )
+        warnings.warn(message, TurnbuckleWarning, stacklevel=3)
+
+
+@asynccontextmanager
+async def _held(store: Store, session_id: str, key: bytes | None = None) -> AsyncIterator[Ledger]:
+    """Become the writer. A `Gate` holds its sessions only for moments, so those are waited for."""
+    try:
+        session = await Session.open(store, session_id, receipt_key=key)
+    except SessionBusyError:
+        if not _is_standalone(SessionState((await store.entries(session_id))[:1])):
+            raise
+    else:
+        try:
+            if session.state.turn is None:
+                raise _unknown(session_id)
+            if not _is_standalone(session.state):
+                yield session
+                return
+        finally:
+            await session.close()
+    async with StandaloneLedger.held(store, session_id, key) as ledger:
+        yield ledger
+
+
+def _is_standalone(state: SessionState) -> bool:
+    return state.turn is not None and state.turn.standalone
+
+
+async def receipts(store: Store, session_id: str, *, principal: Principal | None = None) -> list[Receipt]:
     """The session's whole chain, oldest first."""
-    return [entry.receipt for entry in await store.entries(session_id) if isinstance(entry, Receipted)]
+    entries = await store.entries(session_id)
+    if principal is not None:
+        check_tenant(SessionState(entries), principal)
+    return [entry.receipt for entry in entries if isinstance(entry, Receipted)]
 
 
 def _unknown(session_id: str) -> UserError:

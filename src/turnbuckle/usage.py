@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from decimal import Decimal
+from functools import cached_property
 
 import msgspec
 
@@ -30,7 +31,7 @@ class RequestUsage(Record, frozen=True, kw_only=True):
         return self.input_tokens + self.output_tokens
 
 
-class RunUsage(Editable, kw_only=True, omit_defaults=True):
+class RunUsage(Editable, kw_only=True, omit_defaults=True, dict=True):
     """A running total. A handoff's usage counts towards its caller's."""
 
     requests: int = 0
@@ -43,6 +44,11 @@ class RunUsage(Editable, kw_only=True, omit_defaults=True):
     web_searches: int = 0
     by_request: list[tuple[str | None, str | None, RequestUsage]] = msgspec.field(default_factory=list)
     """Provider, model and usage of each request. Prices depend on the size of each, not on the sum."""
+
+    @cached_property
+    def _turns(self) -> set[str | None]:
+        """The ids of the turns that this has been counting, so that resuming one does not count it again."""
+        return set()
 
     def add(self, usage: RequestUsage, provider: str | None = None, model: str | None = None) -> None:
         """Count one model request."""

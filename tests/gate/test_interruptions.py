@@ -126,7 +126,7 @@ async def test_after_a_timeout_an_identical_call_asks_even_under_a_grant():
     assert "not known whether" in first.output
 
     shop.after_refund = None
-    assert statuses(await agent.run("go", session_id="s", model=calling(refund(amount=51)))) == ["passed"]
+    assert statuses(await agent.run("go", session_id="s", model=calling(refund("B-2")))) == ["passed"]
     assert (await agent.run("go", session_id="s")).status == "suspended"
     assert statuses(await agent.run("go", session_id="elsewhere")) == ["passed"]
 

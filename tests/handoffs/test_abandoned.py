@@ -70,7 +70,7 @@ async def test_cancelling_a_session_ends_its_handoffs_and_receipts_what_they_lef
     receipts = await sessions.receipts(boss.store, child.id)
     assert (child.status, [receipt.status for receipt in receipts]) == (
         "cancelled",
-        ["unknown"] * len(shop.refunds),
+        ["unknown" if target == "crashed" else "denied"],
     )
 
 

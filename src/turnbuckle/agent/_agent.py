@@ -19,6 +19,7 @@ from turnbuckle.capabilities._composite import AgentCapability, as_capability
 from turnbuckle.capabilities.abstract import AbstractCapability, Instruction, Instructions, as_instructions
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import TurnSuspended, UserError
+from turnbuckle.gate._session_gate import check_store
 from turnbuckle.host._kit import Blueprint, Kit
 from turnbuckle.host._output import Output
 from turnbuckle.messages import Emit, MessageList
@@ -170,6 +171,11 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         self._history = MessageList()
         self._kit: Kit | None = None
         self._reconfigure(llm if model is None else model, normalise(runtime))
+        kit = self._compiled()
+        if policy is not None:
+            kit.check_policy(policy)
+        if self._store is not None:
+            check_store(self._store, policy or self._default_policy, kit.once_tools)
 
     @classmethod
     def from_spec(

@@ -29,7 +29,7 @@ from turnbuckle.exceptions import (
     ToolFailed,
     UserError,
 )
-from turnbuckle.host._recovery import open_calls
+from turnbuckle.host._session import open_calls
 from turnbuckle.host._steps import Steps
 from turnbuckle.messages import ModelMessage, ToolCallPart
 from turnbuckle.models import Model

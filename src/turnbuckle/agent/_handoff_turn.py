@@ -15,16 +15,15 @@ from msgspec.structs import replace
 
 from turnbuckle.agent._turn import open_session, resume_in, start_in
 from turnbuckle.exceptions import TurnSuspended, UserError
-from turnbuckle.host._family import child_id, lifted
-from turnbuckle.host._gate import ChildWaiting
-from turnbuckle.host._session import Session, now
+from turnbuckle.gate._answers import copy_answers
+from turnbuckle.gate._delegation import ChildWaiting, as_parent_questions, child_id
+from turnbuckle.gate._recovery import recover
+from turnbuckle.host._session import Session
 from turnbuckle.host._steps import Steps
 from turnbuckle.messages import ModelMessage
 from turnbuckle.policy import Policy
 from turnbuckle.runtime._builder import Prompt, Snapshot
 from turnbuckle.runtime._options import RunOptions, TurnOptions, check_options
-from turnbuckle.turn.journal import Answered
-from turnbuckle.turn.pending import ToolDenied
 
 if TYPE_CHECKING:
     from turnbuckle.agent._agent import Agent
@@ -68,12 +67,12 @@ class ChildTurn:
         try:
             output = await self.agent.achat(prompt)
         except TurnSuspended:
-            if not self._session.waiting:
+            if not self.state.waiting:
                 raise
         finally:
             handed_off.reset(token)
-        if self._session.waiting:
-            raise ChildWaiting(lifted(self.state, self.state.pending))
+        if self.state.waiting:
+            raise ChildWaiting(as_parent_questions(self.state, self.state.pending))
         return output
 
     async def achat(self, prompt: Prompt, given: TurnOptions) -> Any:
@@ -84,13 +83,15 @@ class ChildTurn:
         agent, session = _under(self._caller, self.agent), self._session
         capabilities = [*(given.get("capabilities") or ()), *(self._options.get("capabilities") or ())]
         options: TurnOptions = {**self._options, **given, "capabilities": capabilities or None}
+        options["principal"] = self._caller.ctx.principal
         token = handed_off.set(None)
         try:
             if self.state.turn is None:
                 first: RunOptions = {**options, "message_history": self._history, "session_id": None}
                 result = await start_in(session, agent, prompt, first)
             else:
-                await self._take_answers()
+                await recover(session)
+                await copy_answers(session, (caller.state for caller in self._caller.session.lineage))
                 result = await resume_in(session, agent, None, options)
         finally:
             handed_off.reset(token)
@@ -98,20 +99,6 @@ class ChildTurn:
             raise TurnSuspended(session.id, result.pending)
         self._answered = True
         return result.output
-
-    async def _take_answers(self) -> None:
-        """Copy the answers that its callers have. Where the sessions disagree, a denial stands."""
-        await self._session.recover()
-        own = self.state.answers
-        questions = (question for call in self.state.calls.values() for question in call.live_questions)
-        if answered := [
-            Answered(question.id, answer, now())
-            for question in questions
-            for caller in self._caller.session.lineage
-            if (answer := caller.state.answers.get(question.id))
-            and (question.id not in own or isinstance(answer, ToolDenied))
-        ]:
-            await self._session.commit(*answered)
 
 
 def _under(caller: Steps, agent: Agent[Any, Any]) -> Snapshot:

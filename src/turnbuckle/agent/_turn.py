@@ -8,10 +8,12 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from turnbuckle.exceptions import UserError
-from turnbuckle.host._answers import check_overrides, match_answers
+from turnbuckle.gate._answers import copy_answers, record_answers
+from turnbuckle.gate._recovery import recover
+from turnbuckle.host._answers import check_approvals, take_answers
 from turnbuckle.host._host import TurnHost, result_of
-from turnbuckle.host._session import Session
-from turnbuckle.host._usage import add_usage
+from turnbuckle.host._session import Session, check_may_use
+from turnbuckle.host._usage import catch_up
 from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of, reference_to
 from turnbuckle.runtime._options import BuildOptions, RunOptions, TurnOptions
 from turnbuckle.runtime._selection import RuntimeParam, select
@@ -60,8 +62,8 @@ async def start_in(
     is_async: bool = True,
     turn_id: str | None = None,
 ) -> AgentRunResult[Any]:
-    _check_caller(session)
-    await session.make_way()
+    check_may_use(session, options.get("principal"))
+    await session.close_previous_turn()
     context, host = _prepare(session, agent, prompt, options, is_async, turn_id)
     return await host.run(context, session, host.setup.runner)
 
@@ -75,12 +77,9 @@ async def resume_in(
             f"There is no session {session.id!r} to resume. "
             "An agent finds another's sessions only in a shared store, such as store='sqlite:///agent.db'."
         )
-    _check_caller(session)
+    check_may_use(session, options.get("principal"))
     await session.find_children()
     usage = options.get("usage") or RunUsage()
-    if not session.parent:  # so that limits hold across resumes; a child's share is in its caller's total
-        for each in (state, *session.children.values()):
-            add_usage(each, usage)
     options = {**options, "usage": usage}
     if REPLY in state.calls and options.get("runtime") is None:
         options["runtime"] = _the_asker(agent, state.calls[REPLY].asked[-1].tool_name)
@@ -88,31 +87,27 @@ async def resume_in(
         agent = replace(agent, begun_on=state.runtime)
     context, host = _prepare(session, agent, None, options, is_async, state.turn.turn_id)
     kit = host.setup.kit
+    if not session.parent:  # a child's share is in its caller's total
+        catch_up(usage, session)
     if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
-        match_answers(state, answers)
+        take_answers(state, answers)
         return result_of(session, kit.output.restore(state.ended.output), usage, state.runtime)
     if missing := Counter(state.turn.capabilities) - Counter(kit.names):
         raise UserError(
             f"The turn in session {session.id!r} began with {', '.join(missing)}, which this agent lacks. "
             "Pass each again with resume(..., capabilities=[...]), or give the turn up with sessions.cancel."
         )
-    await session.recover()
-    await session.adopt_answers()
-    if answered := match_answers(state, answers):
-        check_overrides(state, answered, kit)
-        await session.commit(*answered)
+    await recover(session)
+    await copy_answers(session, session.children.values())
+    entries = take_answers(state, answers)
+    check_approvals(state, entries, kit)
+    await record_answers(session, entries)
     return await host.run(context, session, host.setup.runner, resume=True)
 
 
 def _the_asker(agent: Snapshot, runtime: str) -> RuntimeParam:
     """A pasted reply goes back to the runtime that asked for it, whose matrix governs its actions."""
     return None if select(agent.runtime, reference_to(agent.model)).id == runtime else runtime
-
-
-def _check_caller(session: Session) -> None:
-    """By itself, a handoff's turn would run free of its caller's policy."""
-    if session.state.turn and (caller := session.state.turn.caller) and not session.parent:
-        raise UserError(f"Session {session.id!r} belongs to a handoff. Resume session {caller!r} instead.")
 
 
 def _prepare(

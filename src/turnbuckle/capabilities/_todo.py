@@ -70,7 +70,10 @@ class Todo(AbstractCapability[Any]):
     @staticmethod
     def items(source: RunContext[Any] | SessionState) -> list[TodoItem]:
         """The list of a running turn, or of a session that `turnbuckle.sessions.read` gave."""
-        saved = source.turn.get_value(_KEY) if isinstance(source, RunContext) else source.values.get(_KEY)
+        if isinstance(source, RunContext):
+            saved = source.turn.get_value(_KEY, builtin=True)
+        else:
+            saved = source.builtin_values.get(_KEY)
         return msgspec.convert(saved or [], list[TodoItem])
 
     def get_instructions(self) -> str:
@@ -108,7 +111,7 @@ class Todo(AbstractCapability[Any]):
                 after[change.id] = replace(after.get(change.id) or TodoItem(change.id), **given)
             _check_shape(after)
             _check_order(before, after)
-            await ctx.turn.set_value(_KEY, list(after.values()))
+            await ctx.turn.set_value(_KEY, list(after.values()), builtin=True)
         return _shown(after)
 
     async def _remove(self, ctx: RunContext[Any], ids: list[str]) -> str:
@@ -125,7 +128,7 @@ class Todo(AbstractCapability[Any]):
                 id: replace(before[id], depends_on=tuple(on for on in before[id].depends_on if on in kept))
                 for id in kept
             }
-            await ctx.turn.set_value(_KEY, list(after.values()))
+            await ctx.turn.set_value(_KEY, list(after.values()), builtin=True)
         return _shown(after)
 
 

@@ -62,6 +62,8 @@ class Contribution(Record, frozen=True, kw_only=True):
     features: tuple[RuntimeCapability, ...] = ()
     sources: tuple[AbstractCapability[Any], ...] = ()
     """The capability and those that hold it, whose orderings place it."""
+    mask: Callable[[str], str] | None = None
+    """Hides what must not be stored in the reason that a turn failed."""
     growing: tuple[Sized, ...] = ()
     """Collections that decorators may still add to. When one grows, the agent compiles again."""
 

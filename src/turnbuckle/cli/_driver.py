@@ -84,9 +84,9 @@ class Driver:
         journal = await self._where.store.open(self._session)
         try:
             state, overrides = journal.state, self._flags.overrides
-            will_be_refused = new_turn and any(call.live_questions for call in state.calls.values())
-            if state.values.get(OVERRIDES, {}) != overrides and not will_be_refused:
-                await journal.append([ValueSet(OVERRIDES, overrides)])
+            will_be_refused = new_turn and state.waiting
+            if state.builtin_values.get(OVERRIDES, {}) != overrides and not will_be_refused:
+                await journal.append([ValueSet(OVERRIDES, overrides, "turnbuckle")])
         finally:
             await journal.close()
 

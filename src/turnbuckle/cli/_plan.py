@@ -9,10 +9,13 @@ from typing import Any, cast
 from turnbuckle.agent.spec import AgentSpec
 from turnbuckle.cli._options import AgentArgument, JsonOption, ModelOption, RuntimeOption, load
 from turnbuckle.cli._terminal import exact, literal, write, write_json
-from turnbuckle.host._authority import Authority
+from turnbuckle.gate._authority import Authority
+from turnbuckle.gate._decide import Circumstances, decide
+from turnbuckle.gate._ledger import now
+from turnbuckle.gate._request import CallRequest
 from turnbuckle.host._host import TurnHost, TurnSetup
 from turnbuckle.host._kit import Slot
-from turnbuckle.policy import Action, Grant, Policy
+from turnbuckle.policy import Grant, Policy
 from turnbuckle.runtime import default_context_builder
 from turnbuckle.turn.context import PreparedTurnContext
 
@@ -68,7 +71,7 @@ def _tool(slot: Slot, setup: TurnSetup) -> dict[str, Any]:
         "requires_approval": tool.requires_approval,
         "brings_grant": bool(tool.brings_grant and tool.effects and not setup.policy.strict),
         "a_call": _fate(
-            Action(
+            CallRequest(
                 tool_name=tool.name,
                 effects=tool.effects,
                 requires_approval=tool.requires_approval,
@@ -86,21 +89,24 @@ def _offers_its_own_tools(context: PreparedTurnContext, setup: TurnSetup) -> boo
 def _builtin_tools(setup: TurnSetup) -> dict[str, str]:
     """By effect, since which tools a CLI has is known only once it has started."""
     effects = ("file.read", "file.write", "shell.execute")
-    return {effect: _fate(Action(tool_name="built-in", effects=(effect,)), setup) for effect in effects}
+    return {effect: _fate(CallRequest(tool_name="built-in", effects=(effect,)), setup) for effect in effects}
 
 
-def _fate(action: Action, setup: TurnSetup) -> str:
+def _fate(request: CallRequest, setup: TurnSetup) -> str:
     """What the gate does with a call that no limited grant covers, and with one that some grant does."""
     policy = setup.policy
+    always_denied = [rule for rule in policy.deny if isinstance(rule, str) or not rule.when]
 
     def verdict(grants: list[Grant]) -> str:
-        trial = Policy(grants, policy.deny, policy.strict, matrices=policy.matrices)
-        return _VERDICTS[Authority(trial, setup.runner.matrices(trial), ()).decide(action).verdict]
+        trial = Policy(grants, always_denied, policy.strict, matrices=policy.matrices)
+        authority = Authority(trial, setup.runner.matrices(trial), ())
+        return _VERDICTS[decide(request, authority, Circumstances(now=now())).verdict]
 
-    limited = ("targets", "exclude", "expires_at", "max_uses", "session_id")
+    limited = ("targets", "exclude", "expires_at", "max_uses", "session_id", "when")
     usually = verdict([g for g in policy.grants if not any(getattr(g, term) for term in limited)])
-    at_best = verdict([Grant(grant.effect) for grant in policy.grants])
-    return usually if usually == at_best else f"{at_best} where a grant covers it, else {usually}"
+    at_best = verdict([Grant(effect) for effect in {grant.effect for grant in policy.grants}])
+    fate = usually if usually == at_best else f"{at_best} where a grant covers it, else {usually}"
+    return f"runs, and its receipt says that it {fate}" if policy.mode == "observe" else fate
 
 
 def _capabilities(setup: TurnSetup) -> Iterator[dict[str, Any]]:

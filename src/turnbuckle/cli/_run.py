@@ -125,7 +125,7 @@ def resume(
             f"Session {session!r} does not say where its agent is. Name it: "
             + where.command("resume", session, "file.py:name")
         )
-    flags = replace(flags, **(state.values.get(OVERRIDES, {}) | flags.overrides))
+    flags = replace(flags, **(state.builtin_values.get(OVERRIDES, {}) | flags.overrides))
     answers = {} if reply is None else _reply(state.pending, reply)
     # What was approved was a command or a path as it read in the folder where the turn began.
     folder = None if agent or state.status == "completed" else state.turn and state.turn.folder

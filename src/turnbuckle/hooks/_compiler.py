@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from turnbuckle.exceptions import Signal, UserError
 from turnbuckle.hooks._hook import Fire, Hook, Values
 from turnbuckle.hooks._table import POINTS, STAGES, Point, Stage
-from turnbuckle.turn.pending import DeferredToolRequests, DeferredToolResults
+from turnbuckle.turn.pending import DeferredToolRequests, DeferredToolResults, ToolApproved
 from turnbuckle.turn.run_context import RunContext
 
 Context = RunContext[Any]
@@ -111,12 +111,30 @@ def _until_answered(point: Point, hooks: Sequence[Hook]) -> Fire:
                 continue
             if not isinstance(given, DeferredToolResults):
                 given = DeferredToolResults(dict(given))
+            given = _without_idle_approvals(given, waiting)
             merged = DeferredToolResults(given.approvals | merged.approvals, given.calls | merged.calls)
             answered = merged.approvals.keys() | merged.calls.keys()
             waiting = DeferredToolRequests(c for c in waiting if not {c.id, c.tool_call_id} & answered)
         return merged
 
     return fire
+
+
+def _without_idle_approvals(given: DeferredToolResults, calls: DeferredToolRequests) -> DeferredToolResults:
+    """A handler's approval that cannot count leaves its call to the next handler, or to a person."""
+    by_key = {key: call for call in calls for key in (call.tool_call_id, call.id)}
+
+    def counts(key: str, answer: object) -> bool:
+        approval = ToolApproved() if answer is True else answer
+        if key not in by_key or not isinstance(approval, ToolApproved):
+            return True
+        call = by_key[key]
+        return (approval.repeat or not call.repeats) and bool(approval.principal or not call.reviews)
+
+    return DeferredToolResults(
+        {key: answer for key, answer in given.approvals.items() if counts(key, answer)},
+        {key: r for key, r in given.calls.items() if not isinstance(r, ToolApproved) or counts(key, r)},
+    )
 
 
 def _piped(point: Point, hooks: Sequence[Hook]) -> Fire:

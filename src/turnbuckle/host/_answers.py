@@ -1,118 +1,100 @@
-"""Matching answers to the questions that a session asked. The first answer to a question stands."""
+"""What an agent's turn checks of an answer before it is recorded, so that a bad one loses no call."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-import msgspec
-
-from turnbuckle._text import did_you_mean, to_plain
 from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.gate._answers import AnswerEntry, match_answers
+from turnbuckle.gate._state import LedgerState
+from turnbuckle.host._cli_tools import is_marked
 from turnbuckle.host._kit import Kit
 from turnbuckle.host._replies import check_reply
-from turnbuckle.host._session import now
+from turnbuckle.host._session import open_calls
+from turnbuckle.messages import ModelResponse
+from turnbuckle.tools import Tool
 from turnbuckle.turn.journal import Answered
-from turnbuckle.turn.pending import (
-    Answer,
-    Answers,
-    DeferredToolResults,
-    PendingCall,
-    ToolApproved,
-    ToolDenied,
-    ToolOutcome,
-)
+from turnbuckle.turn.pending import Answers, PendingCall, ToolApproved, ToolOutcome
 from turnbuckle.turn.session import SessionState
 
 
-def match_answers(
-    state: SessionState, answers: Answers | None, among: Sequence[PendingCall] | None = None
-) -> list[Answered]:
-    """The entries that record `answers`. If any is wrong, raises `UserError` and none is taken.
-
-    A `tool_call_id` names the first question about that call, never a later one: otherwise an
-    approval that was sent twice would also say yes to repeating a call of unknown outcome.
-    """
-    questions = {question.id: question for question in (state.questions.values() if among is None else among)}
-    waiting = {question.id for question in state.pending}
-    taken: dict[str, Answer] = {}
-    for key, answer in answer_pairs(answers):
-        question = questions.get(key) or _first_about(key, list(questions.values()))
-        if question is None:
-            raise UserError(f"Nothing in this session waits on {key!r}. {did_you_mean(key, waiting)}")
-        if earlier := taken.get(question.id) or state.answers.get(question.id):
-            if _substance(earlier) != _substance(answer):
-                raise UserError(f"{key!r} already has its answer, {type(earlier).__name__}, which stands.")
-        elif question.id not in waiting:
-            raise UserError(f"{key!r} no longer waits: it expired, or its turn ended.")
-        elif isinstance(answer, ToolApproved) and question.kind in ("external", "handoff"):
-            raise UserError(f"{key!r} waits for a result, not an approval. Answer with ToolOutcome(value).")
-        else:
-            if question.kind == "handoff" and isinstance(answer, ToolOutcome):
-                check_reply(state, question, answer)
-            taken[question.id] = answer
-    return [Answered(id, answer, now()) for id, answer in taken.items()]
+def take_answers(
+    state: LedgerState, answers: Answers | None, among: Sequence[PendingCall] | None = None
+) -> list[AnswerEntry]:
+    """The gate's `match_answers`, but a pasted reply that cannot be acted on is refused too."""
+    entries = match_answers(state, answers, among)
+    for entry in entries:
+        question = state.questions[entry.question_id]
+        if (
+            question.kind == "handoff"
+            and isinstance(entry, Answered)
+            and isinstance(entry.answer, ToolOutcome)
+        ):
+            check_reply(state, question, entry.answer)
+    return entries
 
 
-def check_overrides(state: SessionState, answered: Sequence[Answered], kit: Kit) -> None:
-    """Refuse an approver's arguments that are known to be invalid, or the model would be blamed for them."""
-    if kit.view(()).chains.tool_validate:  # a hook may yet put them right
-        return
-    for entry in answered:
-        question, args = state.questions[entry.question_id], getattr(entry.answer, "override_args", None)
-        if args is not None and not question.path and (slot := kit.slots.get(question.tool_name)):
-            try:
-                slot.tool.validate(args)
-            except ModelRetry as invalid:
-                raise UserError(
-                    f"The override_args for {question.tool_name} replace all its arguments, "
-                    f"and are not valid. {invalid.message}"
-                ) from None
+def check_approvals(state: SessionState, entries: Sequence[AnswerEntry], kit: Kit) -> None:
+    """Refuse to go on if an approved call could not run, as when a new version has renamed its tool."""
+    answers = state.answers | {e.question_id: e.answer for e in entries if isinstance(e, Answered)}
+    for question, args in waiting_calls(state):
+        answer = answers.get(question.id)
+        if not isinstance(answer, ToolApproved) or question.expired:
+            continue
+        if answer.override_args is None:
+            if problem := why_it_cannot_run(kit, question, args):
+                raise cannot_run(question, problem)
+        elif problem := why_it_cannot_run(kit, question, answer.override_args):
+            if question.tool_name not in kit.slots or question.id in state.answers:
+                raise cannot_run(question, problem)
+            raise UserError(
+                f"The override_args for {question.tool_name} replace all its arguments, and are not valid. "
+                f"{problem}"
+            )
 
 
-def _substance(answer: Answer) -> object:
-    """What two answers must share for the second to be a repeat of the first."""
-    if isinstance(answer, ToolOutcome):
-        return ToolOutcome, answer.value, answer.failed
-    return type(answer), getattr(answer, "override_args", None)
+def waiting_calls(state: SessionState) -> list[tuple[PendingCall, Any]]:
+    """The open questions about the agent's own tools, each with the arguments that its call would use."""
+    last = state.messages[-1] if state.messages else None
+    if isinstance(last, ModelResponse) and is_marked(last):  # a runtime's own tool
+        return []
+    found = []
+    for part in open_calls(state):
+        if (call := state.calls.get(part.tool_call_id)) and call.live_questions:
+            answers = (state.answers.get(question.id) for question in call.own_questions)
+            overrides = [a.override_args for a in answers if isinstance(a, ToolApproved) and a.override_args]
+            own = (question for question in call.live_questions if not question.path)
+            found += [(question, overrides[-1] if overrides else part.args) for question in own]
+    return found
 
 
-def _first_about(tool_call_id: str, questions: Sequence[PendingCall]) -> PendingCall | None:
-    about = [question for question in questions if question.tool_call_id == tool_call_id]
-    if len(
-        {(question.path, question.tool_name, question.digest) for question in about if question.path}
-    ) > 1 or (len({question.path for question in about}) > 1):
-        raise UserError(f"Several agents made a call {tool_call_id!r}. Answer by the pending call's id.")
-    return about[0] if about else None
+def why_it_cannot_run(kit: Kit, question: PendingCall, args: Any) -> str | None:
+    """What is known, before any turn starts, to keep this agent from running the call."""
+    if (slot := kit.slots.get(question.tool_name)) is None:
+        lists_more = kit.varies_by_run or any(part.changing_toolsets for part in kit.parts)
+        return None if lists_more or kit.reads_loads else no_such_tool(question.tool_name)
+    if kit.varies_by_run or any(
+        hook.point.name.count("tool_validate") for p in kit.parts for hook in p.hooks
+    ):
+        return None  # a hook may yet put the arguments right
+    return _invalid(slot.tool, args)
 
 
-def answer_pairs(answers: Answers | None) -> Iterator[tuple[str, Answer]]:
-    if isinstance(answers, DeferredToolResults):
-        results = {key: _as_answer(value) for key, value in answers.calls.items()}
-        answers = {**answers.approvals, **results}
-    if not isinstance(answers, Mapping | None):
-        raise UserError("Answers are a mapping from a pending call's id, such as {call.id: ToolApproved()}.")
-    for key, answer in (answers or {}).items():
-        yield key, _checked(key, answer)
-
-
-def _as_answer(result: object) -> Answer:
-    if isinstance(result, Exception):
-        return ToolOutcome(str(result), failed=True)
-    return result if isinstance(result, Answer) else ToolOutcome(result)
-
-
-def _checked(key: str, answer: object) -> Answer:
-    """A private copy, as a store would give it back."""
-    if isinstance(answer, bool):
-        return ToolApproved() if answer else ToolDenied()
-    if not isinstance(answer, Answer):
-        raise UserError(
-            f"The answer to {key!r} is {answer!r:.80}, not ToolApproved, ToolDenied or ToolOutcome."
-        )
+def _invalid(tool: Tool, args: Any) -> str | None:
     try:
-        copy: Answer = msgspec.convert(to_plain(answer), type(answer))
-    except msgspec.ValidationError as error:
-        raise UserError(f"The {type(answer).__name__} for {key!r} is malformed: {error}.") from None
-    if isinstance(copy, ToolApproved) and copy.expires_at and copy.expires_at.tzinfo is None:
-        raise UserError("ToolApproved(expires_at=) needs a time zone, such as datetime.now(UTC).")
-    return copy
+        tool.validate(args)
+    except ModelRetry as invalid:
+        return invalid.message
+    return None
+
+
+def no_such_tool(name: str) -> str:
+    return f"The agent has no tool named {name!r}."
+
+
+def cannot_run(question: PendingCall, problem: str) -> UserError:
+    return UserError(
+        f"The approved call of {question.tool_name} cannot run on this version of the agent. {problem} "
+        "It still waits. Resume with the version that asked, deny the call, or use sessions.cancel."
+    )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import UserError
-from turnbuckle.host._results import last_word
+from turnbuckle.gate._authority import Authority
+from turnbuckle.host._kit import Kit
+from turnbuckle.host._results import closing_result
 from turnbuckle.llm._encoding import readable
 from turnbuckle.messages import (
     Media,
@@ -61,7 +63,7 @@ def closed(history: MessageList) -> MessageList:
     """A caller's history, with a result for each call at its end. Calls from a history never run."""
     last = history[-1] if history else None
     if isinstance(last, ModelResponse) and (calls := last.tool_calls):
-        return history.appended(ModelRequest([last_word(call, None) for call in calls]))
+        return history.appended(ModelRequest([closing_result(call, None) for call in calls]))
     return history
 
 
@@ -74,3 +76,18 @@ def with_unique_ids(response: ModelResponse, history: MessageList) -> Sequence[M
                 parts = (*parts[:index], replace(part, tool_call_id=new_id("call")), *parts[index + 1 :])
             seen.add(part.tool_call_id)
     return parts
+
+
+def untrusted_in(history: Iterable[ModelMessage], kit: Kit, authority: Authority) -> tuple[str, ...]:
+    """A history that is passed in has no labels, so only results of the agent's trusted tools are trusted."""
+    if not authority.heeds_labels:
+        return ()
+    names = (part.tool_name for message in history for part in message.parts if type(part) is ToolReturnPart)
+    return tuple(
+        name
+        for name in dict.fromkeys(names)
+        if (slot := kit.slots.get(name)) is None
+        or slot.tool.untrusted
+        or slot.tool.brings_grant  # a delegation or a script passes on what other tools gave it
+        or authority.distrusts(slot.tool.effects)
+    )

@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import heapq
 import time
+import warnings
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import islice
@@ -17,16 +18,18 @@ from msgspec.structs import replace
 from turnbuckle._record import Record
 from turnbuckle._text import to_plain
 from turnbuckle.config import RuntimeCapabilityMatrix
-from turnbuckle.exceptions import RuntimeFailedError, StoreError, UserError
-from turnbuckle.host._authority import Authority
-from turnbuckle.host._builtins import StandIn, carry_approval, marked
+from turnbuckle.exceptions import RuntimeFailedError, StoreError, TurnbuckleWarning, UserError
+from turnbuckle.gate._authority import Authority
+from turnbuckle.gate._ledger import now
+from turnbuckle.gate._session_gate import SessionGate, check_store
+from turnbuckle.host._cli_tools import StandIn, carry_approval, marked
 from turnbuckle.host._events import Events
-from turnbuckle.host._history import prompt_message
+from turnbuckle.host._history import prompt_message, untrusted_in
 from turnbuckle.host._kit import Kit, Needs
+from turnbuckle.host._native_tools import ProviderChecks
 from turnbuckle.host._offer import Offers
-from turnbuckle.host._provider_gate import ProviderGate
 from turnbuckle.host._replies import replied, standing_answer
-from turnbuckle.host._session import Session, now
+from turnbuckle.host._session import Session
 from turnbuckle.host._steps import Steps
 from turnbuckle.messages import (
     AgentStreamEvent,
@@ -39,15 +42,19 @@ from turnbuckle.messages import (
     UserPromptPart,
 )
 from turnbuckle.models import Model
-from turnbuckle.policy import Policy, RunnerCapabilityMatrix
+from turnbuckle.policy import Policy, RunnerCapabilityMatrix, redact_text
 from turnbuckle.turn.context import PreparedTurnContext
 from turnbuckle.turn.definitions import ModelRequestParameters
-from turnbuckle.turn.journal import MessageAdded, Store, TurnResumed, TurnStarted
+from turnbuckle.turn.journal import Entry, Labelled, MessageAdded, Store, TurnResumed, TurnStarted
+from turnbuckle.turn.masking import masked
 from turnbuckle.turn.nodes import AgentNode, CallToolsNode, End, ModelRequestNode, NodeResult, UserPromptNode
+from turnbuckle.turn.people import Principal
 from turnbuckle.turn.protocols import BuiltinTool, Suspension
 from turnbuckle.turn.result import AgentRunResult
 from turnbuckle.turn.run_context import RunContext
 from turnbuckle.usage import RunUsage, UsageLimits
+
+_MAX_REASON = 2000
 
 
 class Runner(Protocol):
@@ -85,6 +92,7 @@ class TurnSetup(Record, frozen=True, kw_only=True):
     named_session: bool = False
     source: str | None = None
     parent: Authority | None = None
+    principal: Principal | None = None
 
 
 class TurnHost:
@@ -109,7 +117,7 @@ class TurnHost:
         self.running = True
         try:
             if resume:
-                await session.commit(TurnResumed(runner.id))
+                await self._resume()
             await steps.start()
             if chain := steps.view.chains.run:
                 output = (await chain.run(self._drive_to_result, steps.ctx, None, lambda: steps.ctx)).output
@@ -117,7 +125,7 @@ class TurnHost:
                 output = await self._drive()
             result = await self._finish(output, began)
         except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
-            await self._abandon(failed=isinstance(error, Exception), resumed=resume)
+            await self._abandon(error, resumed=resume)
             raise
         finally:
             self.running = False
@@ -129,12 +137,27 @@ class TurnHost:
             steps.ctx = replace(steps.ctx, turn=None)
         return result
 
+    async def _resume(self) -> None:
+        state, name = self._session.state, self.setup.kit.blueprint.name
+        if name != state.agent:
+            warnings.warn(
+                f"The turn in session {self._session.id!r} was run by the agent {state.agent!r}, and goes on "
+                f"under {name!r}. Its receipts will name the one that runs each call.",
+                TurnbuckleWarning,
+                stacklevel=2,
+            )
+        if state.ended is None:  # whoever resumes a turn that failed gives the model new tries
+            self._open.restore_retries()
+        await self._session.commit(TurnResumed(self._runner.id, None if name == state.agent else name or ""))
+
     async def _prepare(self, events: Events) -> Steps:
         setup, context, session, runner = self.setup, self._context, self._session, self._runner
         messages, usage = context.transcript.messages, setup.usage or RunUsage()
+        usage._turns.add(context.correlation.turn_id)
         first = len(messages) - 1
         if self._started:
             first = min(session.state.turn_start, first)
+        principal = session.turn.principal if self._started else setup.principal or session.state.owner
         ctx = RunContext(
             deps=setup.deps,
             usage=usage,
@@ -147,6 +170,7 @@ class TurnHost:
             runtime=runner.id,
             session_id=session.id,
             run_id=context.correlation.turn_id,
+            principal=principal,
         )
         kit = setup.kit
         if kit.varies_by_run:
@@ -156,8 +180,10 @@ class TurnHost:
         lineage = (session.id, *setup.parent.session_ids) if setup.parent else (session.id,)
         authority = Authority(setup.policy, runner.matrices(setup.policy), lineage, setup.parent)
         self._offers = Offers(kit, setup.kit, context)
+        check_store(session.store, setup.policy, kit.once_tools)
+        gate = SessionGate(session, authority, runner.id, principal, session.prompts)
         files = runner.features.multi_modal
-        return Steps(kit, self._offers, session, authority, events, setup.limits, ctx, takes_files=files)
+        return Steps(kit, self._offers, session, gate, events, setup.limits, ctx, takes_files=files)
 
     async def _drive_to_result(self, _: None) -> AgentRunResult[Any]:
         return self._result(await self._drive())
@@ -176,7 +202,7 @@ class TurnHost:
                 node = await self.advance(node)
             while steps.end is None:
                 if not self._runner.uses_host_model:  # its requests do not pass the model step
-                    ProviderGate(self._session, steps.authority).check_model(
+                    ProviderChecks(steps.gate).check_model(
                         self._context.model_ref, await self.prepare_step(), streaming=steps.events.streaming
                     )
                 await self._take(await self._runner.run_turn(await self._current_context()))
@@ -216,7 +242,7 @@ class TurnHost:
         """Commit the turn's start. Nothing was stored yet, so a refused prompt leaves no trace."""
         steps, planned, kit = self._open, self._context.transcript.messages, self.setup.kit
         prompts = [planned[-1]] if self.setup.has_prompt else []
-        seeds = () if self._session.state.messages else islice(planned, len(planned) - len(prompts))
+        seeds = [] if self._session.state.messages else list(islice(planned, len(planned) - len(prompts)))
         if node.user_prompt is not None and node.user_prompt is not steps.ctx.prompt:
             prompts = [prompt_message(node.user_prompt, steps.ctx.run_id)]
             steps.ctx = replace(steps.ctx, prompt=node.user_prompt)
@@ -229,9 +255,17 @@ class TurnHost:
             self.setup.source,
             self.setup.parent.session_ids[-1] if self.setup.parent else None,
             _working_directory() if self.setup.source else None,
+            steps.ctx.principal,
+            keyed=self._session.has_key,
         )
         self._started = True
-        early = steps.model_step.early
+        early: tuple[Entry, ...] = steps.model_step.early
+        if (
+            seeds
+            and not self._session.parent
+            and (sources := untrusted_in(seeds, steps.kit, steps.authority))
+        ):
+            early += (Labelled(sources),)
         await self._session.commit(*map(MessageAdded, seeds), started, *map(MessageAdded, prompts), *early)
         await steps.catch_up()
 
@@ -242,20 +276,29 @@ class TurnHost:
             counts = usage.requests, usage.tool_calls, usage.input_tokens, usage.output_tokens
             steps.events.emit(TurnMetricsEvent(time.perf_counter() - began, *counts))
         await steps.events.close()
-        if session.waiting:  # whatever the run hooks made of it
+        if session.state.waiting:  # whatever the run hooks made of it
             session.kept = True
             return self._result(None)
         if self._started:
             await session.end("completed", output if type(output) is str else to_plain(output))
         return self._result(delivery.output_formatter(output) if delivery.output_formatter else output)
 
-    async def _abandon(self, *, failed: bool, resumed: bool) -> None:
-        session = self._session
+    async def _abandon(self, error: BaseException, *, resumed: bool) -> None:
+        session, failed = self._session, isinstance(error, Exception)
         # Questions and answers stand, unless the run that was cancelled is the one that asked them.
-        still_waits = session.waiting and (failed or resumed)
+        still_waits = session.state.waiting and (failed or resumed)
         if self._started and session.state.turn and not session.state.ended and not still_waits:
             with suppress(StoreError):  # the turn then looks crashed, which is safe
-                await session.end("failed" if failed else "cancelled")
+                await (
+                    session.end("failed", reason=self._reason(error)) if failed else session.end("cancelled")
+                )
+
+    def _reason(self, error: BaseException) -> str:
+        """Why the turn failed, without secrets or what the agent's guardrails hide."""
+        reason = f"{type(error).__name__}: {masked(str(error))}"
+        for part in self._open.kit.parts:
+            reason = part.mask(reason) if part.mask else reason
+        return redact_text(reason, limit=_MAX_REASON)
 
     def _result(self, output: Any) -> AgentRunResult[Any]:
         result = result_of(self._session, output, self._open.ctx.usage, self._runner.id)
@@ -378,7 +421,7 @@ def _working_directory() -> str | None:
 
 
 def result_of(session: Session, output: Any, usage: RunUsage, runtime: str) -> AgentRunResult[Any]:
-    state, waiting = session.state, session.waiting
+    state, waiting = session.state, session.state.waiting
     pending, receipts = state.pending, list(state.receipts)
     if session.children:
         chains = (child.receipts for child in session.children.values())

@@ -24,6 +24,7 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._compiler import Chains
 from turnbuckle.hooks._hook import Hook
 from turnbuckle.host._output import TEXT, Output
+from turnbuckle.policy import Policy
 from turnbuckle.settings import merge_settings
 from turnbuckle.tools import Tool
 from turnbuckle.turn.context import ToolSchema
@@ -111,6 +112,7 @@ class Kit:
         plain_text = blueprint.output_type is str and not blueprint.validators
         self.output = TEXT if plain_text else Output(blueprint.output_type, blueprint.validators)
         self._views: dict[tuple[Load, ...], View] = {}
+        self._checked_policy: Policy | None = None
         self._growing: list[Sized] = [collection for part in self.parts for collection in part.growing]
         self.slots = by_name(self._fixed_slots(), self.output.tools)
         self._size = sum(map(len, self._growing))
@@ -134,6 +136,19 @@ class Kit:
     def stale(self) -> bool:
         """Whether a decorator has added to one of the capabilities since."""
         return bool(self._growing) and sum(map(len, self._growing)) != self._size
+
+    @cached_property
+    def once_tools(self) -> list[str]:
+        return [name for name, slot in self.slots.items() if slot.tool.once]
+
+    def check_policy(self, policy: Policy) -> None:
+        """Raise `UserError` for a rule that tests an argument which these tools do not have."""
+        if policy is not self._checked_policy:
+            slots = self.slots.items()
+            policy.check_tools(
+                (name, s.tool.effects, s.definition.parameters_json_schema) for name, s in slots
+            )
+            self._checked_policy = policy
 
     @cached_property
     def search(self) -> tuple[ToolSearch[Any], tuple[str, ...]]:

@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any, cast
 
 from turnbuckle.exceptions import ModelAPIError, ModelRetry
-from turnbuckle.host._authority import Authority
+from turnbuckle.gate._session_gate import SessionGate
 from turnbuckle.host._events import Events
 from turnbuckle.host._kit import View
+from turnbuckle.host._native_tools import NETWORK, ProviderChecks
 from turnbuckle.host._offer import Offer
-from turnbuckle.host._provider_gate import NETWORK, ProviderGate
-from turnbuckle.host._session import Session
 from turnbuckle.host._usage import side_request
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
 from turnbuckle.messages._pairing import check_pairing
@@ -34,9 +33,9 @@ class Rejected(Exception):
 
 
 class ModelStep:
-    def __init__(self, session: Session, authority: Authority, events: Events, limits: UsageLimits) -> None:
-        self._gate = ProviderGate(session, authority)
-        self._session = session
+    def __init__(self, gate: SessionGate, events: Events, limits: UsageLimits) -> None:
+        self._gate = ProviderChecks(gate)
+        self._session = gate.ledger
         self._events = events
         self._limits = limits
         self.early: tuple[ValueSet, ...] = ()
@@ -61,13 +60,13 @@ class ModelStep:
             attached = offer.parameters.native_tools  # one that a hook adds brings no grant
             permits = []
             for tool in parameters.native_tools:
-                permits.append(await gate.admit(model, tool, ctx.runtime, attached=tool in attached))
+                permits.append(await gate.admit(model, tool, attached=tool in attached))
             if emit and received is not None:
                 emit(StreamResetEvent("A hook asked the model again."))
             try:
                 response = await self._observed(request, emit)
             except (ModelAPIError, asyncio.CancelledError):
-                await gate.record_lost(permits, ctx.runtime)
+                await gate.record_lost(permits)
                 raise
             if received is not None:
                 earlier += (received,)
@@ -76,7 +75,7 @@ class ModelStep:
             if emit:
                 events.streamed(response)
             if permits:
-                await gate.record(response, permits, ctx.runtime)
+                await gate.record(response, permits)
             return response
 
         request = ModelRequestContext(

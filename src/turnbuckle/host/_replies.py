@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import AgentRunError, UserError
-from turnbuckle.host._session import Session, now
+from turnbuckle.gate._ledger import now
+from turnbuckle.gate._state import LedgerState
+from turnbuckle.host._session import Session
 from turnbuckle.messages import MessageList, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from turnbuckle.turn.journal import Asked
 from turnbuckle.turn.pending import PendingCall, ToolDenied, ToolOutcome
-from turnbuckle.turn.session import REPLY, SessionState
+from turnbuckle.turn.session import REPLY
 
 if TYPE_CHECKING:
     from turnbuckle.host._pasted import Reply
@@ -66,7 +68,7 @@ def standing_answer(messages: MessageList) -> ModelResponse | None:
     return None
 
 
-def check_reply(state: SessionState, question: PendingCall, outcome: ToolOutcome) -> None:
+def check_reply(state: LedgerState, question: PendingCall, outcome: ToolOutcome) -> None:
     """Raise `UserError` for a reply that cannot be acted on, before it uses up its question."""
     if outcome.failed or not _read(question, outcome).actions or state.turn is None:
         return

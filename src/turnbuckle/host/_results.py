@@ -2,25 +2,67 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from turnbuckle._text import to_plain
+from msgspec.structs import replace
+
+from turnbuckle._text import to_json, to_plain
+from turnbuckle.gate._request import Denied, Reported, Unknown
 from turnbuckle.messages import Media, ToolCallPart, ToolResultPart, ToolReturn, ToolReturnPart
-from turnbuckle.turn.pending import ToolOutcome
+from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.session import CallState
 
 INTERRUPTED = "The call was interrupted, and it is not known whether it took effect."
 _NOT_RUN = "The call was not run, because the turn ended first."
-_RESULT_LOST = {
-    "passed": "The call ran and succeeded, but its result was lost. Do not repeat it.",
-    "failed": "The call ran and failed.",
-}
+_RESULT_LOST = "The call ran and succeeded, but its result was lost. Do not repeat it."
+_FAILED = "The call ran and failed."
+_MAY_HAVE_ACTED = "It may have taken effect, so check before you make it again."
+_MAX_LISTED = 20
 
 
-def denied(call: ToolCallPart, message: str, history: CallState | None) -> ToolReturnPart:
-    if history and history.ran:
-        message += " An earlier attempt at this call did run."
-    return ToolReturnPart(call.tool_name, message, call.tool_call_id, "denied")
+def ended_early(call: ToolCallPart, ending: Denied | Unknown, history: CallState) -> ToolResultPart:
+    """What the model is told about a call that the gate will not run."""
+    if isinstance(ending, Denied):
+        message = f"The call was denied. {ending.reason}" if ending.by_policy else ending.reason
+        if history.ran:
+            message += " An earlier attempt at this call did run."
+        return ToolReturnPart(call.tool_name, message, call.tool_call_id, "denied")
+    if ending.refusal is None:
+        return closing_result(call, history)
+    text = f"{INTERRUPTED} It was not run again. {ending.refusal}"
+    return ToolReturnPart(call.tool_name, text, call.tool_call_id, "interrupted")
+
+
+def reported_result(call: ToolCallPart, reported: Reported) -> ToolReturnPart:
+    return replace(returned(call, reported.value), outcome="failed" if reported.failed else "success")
+
+
+def with_doubts(result: ToolResultPart, doubts: Sequence[EarlierAttempt]) -> ToolResultPart:
+    """The result, saying what may have taken effect, unless it already does."""
+    notes = []
+    others = [attempt for attempt in doubts if attempt.tool_call_id != result.tool_call_id]
+    said = isinstance(result.content, str) and (
+        result.content.endswith((_MAY_HAVE_ACTED, _RESULT_LOST)) or INTERRUPTED in result.content
+    )
+    if len(others) < len(doubts) and not said:
+        notes.append(f"The call did run. {_MAY_HAVE_ACTED}")
+    if others:
+        listed = "; ".join(
+            f"{attempt.tool_name} with {to_json(attempt.args).decode():.200}"
+            for attempt in others[:_MAX_LISTED]
+        )
+        more = f", and {len(others) - _MAX_LISTED} more" if len(others) > _MAX_LISTED else ""
+        notes.append(
+            f"These calls inside it ran and may have taken effect, so do not repeat them: {listed}{more}."
+        )
+    if not notes:
+        return result
+    note = " ".join(notes)
+    return replace(
+        result,
+        content=f"{result.content}\n{note}" if isinstance(result.content, str) else [result.content, note],
+    )
 
 
 def returned(call: ToolCallPart, value: Any) -> ToolReturnPart:
@@ -44,21 +86,25 @@ def returned(call: ToolCallPart, value: Any) -> ToolReturnPart:
     return ToolReturnPart(call.tool_name, content, call.tool_call_id, files=files, metadata=metadata)
 
 
-def last_word(
-    call: ToolCallPart, state: CallState | None, reported: ToolOutcome | None = None
+def closing_result(
+    call: ToolCallPart, history: CallState | None, reported: Reported | None = None
 ) -> ToolResultPart:
     """What the model is told about a call that will get no further."""
-    if state and state.result:
-        return state.result
     name, call_id = call.tool_name, call.tool_call_id
+    if history and history.result:
+        result: ToolResultPart = history.result
+        return result
     if reported:
-        status: str | None = "failed" if reported.failed else "passed"
-    elif state and state.intents:
-        status = state.outcomes.get(len(state.intents))
+        status, in_doubt = "failed" if reported.failed else "passed", False
+    elif history and history.intents:
+        last = history.intents[-1]
+        status, in_doubt = history.status_of(last) or "unknown", history.left_in_doubt(last)
     else:
         return ToolReturnPart(name, _NOT_RUN, call_id, "interrupted")
-    if status in _RESULT_LOST:
+    if status == "passed":
+        return ToolReturnPart(name, _RESULT_LOST, call_id)
+    if status == "failed":
         return ToolReturnPart(
-            name, _RESULT_LOST[status], call_id, "success" if status == "passed" else "failed"
+            name, f"{_FAILED} {_MAY_HAVE_ACTED}" if in_doubt else _FAILED, call_id, "failed"
         )
     return ToolReturnPart(name, INTERRUPTED, call_id, "interrupted")

@@ -17,15 +17,15 @@ from turnbuckle.exceptions import (
     UnexpectedModelBehavior,
     UserError,
 )
-from turnbuckle.host._authority import Authority
-from turnbuckle.host._builtins import is_marked, left_behind
-from turnbuckle.host._calls import ToolStep
+from turnbuckle.gate._session_gate import SessionGate
+from turnbuckle.host._cli_tools import is_marked, settle_orphaned_call
 from turnbuckle.host._events import Events
 from turnbuckle.host._history import with_unique_ids, without_files
 from turnbuckle.host._kit import Kit, Slot
 from turnbuckle.host._model_step import ModelStep, Rejected
 from turnbuckle.host._offer import Offer, Offers
 from turnbuckle.host._session import Session
+from turnbuckle.host._tool_step import ToolStep
 from turnbuckle.messages import (
     AgentStreamEvent,
     Emit,
@@ -42,7 +42,7 @@ from turnbuckle.messages import (
 )
 from turnbuckle.models import Model
 from turnbuckle.turn.definitions import ModelRequestParameters, ToolDefinition
-from turnbuckle.turn.journal import MessageAdded, Store, ValueSet
+from turnbuckle.turn.journal import Labelled, MessageAdded, Store, ValueSet
 from turnbuckle.turn.nodes import End, FinalResult
 from turnbuckle.turn.protocols import Suspension
 from turnbuckle.turn.run_context import Observer, RunContext
@@ -57,7 +57,7 @@ class Steps:
         kit: Kit,
         offers: Offers,
         session: Session,
-        authority: Authority,
+        gate: SessionGate,
         events: Events,
         limits: UsageLimits,
         ctx: RunContext[Any],
@@ -66,7 +66,8 @@ class Steps:
     ) -> None:
         self.kit = kit
         self.session = session
-        self.authority = authority
+        self.gate = gate
+        self.authority = gate.authority
         self.limits = limits
         self.events = events
         self.view = kit.view(())
@@ -74,8 +75,8 @@ class Steps:
         self.latest = ctx.messages[-1]
         self.end: End | None = None
         self.suspended = False
-        self.tool_step = ToolStep(session, authority, ctx.runtime, events, kit.blueprint.tool_retries)
-        self.model_step = ModelStep(session, authority, events, limits)
+        self.tool_step = ToolStep(session, gate, events, kit.blueprint.tool_retries)
+        self.model_step = ModelStep(gate, events, limits)
         self._offers = offers
         self._takes_files = takes_files
         self._offer: Offer | None = None
@@ -88,6 +89,16 @@ class Steps:
     async def start(self) -> None:
         self._read_loads()
         await self.events.use(self.view.chains, lambda: self.ctx)
+
+    def restore_retries(self) -> None:
+        """Count the mistakes that the model made before the turn waited or crashed."""
+        output_tools = {tool.name for tool in self.kit.output.tools}
+        for message in self.session.state.messages[self.session.state.turn_start :]:
+            parts = [part for part in message.parts if isinstance(part, ToolResultPart)]
+            results = [part for part in parts if part.tool_name and part.tool_name not in output_tools]
+            self.tool_step.tally_retries(results, None)
+            answers = (part for part in parts if not part.tool_name or part.tool_name in output_tools)
+            self._output_retries += any(type(part) is RetryPromptPart for part in answers)
 
     def _read_loads(self) -> bool:
         """Catch up with the loads in the transcript, and say whether there were new ones."""
@@ -189,7 +200,7 @@ class Steps:
         offer = await self.offer()
         if calls := response.tool_calls:
             if is_marked(response):
-                builtin = builtin or await left_behind(self.session, self.tool_step, calls[0])
+                builtin = builtin or await settle_orphaned_call(self.session, self.tool_step, calls[0])
                 offer = replace(offer, slots={builtin.tool.name: builtin})
             await self._respond_to_calls(response, calls, offer)
         elif response.finish_reason == "paused":
@@ -246,6 +257,8 @@ class Steps:
             await self.tool_step.finish(RetryPromptPart(_CUT_OFF, last.tool_name, last.tool_call_id))
         results = await self.tool_step.run(ordinary, offer.slots, self.view.chains, self.ctx)
         if results is None:
+            # Those behind a waiting call have not begun, and are counted when the turn goes on.
+            self.ctx.usage.tool_calls -= sum(call.tool_call_id not in known for call in ordinary)
             self.suspended = True
             raise Suspension
         answers = [await self._take_output(call) for call in finals]
@@ -299,12 +312,20 @@ class Steps:
     def tools(self) -> Sequence[ToolDefinition]:
         return self._offer.parameters.function_tools if self._offer else ()
 
-    def get_value(self, key: str, default: Any = None) -> Any:
-        values = self.session.state.values
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.session.labels
+
+    async def label(self, source: str) -> None:
+        if source not in self.session.state.labels:
+            await self.session.commit(Labelled((source,)))
+
+    def get_value(self, key: str, default: Any = None, *, builtin: bool = False) -> Any:
+        values = self.session.state.builtin_values if builtin else self.session.state.values
         return to_plain(values[key]) if key in values else default
 
-    async def set_value(self, key: str, value: Any) -> None:
-        await self.session.commit(ValueSet(key, to_plain(value)))
+    async def set_value(self, key: str, value: Any, *, builtin: bool = False) -> None:
+        await self.session.commit(ValueSet(key, to_plain(value), "turnbuckle" if builtin else "user"))
 
     async def ask_model(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from turnbuckle._text import new_id, to_plain
+from turnbuckle.host._session import Session
 from turnbuckle.messages import ModelResponse
 from turnbuckle.turn.journal import ValueSet
 from turnbuckle.turn.session import SessionState
@@ -28,7 +29,7 @@ def request_of(response: ModelResponse) -> Request:
 
 
 def side_request(turn_id: str | None, response: ModelResponse) -> ValueSet:
-    return ValueSet(new_id(f"{SIDE_REQUEST}{turn_id}:"), to_plain(request_of(response)))
+    return ValueSet(new_id(f"{SIDE_REQUEST}{turn_id}:"), to_plain(request_of(response)), "turnbuckle")
 
 
 def read_side_request(value: Any) -> Request:
@@ -36,19 +37,23 @@ def read_side_request(value: Any) -> Request:
     return request
 
 
-def add_usage(state: SessionState, usage: RunUsage) -> None:
-    """Count what the session's latest turn has used so far."""
-    for message in state.messages[state.turn_start :]:
-        if isinstance(message, ModelResponse):
-            usage.add(*request_of(message))
-            usage.tool_calls += len(message.tool_calls)
-    for request in _side_requests(state):
-        usage.add(*request)
-    nested = {receipt.tool_call_id for receipt in state.receipts if "/" in receipt.tool_call_id}
-    usage.tool_calls += sum(not state.messages.has_call_id(id) for id in nested)
+def catch_up(usage: RunUsage, session: Session) -> None:
+    """Count what the session's latest turn and its delegations have used, unless `usage` already has."""
+    if session.turn.turn_id in usage._turns:
+        return
+    usage._turns.add(session.turn.turn_id)
+    for state in (session.state, *session.children.values()):
+        for message in state.messages[state.turn_start :]:
+            if isinstance(message, ModelResponse):
+                usage.add(*request_of(message))
+        for request in _side_requests(state):
+            usage.add(*request)
+        usage.tool_calls += state.calls_begun
 
 
 def _side_requests(state: SessionState) -> Iterator[Request]:
     if state.turn:
         prefix = f"{SIDE_REQUEST}{state.turn.turn_id}:"
-        yield from (read_side_request(value) for key, value in state.values.items() if key.startswith(prefix))
+        yield from (
+            read_side_request(value) for key, value in state.builtin_values.items() if key.startswith(prefix)
+        )

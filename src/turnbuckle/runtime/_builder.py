@@ -96,6 +96,7 @@ class DefaultTurnContextBuilder:
         source = agent._snapshot()
         blueprint = edited(source.kit.blueprint, options)
         kit = source.kit if blueprint is source.kit.blueprint else Kit(blueprint)
+        kit.check_policy(source.policy)
         ids = _correlation(options, blueprint.name)
         messages = _transcript(source.history, options.get("message_history"), prompt, ids)
 
@@ -133,6 +134,7 @@ class DefaultTurnContextBuilder:
             ),
             source=source.source,
             parent=source.parent.authority if source.parent else None,
+            principal=options.get("principal"),
         )
         mode, delivery = _delivery(options)
         return PreparedTurnContext(

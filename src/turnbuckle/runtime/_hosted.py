@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from turnbuckle.exceptions import TurnSuspended
 from turnbuckle.host._host import TurnHost
-from turnbuckle.host._session import Session
+from turnbuckle.host._session import Session, check_may_use
 from turnbuckle.runtime._selection import Selected, awaitable_turn
 from turnbuckle.turn.context import PreparedTurnContext
 
@@ -38,7 +38,8 @@ def hosted(run_turn: RunTurn[R]) -> RunTurn[R]:
         session_id = context.correlation.session_id if setup.named_session else None
         session = await Session.open(setup.store, session_id, receipt_key=setup.policy.receipt_key)
         try:
-            await session.make_way()
+            check_may_use(session, setup.principal)
+            await session.close_previous_turn()
             transcript = context.transcript
             if stored := session.state.messages:
                 transcript = replace(transcript, messages=stored.appended(transcript.messages[-1]))

@@ -15,6 +15,7 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.host._kit import Blueprint
 from turnbuckle.settings import ModelSettings, merge_settings
 from turnbuckle.turn.context import DeliveryChannels
+from turnbuckle.turn.people import Principal
 from turnbuckle.usage import RunUsage, UsageLimits
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class TurnOptions(TypedDict, total=False):
     """Keywords for any call that runs a turn. None is the same as leaving one out."""
 
     deps: Any
+    principal: Principal | None
+    """Who asks. The first turn's principal owns the session, and later turns default to that one."""
     model: Model | str | None
     runtime: RuntimeParam
     instructions: Instructions
@@ -78,6 +81,7 @@ _LIST = (Iterable, "a list")
 _KINDS: dict[str, tuple[type, str]] = {
     **dict.fromkeys(("tools", "toolsets", "capabilities", "handoffs", "message_history"), _LIST),
     "usage_limits": (UsageLimits, "UsageLimits(...)"),
+    "principal": (Principal, "a Principal, such as Principal('ann', tenant='acme')"),
     "usage": (RunUsage, "a RunUsage"),
     "delivery": (DeliveryChannels, "DeliveryChannels(...)"),
 }

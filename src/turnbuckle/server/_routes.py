@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import StoreError
-from turnbuckle.host._session import MAX_SESSION_ID
+from turnbuckle.gate._ledger import MAX_SESSION_ID
 from turnbuckle.server import _reading as reading
 from turnbuckle.server import _replies as replies
 from turnbuckle.server._access import Token, require

@@ -21,8 +21,8 @@ from turnbuckle._text import did_you_mean
 from turnbuckle.agent import Agent
 from turnbuckle.agent._turn import resume_in, start_in
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnbuckleError, UserError
-from turnbuckle.host._answers import match_answers
-from turnbuckle.host._family import read_children
+from turnbuckle.gate._delegation import read_children
+from turnbuckle.host._answers import take_answers
 from turnbuckle.host._session import Session
 from turnbuckle.runtime._builder import Snapshot
 from turnbuckle.temporal import _reports as reports
@@ -84,7 +84,7 @@ class Activities:
         with _for_temporal():
             store = self._agent(turn).store
             # Read first, so that a wrong or repeated answer does not wait for a running turn to let go.
-            if match_answers(await sessions.read(store, turn.session_id), answers):
+            if take_answers(await sessions.read(store, turn.session_id), answers):
                 await sessions.answer(store, turn.session_id, answers)
 
     @activity.defn(name=CLOSE)

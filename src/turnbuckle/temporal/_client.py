@@ -23,9 +23,9 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from turnbuckle._text import new_id, to_plain
 from turnbuckle.exceptions import SessionBusyError, StoreError, UserError
-from turnbuckle.host._answers import answer_pairs
+from turnbuckle.gate._answers import answer_pairs
+from turnbuckle.gate._ledger import check_session_id
 from turnbuckle.host._history import prompt_message
-from turnbuckle.host._session import check_session_id
 from turnbuckle.temporal._errors import TemporalError, calling_temporal, describe
 from turnbuckle.temporal._progress import HEARTBEAT_SECONDS
 from turnbuckle.temporal._wire import KEY_MEMO, MAX_PAYLOAD_BYTES, SUSPENDED_MEMO, Report, Status, Turn

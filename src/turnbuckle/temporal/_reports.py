@@ -9,7 +9,7 @@ from typing import Any
 
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import ModelAPIError, StoreError
-from turnbuckle.host._session import now
+from turnbuckle.gate._ledger import now
 from turnbuckle.temporal._errors import describe
 from turnbuckle.temporal._wire import MAX_PAYLOAD_BYTES, Report, Turn
 from turnbuckle.turn.journal import Entry, TurnEnded, TurnResumed, TurnStarted

@@ -48,6 +48,8 @@ class _Terms(TypedDict, total=False):
     target: Target | None
     requires_approval: bool
     idempotent: bool
+    once: bool
+    untrusted: bool
     timeout: float | None
 
 
@@ -60,7 +62,8 @@ class ToolOptions(_Terms, total=False):
 
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DEFINITION_FIELDS = frozenset(ToolDefinition.__struct_fields__) - {"parameters_json_schema", "kind"}
-_GATE_FIELDS = ("max_retries", "prepare", "effects", "target", "requires_approval", "idempotent", "timeout")
+_FLAGS = ("requires_approval", "idempotent", "once", "untrusted")
+_GATE_FIELDS = ("max_retries", "prepare", "effects", "target", "timeout", *_FLAGS)
 _FIELDS = _DEFINITION_FIELDS | {*_GATE_FIELDS, "brings_grant"}
 
 _PROXY_MARKS = ("__name__", "__wrapped__", "__signature__")
@@ -88,6 +91,10 @@ class Tool(Generic[P, R]):
     target: Target | None = None
     requires_approval: bool = False
     idempotent: bool = False
+    once: bool = False
+    """A call on a target that the tool has already acted on, in any session of the tenant, asks."""
+    untrusted: bool = False
+    """Its results hold text that strangers may have written."""
     timeout: float | None = None
     brings_grant: bool = False
     """Set by a built-in capability whose being attached is consent to this tool's effects."""
@@ -214,7 +221,7 @@ class Tool(Generic[P, R]):
             return "Give a number of seconds above zero, or None."
         if key == "max_retries" and not (type(value) is int and value >= 0):
             return "Give a whole number from 0 up, or None."
-        if key in ("requires_approval", "idempotent") and not isinstance(value, bool):
+        if key in _FLAGS and not isinstance(value, bool):
             return "Give True or False."
         if key == "prepare" and not callable(value):
             return "Give a function of (ctx, tool_def)."
@@ -225,6 +232,11 @@ class Tool(Generic[P, R]):
     @property
     def description(self) -> str | None:
         return self.definition.description
+
+    @property
+    def is_method(self) -> bool:
+        """Whether it was made in a class body, and has yet to be bound to an instance."""
+        return self._signature.needs_instance
 
     def validate(
         self, args: str | Mapping[str, Any] | None, earlier: Mapping[str, Any] | None = None
@@ -258,6 +270,11 @@ class Tool(Generic[P, R]):
         if whole and self.target in self._signature.arguments.json_schema["properties"]:
             args = to_plain(args[whole])
         return _as_targets(args.get(self.target))
+
+    def as_in_schema(self, args: Mapping[str, Any]) -> Any:
+        """Validated arguments by the names that the model sees, which are a lone model parameter's fields."""
+        whole = self._signature.flattened
+        return args[whole] if whole and whole in args else args
 
     def invoke(self, ctx: RunContext[Any], args: Mapping[str, Any]) -> Any:
         """Call the function on validated arguments. Await the result if `is_async`."""

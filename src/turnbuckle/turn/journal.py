@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 from turnbuckle._record import Record
 from turnbuckle.messages import ModelMessage, ToolResultPart
 from turnbuckle.turn.pending import Answer, EarlierAttempt, PendingCall, ToolApproved
-from turnbuckle.turn.people import Principal
+from turnbuckle.turn.people import Principal, Reviewers
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.shared import Charge, Claim
 from turnbuckle.turn.shared import GrantSpent as GrantSpent
@@ -105,6 +105,13 @@ class Intent(_Entry, frozen=True, tag="intent"):
     """Sources of untrusted text that its result brings into the session."""
     witness: str | None = None
     """With no agent: the empty session that is held open while this runs. Lists read a crash from it."""
+    after_untrusted: tuple[str, ...] = ()
+    """Sources of untrusted text that the session had read, if the policy heeds them."""
+    requester: Principal | None = None
+    reviews: tuple[Reviewers, ...] = ()
+    """Who must approve repeating it. After a crash that is asked by a writer who may not have the policy."""
+    report_by: datetime | None = None
+    """For a tool that runs elsewhere: with no outcome by this time, the attempt is in doubt."""
 
 
 class Outcome(_Entry, frozen=True, tag="outcome"):

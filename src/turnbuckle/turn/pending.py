@@ -60,11 +60,17 @@ class PendingCall(Record, frozen=True, kw_only=True):
     metadata: dict[str, Any] | None = None
     repeats: EarlierAttempt | None = None
     """Set if approving may make something happen a second time."""
+    also_repeats: tuple[str, ...] = ()
+    """The ids of any other earlier attempts that it would repeat."""
     requester: Principal | None = None
     reviews: tuple[Reviewers, ...] = ()
     """Who must approve. A delegated call may be under a review of each agent's policy."""
     votes: tuple[ToolApproved, ...] = ()
     """The approvals so far, while the call waits for more."""
+    over_budget: tuple[str, ...] = ()
+    """The ids of the budgets that approving would take past their limits."""
+    labels: tuple[str, ...] = ()
+    """The sources of untrusted text that the session had read, if the policy heeds them."""
 
     def args_as_dict(self) -> dict[str, Any]:
         return self.args
@@ -170,10 +176,13 @@ class DeferredToolRequests(tuple[PendingCall, ...]):
         calls: Mapping[str, Any] | None = None,
         approve_all: bool = False,
     ) -> DeferredToolResults:
-        """Answers for these calls. `approve_all` approves each of `approvals` that is not named."""
+        """Answers for these calls. `approve_all` approves each of `approvals` that is not named.
+
+        It leaves out a call that `repeats` an earlier attempt, which needs `ToolApproved(repeat=True)`.
+        """
         answers = dict(approvals or {})
         if approve_all:
             for call in self.approvals:
-                if call.id not in answers and call.tool_call_id not in answers:
+                if not (call.repeats or call.id in answers or call.tool_call_id in answers):
                     answers[call.id] = True
         return DeferredToolResults(answers, dict(calls or {}))

@@ -47,10 +47,20 @@ class TurnServices(Protocol):
     def tools(self) -> Sequence[ToolDefinition]:
         """The function tools on offer at this step."""
 
-    def get_value(self, key: str, default: Any = None) -> Any:
-        """A copy of the JSON that was kept with the session under `key`."""
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The sources of untrusted text that the session has read."""
 
-    async def set_value(self, key: str, value: Any) -> None: ...
+    async def label(self, source: str) -> None:
+        """Record that the session has been given untrusted text, as by instructions that quote a ticket."""
+
+    def get_value(self, key: str, default: Any = None, *, builtin: bool = False) -> Any:
+        """A copy of the JSON that was kept with the session under `key`.
+
+        Turnbuckle's own capabilities pass `builtin`, which keeps their keys apart from yours.
+        """
+
+    async def set_value(self, key: str, value: Any, *, builtin: bool = False) -> None: ...
 
     def observe(self, observer: Observer) -> None:
         """Tell `observer` about the rest of this run."""
@@ -92,7 +102,7 @@ class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
     tool_call_id: str | None = None
     tool_call_approved: bool = False
     idempotency_key: str | None = None
-    """In a tool: the same for every attempt at this call with these arguments, also after a crash."""
+    """In a tool: the same for every attempt at this call, and for a later call that repeats it."""
     retry: int = 0
     max_retries: int = 0
 

@@ -75,7 +75,7 @@ class Compaction(AbstractCapability[Any]):
         window = self._windows.get(ctx.turn)
         if window is None or not window.extend(history):
             window = self._windows[ctx.turn] = Window(
-                history, Plan.restore(ctx.turn.get_value(_KEY), history)
+                history, Plan.restore(ctx.turn.get_value(_KEY, builtin=True), history)
             )
         room = await self._room(request, window)
         if room and window.tokens > self._threshold * room:
@@ -129,6 +129,6 @@ class Compaction(AbstractCapability[Any]):
             shorter = Window(history, plan)
         if shorter.tokens >= window.tokens and plan.cut == before.cut:
             return window
-        await ctx.turn.set_value(_KEY, plan)
+        await ctx.turn.set_value(_KEY, plan, builtin=True)
         self._windows[ctx.turn] = shorter
         return shorter

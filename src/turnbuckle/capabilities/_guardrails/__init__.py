@@ -14,7 +14,7 @@ from turnbuckle.capabilities._calling import given_context
 from turnbuckle.capabilities._guardrails.budget import Budget
 from turnbuckle.capabilities._guardrails.masks import Kind, Mask, compile_patterns
 from turnbuckle.capabilities._guardrails.stream import EventMasker
-from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
 from turnbuckle.exceptions import GuardrailBlocked, ModelRetry, OutcomeUnknown, ToolFailed, UserError
 from turnbuckle.hooks._hook import Hook, register
 from turnbuckle.hooks._methods import HookMethods, WrapToolExecuteHandler
@@ -162,6 +162,10 @@ class Guardrails(AbstractCapability[Any]):
             reason := await self._tool.objection(ctx, replace(call, args=to_plain(args)), args)
         ):
             raise ToolFailed(f"The call was blocked. {reason}")
+
+    def _contributions(self) -> list[Contribution]:
+        mask = self._mask.text if self._masked else None
+        return [replace(part, mask=mask) for part in super()._contributions()]
 
     def _mask_result(self, ctx: RunContext[Any], *, result: Any, **_: Any) -> Any:
         return self._mask.content(result)

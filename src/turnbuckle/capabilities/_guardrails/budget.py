@@ -18,7 +18,7 @@ _KEY = "cost"
 
 class _Meter:
     def __init__(self, ctx: RunContext[Any], counted: int) -> None:
-        saved = ctx.turn.get_value(_KEY, {})
+        saved = ctx.turn.get_value(_KEY, {}, builtin=True)
         self.session = Decimal(saved.get("session", 0))
         self.turn = Decimal(saved["turn"] if saved.get("run_id") == ctx.run_id else 0)
         self.counted = counted
@@ -77,7 +77,7 @@ class Budget:
                 meter.session += cost
         if new:
             await ctx.turn.set_value(
-                _KEY, {"run_id": ctx.run_id, "turn": meter.turn, "session": meter.session}
+                _KEY, {"run_id": ctx.run_id, "turn": meter.turn, "session": meter.session}, builtin=True
             )
         return meter
 

@@ -9,21 +9,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from turnbuckle._text import canonical_json, to_json
 from turnbuckle.exceptions import OutcomeUnknown, ToolFailed, TurnbuckleWarning
-from turnbuckle.host._calls import ToolStep
 from turnbuckle.host._kit import Slot, View
-from turnbuckle.host._results import last_word
+from turnbuckle.host._results import closing_result
 from turnbuckle.host._session import Session
 from turnbuckle.messages import ModelResponse, ToolCallPart, ToolReturnPart
 from turnbuckle.tools import Tool
 from turnbuckle.turn.journal import Asked
 from turnbuckle.turn.pending import ToolApproved
 from turnbuckle.turn.protocols import BuiltinTool
+
+if TYPE_CHECKING:
+    from turnbuckle.host._tool_step import ToolStep
 
 _MARK = "builtin_call"
 _KEPT = "kept_approval"
@@ -126,12 +128,12 @@ async def carry_approval(session: Session, call: ToolCallPart) -> None:
                     return
 
 
-async def left_behind(session: Session, step: ToolStep, call: ToolCallPart) -> Slot:
+async def settle_orphaned_call(session: Session, step: ToolStep, call: ToolCallPart) -> Slot:
     """Settle a call whose runtime has gone, where the tool step would otherwise try to run it."""
     state = session.state
     history = state.calls.get(call.tool_call_id)
     if history is None or not (history.result or history.live_questions):
-        await step.finish(last_word(call, history))
+        await step.finish(closing_result(call, history))
     elif history.live_questions:
         question = history.live_questions[0]
         answer = state.answers.get(question.id)

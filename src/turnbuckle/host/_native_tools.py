@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from turnbuckle._record import Record
+from msgspec.structs import replace
+
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import UserError
-from turnbuckle.host._authority import Authority
-from turnbuckle.host._session import Session
+from turnbuckle.gate._authority import Authority
+from turnbuckle.gate._decide import Circumstances, Ruling, decide
+from turnbuckle.gate._ledger import now
+from turnbuckle.gate._request import CallRequest
+from turnbuckle.gate._session_gate import SessionGate
 from turnbuckle.llm._providers import COMPATIBLE, PROVIDERS
 from turnbuckle.llm.fallback import FallbackModel
 from turnbuckle.messages import ModelResponse, NativeToolCallPart, NativeToolReturnPart
 from turnbuckle.models import Model
 from turnbuckle.native_tools import AbstractNativeTool, CodeExecutionTool, MCPServerTool
-from turnbuckle.policy import Action, Decision
 from turnbuckle.turn.context import ModelReference
 from turnbuckle.turn.definitions import ModelRequestParameters
-from turnbuckle.turn.journal import GrantSpent, ValueSet
-from turnbuckle.turn.receipt import Receipt, ReceiptStatus
+from turnbuckle.turn.receipt import ReceiptStatus
 
 Called: TypeAlias = Model | ModelReference
 """A model that the host calls, or the name of one that a runtime calls by itself."""
@@ -29,19 +31,19 @@ _ALSO_DENIED_AS = {MCPServerTool.kind: ("mcp.call",), CodeExecutionTool.kind: ("
 _STATUSES: dict[str | None, ReceiptStatus] = {"success": "passed", "failed": "failed", None: "unknown"}
 
 
-class Permit(Record, frozen=True):
-    """A provider-side tool that may go with one request."""
+class Permit(NamedTuple):
+    """A provider-side tool that may go with one request, under the name by which its uses are reported."""
 
-    name: str
-    """What the provider calls it when it reports a use."""
-    targets: tuple[str, ...]
-    allowed_by: str | None
+    request: CallRequest
+    ruling: Ruling | None
 
 
-class ProviderGate:
-    def __init__(self, session: Session, authority: Authority) -> None:
-        self._session = session
-        self._authority = authority
+class ProviderChecks:
+    """Puts a model request, and the provider-side tools that go with it, to the gate."""
+
+    def __init__(self, gate: SessionGate) -> None:
+        self._gate = gate
+        self._authority = authority = gate.authority
         # The built-in matrices allow every model call, so most turns have nothing to check.
         self._may_deny = bool(authority.policy.deny or authority.policy.matrices or authority.parent)
 
@@ -65,7 +67,7 @@ class ProviderGate:
             which = f"The model {name!r}" if name else "The runtime's model"
             raise UserError(f"{which} may not be called. {denial.reason}")
 
-    async def admit(self, model: Model, tool: AbstractNativeTool, runtime: str, *, attached: bool) -> Permit:
+    async def admit(self, model: Model, tool: AbstractNativeTool, *, attached: bool) -> Permit:
         """Raises `UserError` for a tool that is denied or would have to ask."""
         if not model.supports_native_tool(tool):
             raise UserError(
@@ -75,82 +77,57 @@ class ProviderGate:
         name, targets = tool.kind, tuple(getattr(tool, "allowed_domains", None) or ())
         if isinstance(tool, MCPServerTool):
             name, targets = f"{tool.kind}:{tool.id}", (tool.url,)
-        action = Action(
-            tool_name=name,
-            effects=(NETWORK,),
-            targets=targets,
-            brings_grant=attached,
-            session_ids=self._authority.session_ids,
-        )
-        decision = self._denial(model, *_ALSO_DENIED_AS.get(tool.kind, ())) or await self._decide(
-            model, action
-        )
-        permit = Permit(name, targets, decision.allowed_by)
-        if decision.verdict == "allow":
-            return permit
-        await self._session.commit(self._receipt("", permit, "denied", runtime, reason=decision.reason))
-        message = f"The provider-side tool {name} is refused. {decision.reason}"
-        if decision.verdict == "ask":
+        request = CallRequest(tool_name=name, effects=(NETWORK,), targets=targets, brings_grant=attached)
+        if ruling := self._denial(model, *_ALSO_DENIED_AS.get(tool.kind, ())):
+            await self._gate.ledger.commit(self._gate.receipt(request, "", "denied", reason=ruling.reason))
+        else:
+            ruling = await self._gate.permit(request, _at_provider(self._authority, model, with_runtime=True))
+        if ruling.verdict == "allow":
+            return Permit(request, ruling)
+        message = f"The provider-side tool {name} is refused. {ruling.reason}"
+        if ruling.verdict == "ask":
             message += f" A provider cannot stop to ask, so grant {NETWORK!r}, or use a local tool."
         raise UserError(message)
 
-    def _denial(self, model: Called, *effects: str) -> Decision | None:
-        action = Action(tool_name="model", effects=effects, brings_grant=True)
-        decision = _at_provider(self._authority, model, with_runtime=False).decide(action)
-        return decision if decision.verdict == "deny" else None
+    def _denial(self, model: Called, *effects: str) -> Ruling | None:
+        if not effects:
+            return None
+        request = CallRequest(tool_name="model", effects=effects, brings_grant=True)
+        authority = _at_provider(self._authority, model, with_runtime=False)
+        ruling = decide(request, authority, Circumstances(now=now(), principal=self._gate.principal))
+        return ruling if ruling.verdict == "deny" else None
 
-    async def _decide(self, model: Model, action: Action) -> Decision:
-        """Each request that carries the tool is one use of a limited grant."""
-        authority, spent = _at_provider(self._authority, model, with_runtime=True), set[str]()
-        while (decision := authority.decide(action, spent)).verdict == "allow" and decision.spend:
-            try:
-                await self._session.commit(ValueSet("native_tool", action.tool_name), spend=decision.spend)
-            except GrantSpent as used_up:
-                spent.add(used_up.grant_id)
-            else:
-                break
-        return decision
-
-    async def record(self, response: ModelResponse, permits: list[Permit], runtime: str) -> None:
+    async def record(self, response: ModelResponse, permits: list[Permit]) -> None:
         """A receipt for each use that the provider reports."""
         outcomes = {p.tool_call_id: p.outcome for p in response.parts if type(p) is NativeToolReturnPart}
-        by_name = {permit.name: permit for permit in permits}
-        receipts = [
-            self._receipt(
-                part.tool_call_id,
-                by_name.get(part.tool_name) or Permit(part.tool_name, (), None),
-                _STATUSES[outcomes.get(part.tool_call_id)],
-                runtime,
-                args=to_plain(part.args_as_dict()),
-                reason=f"As reported by {response.provider_name or 'the provider'}.",
-                reported=True,
-            )
-            for part in response.parts
-            if type(part) is NativeToolCallPart
-        ]
+        by_name = {permit.request.tool_name: permit for permit in permits}
+        receipts = []
+        for part in response.parts:
+            if type(part) is NativeToolCallPart:
+                unasked = Permit(CallRequest(tool_name=part.tool_name, effects=(NETWORK,)), None)
+                request, ruling = by_name.get(part.tool_name, unasked)
+                receipts.append(
+                    self._gate.receipt(
+                        replace(request, args=to_plain(part.args_as_dict())),
+                        part.tool_call_id,
+                        _STATUSES[outcomes.get(part.tool_call_id)],
+                        ruling,
+                        reason=f"As reported by {response.provider_name or 'the provider'}.",
+                        reported=True,
+                    )
+                )
         if receipts:
-            await self._session.commit(*receipts)
+            await self._gate.ledger.commit(*receipts)
 
-    async def record_lost(self, permits: list[Permit], runtime: str) -> None:
+    async def record_lost(self, permits: list[Permit]) -> None:
         """After a request that got no response: its MCP servers may have acted all the same."""
         reason = "The request got no response, so it is not known what the provider did."
-        servers = [permit for permit in permits if permit.name.startswith(MCPServerTool.kind)]
-        if receipts := [self._receipt("", permit, "unknown", runtime, reason=reason) for permit in servers]:
-            await self._session.commit(*receipts)
-
-    def _receipt(
-        self, call_id: str, permit: Permit, status: ReceiptStatus, runtime: str, **facts: Any
-    ) -> Receipt:
-        return self._session.receipt(
-            call_id,
-            permit.name,
-            status,
-            runtime=runtime,
-            effects=(NETWORK,),
-            targets=permit.targets,
-            allowed_by=permit.allowed_by,
-            **facts,
-        )
+        if receipts := [
+            self._gate.receipt(request, "", "unknown", ruling, reason=reason)
+            for request, ruling in permits
+            if request.tool_name.startswith(MCPServerTool.kind)
+        ]:
+            await self._gate.ledger.commit(*receipts)
 
 
 def _at_provider(authority: Authority, model: Called, *, with_runtime: bool) -> Authority:

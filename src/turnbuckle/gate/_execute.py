@@ -1,4 +1,4 @@
-"""Running a tool's function. Only the gate calls this."""
+"""Running the function of a tool that the gate has admitted, within its time limit."""
 
 from __future__ import annotations
 
@@ -6,21 +6,19 @@ import asyncio
 import contextvars
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cache
 from inspect import isawaitable
 from typing import Any
 
-from turnbuckle.capabilities._thread_executor import current_executor
-from turnbuckle.exceptions import UserError
-from turnbuckle.messages import ToolReturn
+from turnbuckle.exceptions import OutcomeUnknown, UserError
 from turnbuckle.tools import Tool
 from turnbuckle.turn.run_context import RunContext
 
 MAX_TOOL_THREADS = 256
 
-PLAIN = frozenset((str, dict, list, int, float, bool, type(None)))
-"""Types of result that cannot be lazy."""
+RecordLate = Callable[[bool], Coroutine[Any, Any, None]]
+"""Notes whether a sync tool succeeded, when it ends after its caller has stopped waiting."""
 
 _recording: set[asyncio.Task[None]] = set()
 
@@ -30,14 +28,32 @@ def _shared_threads(_pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_TOOL_THREADS, thread_name_prefix="turnbuckle-tool")
 
 
-async def in_thread(
+async def execute(
     tool: Tool,
     ctx: RunContext[Any],
     args: dict[str, Any],
-    record_late: Callable[[bool], Coroutine[Any, Any, None]],
+    record_late: RecordLate,
+    executor: Executor | None = None,
+) -> Any:
+    """The tool's result. Raises `OutcomeUnknown` if its `timeout` passes first."""
+    running = tool.invoke(ctx, args) if tool.is_async else _in_thread(tool, ctx, args, record_late, executor)
+    if tool.timeout is None:
+        return await running
+    deadline = asyncio.timeout(tool.timeout)
+    try:
+        async with deadline:
+            return await running
+    except Exception:  # a tool that is being stopped may raise anything
+        if deadline.expired():
+            raise OutcomeUnknown(f"It timed out. No result came within {tool.timeout:g} s.") from None
+        raise
+
+
+async def _in_thread(
+    tool: Tool, ctx: RunContext[Any], args: dict[str, Any], record_late: RecordLate, executor: Executor | None
 ) -> Any:
     """Run a sync tool off the loop. A thread cannot be stopped, so one that is abandoned reports later."""
-    executor = current_executor.get() or _shared_threads(os.getpid())
+    executor = executor or _shared_threads(os.getpid())
     running = executor.submit(contextvars.copy_context().run, _call, tool, ctx, args)
 
     def ended(future: Future[Any]) -> None:
@@ -67,8 +83,7 @@ def _call(tool: Tool, ctx: RunContext[Any], args: dict[str, Any]) -> Any:
         raise RuntimeError(f"The tool {tool.name!r} raised StopIteration.") from error
 
 
-def refuse_if_lazy(tool: Tool, result: Any) -> None:
-    """The model would be sent its repr, and the receipt would pass work that was never done."""
-    value = result.return_value if isinstance(result, ToolReturn) else result
+def refuse_if_lazy(tool: Tool, value: Any) -> None:
+    """The receipt would pass work that is not done yet, and a model would be sent the iterator's repr."""
     if isinstance(value, (Iterator, AsyncIterator)):
         raise UserError(f"The tool {tool.name!r} returned a lazy {type(value).__name__}. Return a list.")

@@ -1,0 +1,39 @@
+"""The gate: it decides whether a call runs, and records the call so that nothing silently happens twice.
+
+It knows nothing of agents, models or hooks. An agent's host calls it, and so does `Gate`, which guards
+plain functions. To read it, start with the phases of a call in `_state.py`, then the order of the rules in
+`_decide.py`, and then `_call.py`, which acts on them.
+"""
+
+from typing import TYPE_CHECKING
+
+from turnbuckle._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from turnbuckle.gate._gate import Gate, GateSession
+    from turnbuckle.gate._guard import CallDenied, CallWaiting
+    from turnbuckle.gate._request import Admitted, Denied, Reported, Waiting
+    from turnbuckle.turn.pending import AlwaysAllow, EarlierAttempt
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "turnbuckle.gate._gate": "Gate GateSession",
+            "turnbuckle.gate._guard": "CallDenied CallWaiting",
+            "turnbuckle.gate._request": "Admitted Denied Reported Waiting",
+            "turnbuckle.turn.pending": "AlwaysAllow EarlierAttempt",
+        },
+    )
+
+__all__ = [
+    "Admitted",
+    "AlwaysAllow",
+    "CallDenied",
+    "CallWaiting",
+    "Denied",
+    "EarlierAttempt",
+    "Gate",
+    "GateSession",
+    "Reported",
+    "Waiting",
+]

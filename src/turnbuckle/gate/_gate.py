@@ -1,0 +1,261 @@
+"""`Gate`: the same rules, inbox and receipts for calls that no Turnbuckle agent makes."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from turnbuckle._cancellation import finish
+from turnbuckle._text import new_id, to_plain
+from turnbuckle.exceptions import ModelRetry, ToolFailed, UserError
+from turnbuckle.gate import _doubt as doubt
+from turnbuckle.gate._authority import Authority
+from turnbuckle.gate._call import WAIT_SIGNALS, GatedCall
+from turnbuckle.gate._guard import GuardedSession, Guards
+from turnbuckle.gate._ledger import check_session_id, late_outcome, now
+from turnbuckle.gate._request import Admission, Admitted, CallRequest, Denied, Unknown, Waiting, digest_of
+from turnbuckle.gate._reviews import check_tenant
+from turnbuckle.gate._session_gate import SessionGate, check_store
+from turnbuckle.gate._standalone import StandaloneLedger, call_prefix
+from turnbuckle.policy import Policy
+from turnbuckle.store import open_store
+from turnbuckle.tools import Tool
+from turnbuckle.turn.journal import Doubted, Intent, Journal, Labelled, Store, TurnStarted
+from turnbuckle.turn.people import Principal
+
+
+class _Running(NamedTuple):
+    """An attempt that this process was admitted to run, and has not reported."""
+
+    intent: Intent
+    request: CallRequest
+    lease: Journal
+
+
+class Gate(Guards):
+    """Guards plain functions with a policy. Making one does no I/O, and one serves many threads and tasks.
+
+    `name` stands where an agent's name would in the inbox and on receipts, and `runtime` says there what
+    ran the tool.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        *,
+        store: Store | str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        runtime: str = "gate",
+    ) -> None:
+        if policy is not None and not isinstance(policy, Policy):
+            raise UserError(f"A Gate takes a Policy, not {type(policy).__name__}. See Policy.from_file.")
+        self.policy = policy or Policy()
+        self.store = open_store("memory" if store is None else store)
+        self.name = name
+        self.runtime = runtime
+        self._running: dict[str, _Running] = {}
+        self._schemas: dict[str, tuple[str, tuple[str, ...], Mapping[str, Any]]] = {}
+        self._rules_checked = True
+        check_store(self.store, self.policy, ())
+
+    def _register(self, tool: Tool) -> None:
+        check_store(self.store, self.policy, [tool.name] if tool.once else [])
+        self._schemas[tool.name] = tool.name, tool.effects, tool.definition.parameters_json_schema
+        self._rules_checked = False
+
+    def session(
+        self, id: str, *, principal: Principal | None = None, prompts: Iterable[str] = ()
+    ) -> GateSession:
+        """The session that guarded calls belong to, inside `with` or `async with`.
+
+        `prompts` is what its user has written, for rules that test `from_user`.
+        """
+        check_session_id(id)
+        if not self._rules_checked:  # a rule may be about any of the functions, so this waits for them all
+            self.policy.check_tools(list(self._schemas.values()))
+            self._rules_checked = True
+        if not isinstance(principal, Principal | None):
+            raise UserError(f"principal= takes a Principal, such as Principal('ann'), not {principal!r:.80}.")
+        return GateSession(self, id, principal, (prompts,) if isinstance(prompts, str) else tuple(prompts))
+
+
+class GateSession(GuardedSession):
+    """One principal's use of a session. It holds nothing between calls, so any process may do the same."""
+
+    def __init__(self, gate: Gate, id: str, principal: Principal | None, prompts: tuple[str, ...]) -> None:
+        super().__init__(gate, id, principal)
+        self._gate = gate
+        self._prompts = prompts
+
+    async def admit(
+        self, tool: Tool, args: Mapping[str, Any], *, report_within: float | None = None
+    ) -> Admission:
+        """Ask whether a call may run. After `Admitted`, run it with its `args` and then `report`.
+
+        The attempt is in doubt if this process ends first. If another process is to report, pass
+        `report_within`, in seconds, and the attempt is in doubt once that time has passed.
+        Raises `UserError` for arguments that the tool does not take.
+        """
+        sent = to_plain(args)
+        async with self._held() as ledger:
+            gate = self._gate_for(ledger)
+            prefix = call_prefix(tool.name, sent, gate.principal)
+            await ledger.recover(with_receipts=True, made_again=prefix)
+            await self._close_expired(gate, ledger)
+            self._begin_turn(ledger, gate)
+            call = GatedCall(gate, ledger.open_call(prefix))
+            ending = call.take_up(idempotent=tool.idempotent)
+            if isinstance(ending, Unknown) and ending.refusal is None:  # its tool is no longer idempotent
+                await self._close(call, ledger, delivered=False)
+                self._begin_turn(ledger, gate)
+                call, ending = GatedCall(gate, new_id(prefix)), None
+            if call.history.phase == "waiting":
+                return Waiting(call.history.questions)
+            admission: Admission
+            if isinstance(ending, Unknown):
+                admission = Denied(f"It may have taken effect, and was not run again. {ending.refusal}")
+            else:
+                admission = (
+                    ending
+                    or call.reported
+                    or await self._attempt(call, ledger, tool, args, sent, report_within)
+                )
+            if not isinstance(admission, Admitted | Waiting):
+                untrusted = call.reported and (tool.untrusted or self._gate.policy.distrusts(tool.effects))
+                delivered = bool(call.reported and not call.reported.failed)
+                await self._close(call, ledger, delivered=delivered, source=tool.name if untrusted else None)
+            return admission
+
+    async def _attempt(
+        self,
+        call: GatedCall,
+        ledger: StandaloneLedger,
+        tool: Tool,
+        args: Mapping[str, Any],
+        sent: Mapping[str, Any],
+        report_within: float | None,
+    ) -> Admission:
+        try:
+            valid = tool.validate(call.override[1] if call.override else args, call.history.latest_args)
+        except ModelRetry as invalid:
+            if call.override is None:
+                raise UserError(f"{tool.name} cannot take these arguments. {invalid.message}") from None
+            # Answers are given without the tool at hand, so this is the first chance to check them.
+            call.refuse(reason := f"The arguments that its approver gave are not valid. {invalid.message}")
+            return Denied(reason)
+        if call.override:
+            call.override_digest = digest_of(tool.name, valid)
+        request = call.describe(tool, valid, sent)
+        if isinstance(request, Denied):
+            return request
+        if report_within is not None:
+            admission = await call.admit(request, report_by=now() + timedelta(seconds=report_within))
+        else:
+            async with AsyncExitStack() as unless_admitted:
+                lease = await ledger.store.open(witness := new_id("running"))
+                unless_admitted.push_async_callback(lease.close)
+                admission = await call.admit(request, witness=witness)
+                if isinstance(admission, Admitted):
+                    self._gate._running[admission.id] = _Running(admission.intent, request, lease)
+                    unless_admitted.pop_all()
+        return replace(admission, values=valid) if isinstance(admission, Admitted) else admission
+
+    async def report(self, attempt_id: str, error: BaseException | None = None) -> Waiting | None:
+        """Record that the attempt with this `Admitted.id` succeeded, or raised `error`.
+
+        Pass `ToolFailed` to say that nothing happened. Any other error leaves the attempt in doubt, except
+        `ApprovalRequired` and `CallDeferred`, which make the call wait. A second report changes nothing.
+        """
+        running = self._gate._running.pop(attempt_id, None)
+        return await finish(asyncio.create_task(self._report(attempt_id, error, running)))
+
+    async def _report(
+        self, attempt_id: str, error: BaseException | None, running: _Running | None
+    ) -> Waiting | None:
+        async with AsyncExitStack() as stack:
+            if running:  # the lease goes only once the outcome is on record, or the attempt would look dead
+                stack.push_async_callback(running.lease.close)
+            ledger = await stack.enter_async_context(self._held())
+            call = GatedCall(self._gate_for(ledger), attempt_id.rpartition(".")[0])
+            intent = next((each for each in call.history.intents if Admitted.id_of(each) == attempt_id), None)
+            if intent is None:
+                if running:  # its turn was cancelled meanwhile
+                    await self.report_late(running.intent, passed=error is None)
+            elif call.history.status_of(intent) == "unknown":
+                await self._settle_late(call, ledger, intent, error)
+            elif call.history.status_of(intent) is None:
+                if running and isinstance(error, WAIT_SIGNALS):
+                    return await call.defer(running.request, error, intent)
+                await call.report(intent, error, elsewhere=running is None, hold=True)
+                await self._close(call, ledger, delivered=error is None)
+        return None
+
+    async def _settle_late(
+        self, call: GatedCall, ledger: StandaloneLedger, intent: Intent, error: BaseException | None
+    ) -> None:
+        """A report that comes after its deadline answers the question that the silence raised."""
+        if error is not None and not isinstance(error, ToolFailed | ModelRetry):
+            return
+        if intent is call.history.intents[-1]:
+            settled = (doubt.attempt_id(ledger.turn.turn_id, intent), *(() if error else intent.settles))
+            outcome = late_outcome(intent, error is None)
+            await ledger.commit(outcome, Doubted((), settled), *ledger.closing(call.id))
+        else:
+            await self.report_late(intent, passed=error is None)
+
+    async def report_late(self, intent: Intent, *, passed: bool) -> None:
+        await self._gate.store.record_late(self.id, late_outcome(intent, passed))
+
+    async def abandon(self, attempt_id: str) -> None:
+        if running := self._gate._running.pop(attempt_id, None):
+            await running.lease.close()
+
+    async def label(self, source: str) -> None:
+        """Record that the session has read untrusted text that no guarded call brought, such as a ticket."""
+        async with self._held() as ledger:
+            gate = self._gate_for(ledger)
+            if source not in ledger.state.labels:
+                self._begin_turn(ledger, gate)
+                await ledger.commit(Labelled((source,)), *ledger.closing())
+
+    def _held(self) -> AbstractAsyncContextManager[StandaloneLedger]:
+        return StandaloneLedger.held(self._gate.store, self.id, self._gate.policy.receipt_key)
+
+    def _gate_for(self, ledger: StandaloneLedger) -> SessionGate:
+        state, policy = ledger.state, self._gate.policy
+        check_tenant(state, self.principal)
+        if state.turn and not state.turn.standalone:
+            raise UserError(f"Session {self.id!r} belongs to an agent. Give the Gate a session of its own.")
+        if ledger.lacks_key:
+            raise UserError(
+                f"The receipts of session {self.id!r} are keyed, and one without the key would break their "
+                "chain. Set TURNBUCKLE_RECEIPT_KEY, or pass receipt_key= to the Policy."
+            )
+        authority = Authority(policy, (policy.matrix("native"),), (self.id,))
+        prompts: Callable[[], Iterable[str]] = self._prompts.__iter__
+        return SessionGate(ledger, authority, self._gate.runtime, self.principal or state.owner, prompts)
+
+    def _begin_turn(self, ledger: StandaloneLedger, gate: SessionGate) -> None:
+        if ledger.state.turn is None or ledger.state.ended:
+            terms: dict[str, Any] = {"principal": gate.principal, "standalone": True, "keyed": ledger.has_key}
+            ledger.begin(TurnStarted(new_id("turn"), now(), gate.runtime, self._gate.name, **terms))
+
+    async def _close_expired(self, gate: SessionGate, ledger: StandaloneLedger) -> None:
+        """Nobody may come back for a call whose question expired. If someone does, it asks afresh."""
+        for id, state in list(ledger.state.calls.items()):
+            if any(question.expired for question in state.live_questions):
+                call = GatedCall(gate, id)
+                if call.take_up(idempotent=False):
+                    await self._close(call, ledger, delivered=False)
+
+    async def _close(
+        self, call: GatedCall, ledger: StandaloneLedger, *, delivered: bool, source: str | None = None
+    ) -> None:
+        doubts = call.in_doubt(delivered=delivered)
+        await call.close(*ledger.closing(call.id), delivered=delivered, doubts=doubts, source=source)

@@ -1,0 +1,117 @@
+"""What the gate is asked about, and the values that it answers with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from turnbuckle._record import Record
+from turnbuckle._text import canonical_json, to_plain
+from turnbuckle.turn.journal import Intent
+from turnbuckle.turn.pending import PendingCall
+
+if TYPE_CHECKING:
+    from turnbuckle.tools import Tool
+
+
+class CallRequest(Record, frozen=True, kw_only=True):
+    """One attempt at a call, with the arguments that the tool would really be given."""
+
+    tool_name: str
+    effects: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    args: dict[str, Any] = {}
+    """As JSON, for the record."""
+    digest: str = ""
+    """Of the tool's name and its arguments."""
+    values: Any = None
+    """The validated arguments, which rules test."""
+    sent: Mapping[str, Any] | None = None
+    """The arguments as the caller sent them, before defaults and hooks. None if they are `args`."""
+    requires_approval: bool = False
+    brings_grant: bool = False
+    idempotent: bool = False
+    once: bool = False
+    untrusted: bool = False
+
+    @classmethod
+    def of(cls, tool: Tool, args: Mapping[str, Any], sent: Mapping[str, Any] | None = None) -> CallRequest:
+        """Describe a call of `tool` with validated arguments. Its target function may raise anything."""
+        return cls(
+            tool_name=tool.name,
+            effects=tool.effects,
+            targets=tool.targets(args),
+            args=to_plain(args),
+            digest=digest_of(tool.name, args),
+            values=tool.as_in_schema(args),
+            sent=sent,
+            requires_approval=tool.requires_approval,
+            brings_grant=tool.brings_grant,
+            idempotent=tool.idempotent,
+            once=tool.once,
+            untrusted=tool.untrusted,
+        )
+
+    def is_same_as(self, record: Intent | PendingCall) -> bool:
+        """Equal arguments are not enough: they may act on something else by now, or the tool may differ."""
+        return (record.digest, record.targets, record.effects) == (self.digest, self.targets, self.effects)
+
+
+def digest_of(tool_name: str, args: Mapping[str, Any]) -> str:
+    return sha256(canonical_json([tool_name, args])).hexdigest()
+
+
+class Admitted(Record, frozen=True):
+    """The intent is committed. Run the tool now, once, and then report how it ended."""
+
+    intent: Intent
+    idempotency_key: str
+    approved: bool
+    """Whether someone has approved this call, at this attempt or an earlier one."""
+    values: dict[str, Any] = {}
+    """From a `GateSession`: `args` as the tool's function takes them."""
+
+    @staticmethod
+    def id_of(intent: Intent) -> str:
+        return f"{intent.tool_call_id}.{intent.attempt}"
+
+    @property
+    def id(self) -> str:
+        """Names the attempt when it is reported."""
+        return self.id_of(self.intent)
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments that were admitted, as JSON. An approver may have changed them."""
+        return self.intent.args
+
+
+class Denied(Record, frozen=True):
+    """A rule or a person refused the call, or its question expired."""
+
+    reason: str
+    by_policy: bool = False
+
+
+class Waiting(Record, frozen=True):
+    """The call has not run, and waits for the answers to these questions."""
+
+    questions: tuple[PendingCall, ...]
+
+
+class Reported(Record, frozen=True):
+    """Someone has said what the call's result is, so the tool does not run."""
+
+    value: Any
+    failed: bool = False
+
+
+class Unknown(Record, frozen=True):
+    """An attempt started in a process that has ended, its result is lost, and it is not run again."""
+
+    refusal: str | None = None
+    """What the person said who declined to repeat it, if one was asked."""
+
+
+Admission: TypeAlias = Admitted | Denied | Waiting | Reported

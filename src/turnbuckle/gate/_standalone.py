@@ -1,0 +1,126 @@
+"""Sessions with no agent. Many processes may use one at once, so each holds it only to decide or record.
+
+A turn lasts for as long as any call is open, and a call is retired with `CallClosed`. While its tool
+runs, a process holds the lease of another, empty session, its witness. That lease goes when the process
+dies, which is how others tell a crash from a slow call. A caller that cannot hold one promises a report
+by a deadline.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
+from hashlib import sha256
+from typing import Any, Self
+
+from turnbuckle._text import canonical_json, new_id
+from turnbuckle.exceptions import SessionBusyError
+from turnbuckle.gate import _doubt as doubt
+from turnbuckle.gate._ledger import Ledger, Writable, now
+from turnbuckle.gate._recovery import PROCESS_ENDED, not_to_repeat, outcome_unknown, unknown_results
+from turnbuckle.gate._state import CallState
+from turnbuckle.turn.journal import Asked, CallClosed, Intent, Store, TurnEnded
+from turnbuckle.turn.pending import EarlierAttempt
+from turnbuckle.turn.people import Principal
+
+MAX_WAIT = 60.0
+"""Seconds to wait for a session that others keep holding."""
+
+
+class StandaloneLedger(Ledger):
+    @classmethod
+    @asynccontextmanager
+    async def held(cls, store: Store, id: str, receipt_key: bytes | None = None) -> AsyncIterator[Self]:
+        """Hold the session, waiting for any other process that has it."""
+        deadline, pause = time.monotonic() + MAX_WAIT, 0.001
+        while True:
+            try:
+                ledger = await cls.open(store, id, receipt_key=receipt_key)
+            except SessionBusyError:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(random.uniform(0, pause))
+                pause = min(pause * 2, 0.05)
+            else:
+                break
+        try:
+            yield ledger
+        finally:
+            await ledger.close()
+
+    @property
+    def doubts(self) -> Collection[EarlierAttempt]:
+        """Nothing shows that an attempt under a deadline is still alive, so repeating one asks."""
+        unreported = (
+            doubt.earlier_attempt(self.turn.turn_id, intent, doubt.UNREPORTED)
+            for call in self.state.calls.values()
+            for intent in call.unfinished
+            if intent.report_by
+        )
+        return [*self.state.doubts.values(), *unreported]
+
+    def closing(self, *call_ids: str) -> list[Writable]:
+        """The entries that retire these calls, and end the turn if no other is open."""
+        entries: list[Writable] = [CallClosed(id) for id in call_ids]
+        return entries if self.state.calls.keys() - set(call_ids) else [*entries, TurnEnded("completed")]
+
+    async def recover(self, *, with_receipts: bool, made_again: str | None = None) -> None:
+        """Ask about each attempt whose process has ended, or whose report is overdue.
+
+        A writer without the policy may lack the receipt key, so it leaves the receipts to the next call.
+        `made_again` is the `call_prefix` of a call that is being made: its caller has given up on any
+        unreported attempt at it.
+        """
+        entries: list[Writable] = []
+        over: list[str] = []
+        for id, call in self.state.calls.items():
+            if not call.unfinished:
+                continue
+            intent = call.unfinished[-1]
+            if call.phase == "running":
+                repeated = made_again is not None and id.startswith(made_again)
+                if await self._is_alive(intent, given_up=repeated and doubt.can_be_in_doubt(intent.effects)):
+                    continue
+                if not self._matters(call):
+                    over.append(id)
+                elif not_to_repeat(call):
+                    cause = "Its caller went silent" if intent.report_by else "The process ended"
+                    entries.append(Asked(id, (outcome_unknown(self.state, intent, cause),)))
+            if with_receipts:
+                entries += unknown_results([call], "No report came." if intent.report_by else PROCESS_ENDED)
+        if with_receipts and over:
+            entries += self.closing(*over)
+        if entries:
+            await self.commit(*entries)
+
+    def _matters(self, call: CallState) -> bool:
+        """Whether it could have changed anything, and no approved repeat has settled that since."""
+        intent = call.intents[-1]
+        settled = doubt.attempt_id(self.turn.turn_id, intent) in self.state.settled
+        return doubt.can_be_in_doubt(intent.effects) and not settled
+
+    async def _is_alive(self, intent: Intent, *, given_up: bool) -> bool:
+        """Only the session's holder asks, since asking takes the lease and would mislead a second asker."""
+        if intent.witness is None:
+            return intent.report_by is not None and intent.report_by > now() and not given_up
+        try:
+            lease = await self.store.open(intent.witness)
+        except SessionBusyError:
+            return True
+        await lease.close()
+        return False
+
+    def open_call(self, prefix: str) -> str:
+        """The id of the open call that is being made again, or else a new id. One with an answer is first."""
+        calls = self.state.calls
+        again = [id for id, call in calls.items() if id.startswith(prefix) and call.phase != "running"]
+        return min(again, key=lambda id: calls[id].phase != "answered") if again else new_id(prefix)
+
+
+def call_prefix(tool_name: str, sent: Mapping[str, Any], principal: Principal | None) -> str:
+    """How the id of a call begins. It is the same when the same person makes the same call again."""
+    caller = principal and (principal.id, principal.tenant)
+    return f"call_{sha256(canonical_json([tool_name, doubt.value_digests(sent), caller])).hexdigest()[:24]}"

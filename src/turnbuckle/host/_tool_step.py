@@ -1,0 +1,252 @@
+"""The tool step: taking a response's calls through their hooks and the gate, to results or questions."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnbuckle._text import did_you_mean, to_plain
+from turnbuckle.exceptions import UnexpectedModelBehavior
+from turnbuckle.gate._answers import record_answers
+from turnbuckle.gate._call import GatedCall
+from turnbuckle.gate._decide import Ruling
+from turnbuckle.gate._delegation import started_by
+from turnbuckle.gate._request import CallRequest
+from turnbuckle.gate._session_gate import SessionGate
+from turnbuckle.hooks._compiler import Chains, in_capability
+from turnbuckle.host._answers import cannot_run, no_such_tool, take_answers
+from turnbuckle.host._events import Events
+from turnbuckle.host._kit import Slot
+from turnbuckle.host._results import ended_early, reported_result, with_doubts
+from turnbuckle.host._session import Session
+from turnbuckle.host._tool_call import ToolCall, unused_approval
+from turnbuckle.messages import (
+    FunctionToolCallEvent,
+    FunctionToolResultEvent,
+    GateDecisionEvent,
+    RetryPromptPart,
+    ToolCallPart,
+    ToolResultPart,
+    ToolReturnPart,
+)
+from turnbuckle.turn.journal import Answered, CallFinished
+from turnbuckle.turn.pending import DeferredToolRequests, ToolApproved
+from turnbuckle.turn.run_context import RunContext
+
+MAX_INLINE_ROUNDS = 100
+"""A hook that changes the arguments every time, beside one that approves, would otherwise never end."""
+
+
+class ToolStep:
+    """Runs calls for one turn."""
+
+    def __init__(self, session: Session, gate: SessionGate, events: Events, retries: int) -> None:
+        self._session = session
+        self._state = session.state
+        self._gate = gate
+        self._events = events
+        self._default_retries = retries
+        self._retries: dict[str | None, int] = {}
+        self._announced: set[str] = set()
+
+    async def run(
+        self, calls: Sequence[ToolCallPart], slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> list[ToolResultPart] | None:
+        """The calls' results in call order, or None if one of them has to wait."""
+        states = self._state.calls
+        offered: set[str] = set()
+        for rounds_left in reversed(range(MAX_INLINE_ROUNDS)):
+            await self._run_ready(calls, slots, chains, ctx)
+            results = [
+                state.result for call in calls if (state := states.get(call.tool_call_id)) and state.result
+            ]
+            if len(results) == len(calls):
+                return results
+            if not (rounds_left and await self._ask_handlers(calls, offered, chains, ctx)):
+                break
+        return None
+
+    async def run_nested(
+        self, part: ToolCallPart, slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> ToolResultPart:
+        """Run a call from inside another tool, which cannot be suspended half way."""
+        if results := await self.run([part], slots, chains, ctx):
+            return results[0]
+        reason = (
+            "It would have to wait for an answer, which a call inside another tool cannot. Call it directly."
+        )
+        call = GatedCall(self._gate, part.tool_call_id)
+        call.refuse(reason)
+        result = ToolReturnPart(part.tool_name, f"The call was denied. {reason}", part.tool_call_id, "denied")
+        return await self.finish(result, call)
+
+    def count_retries(self, results: Sequence[ToolResultPart], slots: Mapping[str, Slot]) -> None:
+        """Spend a retry of each tool that the model got wrong in this step, and raise past a limit."""
+        for name, result in self.tally_retries(results, slots).items():
+            if self._retries[name] > (limit := self._max_retries(slots.get(name or ""))):
+                raise UnexpectedModelBehavior(
+                    f"Tool {result.tool_name!r} exceeded max retries count of {limit}. "
+                    f"The last problem: {result.content:.500} Raise retries= to give the model more tries."
+                )
+
+    def tally_retries(
+        self, results: Sequence[ToolResultPart], slots: Mapping[str, Slot] | None
+    ) -> dict[str | None, RetryPromptPart]:
+        """Count one step's mistakes, and return them by tool. Tools that are not in `slots` share a count."""
+        wrong = {
+            result.tool_name if slots is None or result.tool_name in slots else None: result
+            for result in results
+            if type(result) is RetryPromptPart
+        }
+        if self._retries:
+            for name in {result.tool_name for result in results} - wrong.keys():
+                self._retries.pop(name, None)
+        for name in wrong:
+            self._retries[name] = self._retries.get(name, 0) + 1
+        return wrong
+
+    def _max_retries(self, slot: Slot | None) -> int:
+        return (
+            self._default_retries if slot is None or slot.tool.max_retries is None else slot.tool.max_retries
+        )
+
+    def _is_ready(self, part: ToolCallPart) -> bool:
+        call = self._state.calls.get(part.tool_call_id)
+        if call is not None and call.phase == "waiting":
+            return any(question.expired for question in call.questions)
+        return call is None or call.phase != "finished"
+
+    async def _run_ready(
+        self, calls: Sequence[ToolCallPart], slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> None:
+        if len(calls) == 1 or any(
+            c.tool_name in slots and slots[c.tool_name].definition.sequential for c in calls
+        ):
+            for call in calls:
+                if self._is_ready(call):
+                    await self._run_one(call, slots, chains, ctx)
+                if self._state.calls[call.tool_call_id].result is None:
+                    return
+            return
+        # A call that raises lets the others finish: stopping them would leave their outcomes unknown.
+        running = [self._run_one(call, slots, chains, ctx) for call in calls if self._is_ready(call)]
+        for error in await asyncio.gather(*running, return_exceptions=True):
+            if error is not None:
+                raise error
+
+    async def _run_one(
+        self, part: ToolCallPart, slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+    ) -> None:
+        events, call_id = self._events, part.tool_call_id
+        if events.listening and call_id not in self._announced:
+            self._announced.add(call_id)
+            events.emit(FunctionToolCallEvent(part))
+            await events.settle()
+
+        def announce(request: CallRequest, ruling: Ruling) -> None:
+            event = GateDecisionEvent(
+                request.tool_name, call_id, ruling.verdict, ruling.reason, request.effects
+            )
+            events.emit(event)
+            for observer in events.observers:
+                observer.decided(event)
+
+        slot = slots.get(part.tool_name)
+        call = GatedCall(self._gate, call_id, announce if events.listening or events.observers else None)
+        if call_id in self._state.calls and (
+            ending := call.take_up(idempotent=bool(slot and slot.tool.idempotent))
+        ):
+            await self.finish(ended_early(part, ending, call.history), call)
+        elif slot is None:
+            await self._finish_without_tool(part, call, slots)
+        else:
+            ctx = replace(
+                ctx,
+                tool_name=part.tool_name,
+                tool_call_id=call_id,
+                retry=self._retries.get(part.tool_name, 0),
+                max_retries=self._max_retries(slot),
+                capability_loaded=True if slot.owner else None,
+            )
+            ended = await ToolCall(part, slot, call, self._session).run(chains, ctx)
+            if ended.result:
+                source = part.tool_name if ended.delivered and self._is_untrusted(slot) else None
+                await self.finish(ended.result, call, delivered=ended.delivered, source=source)
+            if ended.failure:
+                raise ended.failure
+
+    def _is_untrusted(self, slot: Slot) -> bool:
+        return slot.tool.untrusted or self._gate.authority.distrusts(slot.tool.effects)
+
+    async def _finish_without_tool(
+        self, part: ToolCallPart, call: GatedCall, slots: Mapping[str, Slot]
+    ) -> None:
+        if call.reported:  # the tool is gone, but what happened still happened
+            await self.finish(reported_result(part, call.reported), call, delivered=True)
+        elif question := unused_approval(call, self._state.answers):
+            raise cannot_run(question, no_such_tool(part.tool_name))
+        else:
+            problem = f"There is no tool {part.tool_name!r:.80}. {did_you_mean(part.tool_name, slots)}"
+            await self.finish(RetryPromptPart(problem, part.tool_name, part.tool_call_id), call)
+
+    async def finish(
+        self,
+        result: ToolResultPart,
+        call: GatedCall | None = None,
+        *,
+        delivered: bool = False,
+        source: str | None = None,
+    ) -> ToolResultPart:
+        """Commit a call's result, and give up on whatever the call has left running.
+
+        `delivered` says that the result is the tool's own, as the hooks left it. The model is told of
+        anything else that the call may have done.
+        """
+        session, call = self._session, call or GatedCall(self._gate, result.tool_call_id or "")
+        doubts = call.in_doubt(delivered=delivered)
+        if doubts and not (delivered and call.succeeded):
+            result = with_doubts(result, doubts)
+        closing = call.close(CallFinished(result), delivered=delivered, doubts=doubts, source=source)
+        if session.children:
+            await session.cancel_children(started_by(self._state, session.children, call.id), after=closing)
+        else:
+            await closing
+        self._announced.discard(call.id)
+        if self._events.listening:
+            self._events.emit(FunctionToolResultEvent(result))
+        return result
+
+    async def _ask_handlers(
+        self, calls: Sequence[ToolCallPart], offered: set[str], chains: Chains, ctx: RunContext[Any]
+    ) -> bool:
+        """Put the new questions to the handlers inside the turn, and say whether any was answered."""
+        if chains.deferred_tool_calls is None:
+            return False
+        states = (self._state.calls.get(call.tool_call_id) for call in calls)
+        questions = DeferredToolRequests(
+            replace(question, args=to_plain(question.args))  # a copy, so that a hook cannot edit the record
+            for state in states
+            for question in (state.live_questions if state else ())
+            if question.id not in offered
+            and question.id not in self._state.answers
+            and self._gate.leaves_to_handlers(question)
+        )
+        if not questions:
+            return False
+        offered.update(question.id for question in questions)
+        await self._events.settle()
+        answers = await chains.deferred_tool_calls(in_capability(ctx), {"requests": questions})
+        entries = take_answers(self._state, answers, among=questions)
+        if self._session.parent:
+            entries = [entry for entry in entries if not _goes_beyond_the_call(entry)]
+        await record_answers(self._session, entries)
+        return bool(entries)
+
+
+def _goes_beyond_the_call(entry: object) -> bool:
+    """A delegate's caller has had no say on other arguments, or on later calls."""
+    answer = entry.answer if isinstance(entry, Answered) else None
+    return isinstance(answer, ToolApproved) and (answer.override_args is not None or bool(answer.always))
