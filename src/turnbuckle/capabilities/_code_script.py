@@ -30,8 +30,8 @@ _UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _NO_JSON = "[The value has no JSON form. Print it instead.]"
 _TOO_LARGE = "[The code ran, but its value is over the memory limit as JSON. Give a smaller value.]"
 _ARGUMENTS_TOO_LARGE = (
-    "{} was not called. As JSON, its arguments and those of the calls that are still running are over the "
-    "memory limit. Send less, or await each call before the next."
+    "{} was not called. As JSON, its arguments and those of this script's earlier calls are over the "
+    "memory limit. Send less."
 )
 _FORKED = (
     "CodeExecution cannot run in this process, which was forked from one that had already run code. "
@@ -60,7 +60,7 @@ class Script:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="turnbuckle-code")
         self._worker: int | None = None
         self._room = 0
-        """The memory limit, less the size of the arguments of the calls that are running."""
+        """The memory limit, less the size of the arguments sent so far, which the turn keeps."""
 
     async def run(self, code: str, limits: monty.ResourceLimits, on_print: Callable[[str], None]) -> Any:
         """The value of its last expression, or a note in its place if that is too large to serialise.
@@ -68,7 +68,7 @@ class Script:
         Raises `MontyError` for a fault of the script's own.
         """
         _refuse_in_a_forked_child()
-        self._room = limits["max_memory"] or 0
+        self._room = memory = limits["max_memory"] or 0
         stack = ExitStack()
 
         def start() -> monty.SyncSnapshot:
@@ -88,7 +88,7 @@ class Script:
             await self._finish_calls()
             value = step.output
             try:
-                return value if await self._size_of(value) <= self._room else _TOO_LARGE
+                return value if await self._size_of(value) <= memory else _TOO_LARGE
             except _UNENCODABLE:
                 return _NO_JSON
         finally:
@@ -149,13 +149,10 @@ class Script:
             return asyncio.create_task(_raise(TypeError(f"{tool.name} cannot take these arguments. {error}")))
         self._raise_any_fault()  # Another call may have ended the turn while these were measured.
         self._room -= size
-        return asyncio.create_task(self._call(tool, args, size))
+        return asyncio.create_task(self._call(tool, args))
 
-    async def _call(
-        self, tool: ToolDefinition, args: dict[str, Any], size: int
-    ) -> monty.ExternalSettledResult:
+    async def _call(self, tool: ToolDefinition, args: dict[str, Any]) -> monty.ExternalSettledResult:
         result = await self._ctx.turn.call_tool(self._ctx, tool.name, args)
-        self._room += size
         if not isinstance(result, ToolReturnPart):
             return {"exception": ValueError(result.content)}
         if result.outcome != "success":

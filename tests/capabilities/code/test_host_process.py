@@ -1,6 +1,5 @@
 """What a script can do to the process that runs the agent."""
 
-import asyncio
 import os
 import tracemalloc
 
@@ -68,25 +67,16 @@ def test_nor_is_such_an_argument(value):
     assert peak < 16
 
 
-def test_calls_that_run_at_once_share_the_limit():
-    released = asyncio.Event()
-
-    async def hold(texts: list[str]) -> int:
-        await released.wait()
+def test_all_the_calls_of_a_script_share_the_limit():
+    def count(texts: list[str]) -> int:
         return len(texts)
 
-    async def release() -> None:
-        released.set()
-
     code = """
-calls = [hold(many[:6]) for _ in range(3)]
-await release()
-for call in calls:
-    try: print(await call)
+for size in (2, 2, 13, 1):
+    try: print(await count(many[:size]))
     except MemoryError: print('refused')
-[await hold(many[:6]) for _ in range(3)]
 """
-    assert run(code, hold, release)[0] == "6\n6\nrefused\n[6,6,6]"
+    assert run(code, count)[0] == "2\n2\nrefused\n1"
 
 
 def test_a_value_that_is_nested_too_deeply_to_measure():
