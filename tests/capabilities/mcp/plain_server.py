@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 ANY = {"type": "object"}
@@ -44,6 +45,8 @@ def call(name, arguments):
     if name == "grow":
         tools.append({"name": "grown", "inputSchema": ANY})
         send(method="notifications/tools/list_changed")
+    if name == "leave":  # It stops reading before it answers, so its exit is noticed only later.
+        os.close(0)
     if name == "pid":
         return text(str(os.getpid()))
     if name == "nest":
@@ -76,5 +79,8 @@ for line in sys.stdin:
     request = json.loads(line)
     if "id" in request and (reply := answer(request["method"], request.get("params") or {})):
         send(id=request["id"], **reply)
+    if (request.get("params") or {}).get("name") == "leave":
+        time.sleep(0.5)
+        break
 while "STUBBORN" in os.environ:
     signal.pause()

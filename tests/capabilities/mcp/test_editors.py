@@ -100,6 +100,12 @@ def test_an_entry_with_no_address_is_left_out(tmp_path, blank):
     assert mcp.server_names == ("web",)
 
 
+@pytest.mark.parametrize("port", ["eighty", 80.5, float("nan")])
+def test_a_callback_port_is_a_whole_number(tmp_path, port):
+    with pytest.raises(UserError, match='"callbackPort" as a whole number'):
+        MCP(config=saved(tmp_path, {"mcpServers": {"web": {"url": URL, "oauth": {"callbackPort": port}}}}))
+
+
 @pytest.mark.slow
 def test_the_advice_for_an_input_can_be_followed(plain, tmp_path, monkeypatch):
     mcp = MCP(config=saved(tmp_path, {"servers": {"a": plain.entry(NAME="${input:api-key}")}}))

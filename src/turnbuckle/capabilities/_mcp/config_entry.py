@@ -220,7 +220,8 @@ def _oauth(entry: _Fields, file: ConfigFile) -> MCPOAuth | None:
     fields = _Fields(values, f"{entry.where}, in its OAuth settings,", file)
     has_list = isinstance(fields.get("scopes"), list)
     scopes = fields.texts("scopes") if has_list else (fields.text("scopes", "scope") or "").split()
-    port = fields.text("callbackPort")
+    if (port := fields.text("callbackPort")) and not re.fullmatch("[0-9]{1,5}", port):
+        raise UserError(f'{fields.where} needs "callbackPort" as a whole number, not {port!r:.80}.')
     settings: dict[str, Any] = {
         "grant": fields.text("grant", "grantType"),
         "issuer": fields.text("issuer"),

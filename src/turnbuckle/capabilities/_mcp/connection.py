@@ -20,7 +20,7 @@ from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
 from turnbuckle._version import __version__
-from turnbuckle.capabilities._mcp.link import Elicit
+from turnbuckle.capabilities._mcp.link import CallNotDelivered, Elicit
 from turnbuckle.capabilities._mcp.transports import Transport
 from turnbuckle.exceptions import MCPConnectionError, MCPLoginRequiredError, OutcomeUnknown, ToolFailed
 
@@ -189,14 +189,18 @@ class Connection:
 
         The SDK sends it a second time only with a new token, after the server has refused the old one.
         """
+        written = self.transport.calls_written
         try:
             return await self._client.call_tool(name, arguments)
         except OAuthError as error:
             raise ToolFailed(f"The server did not run the call. {self._explain(error)}") from None
         except SessionNotFoundError:
             self.transport.closed.set()
-            raise ToolFailed("The server had ended our session, and did not run the call.") from None
+            raise CallNotDelivered("The server had ended our session, and did not run the call.") from None
         except Exception as error:
+            if self.transport.never_sent(error, written):
+                self.transport.closed.set()
+                raise CallNotDelivered(f"The call was not sent. {self._explain(error)}") from None
             if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE:
                 said = self.transport.scrubbed(str(error))
                 raise ToolFailed(f"The server refused the call: {said:.2000}") from None

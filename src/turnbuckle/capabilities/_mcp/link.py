@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +39,10 @@ _REST_FACTOR = 20
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 """By process id, since a fork has none of its parent's threads."""
 _starting = threading.Lock()
+
+
+class CallNotDelivered(ToolFailed):
+    """The connection had gone stale, so the server cannot have run the call."""
 
 
 async def _on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -161,6 +165,11 @@ class Link:
         return await (await self._connected()).tools()  # it had gone stale, and asking again does no harm
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        with suppress(CallNotDelivered):  # A server that is held for hours restarts, or ends idle sessions.
+            return await self._send(name, arguments)
+        return await self._send(name, arguments)
+
+    async def _send(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         try:
             connection = await self._connected()
         except MCPConnectionError as error:

@@ -125,4 +125,4 @@ def _parse_json(text: str, path: Path) -> Any:
 
     text = re.sub(rf"({_STRING})|//.*|/\*(?s:.*?)(?:\*/|\Z)|[\u00a0\ufeff\x1a]", blanked, text)
     text = re.sub(rf"({_STRING})|,(?=\s*+[\]}}])", blanked, text)
-    return json.loads(text, object_pairs_hook=unique, parse_int=str, parse_float=str)
+    return json.loads(text, object_pairs_hook=unique, parse_int=str, parse_float=str, parse_constant=str)

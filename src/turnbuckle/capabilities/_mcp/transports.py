@@ -55,6 +55,8 @@ class Transport:
         self._login_command = partial(logins.command, server, tenant)
         self._tokens: deque[str] = deque(maxlen=_KEPT_TOKENS)
         """The latest OAuth tokens that were sent, which the server could therefore send back."""
+        self.calls_written: int | None = None
+        """How many tool calls a program's pipe has accepted. None on any other transport."""
         self._stderr = b""
         self._trouble = ""
 
@@ -68,6 +70,15 @@ class Transport:
         for token in self._tokens:
             masked = masked.replace(json.dumps(token)[1:-1], REDACTED)
         return result if masked == text else json.loads(masked)
+
+    def never_sent(self, error: BaseException, written_before: int | None) -> bool:
+        """Whether a failed call certainly never left. `written_before` is `calls_written` at its start."""
+        if written_before is not None:
+            return self.closed.is_set() and self.calls_written == written_before
+        cause = error.__cause__
+        if not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+            return False
+        return cause.request.method == "POST"  # A GET resumes the reply to a call that was sent.
 
     def needs_login(self, error: BaseException) -> bool:
         """A bare 401 does not count, since that server may want a key and know nothing of OAuth."""
@@ -83,6 +94,8 @@ class Transport:
             return self._login_advice(error)
         if isinstance(error, OAuthError):
             return self.scrubbed(describe(error))[:_SHOWN_STDERR]
+        if isinstance(error.__cause__, httpx2.RequestError):  # It says more, such as what TLS refused.
+            error = error.__cause__
         cause = self._trouble or f"{str(error).rstrip('.') or type(error).__name__}."
         said = self.scrubbed(self._stderr.decode("utf-8", "replace")).strip()[-_SHOWN_STDERR:]
         return self.scrubbed(cause)[:_SHOWN_STDERR] + (f" Its last output:\n{said}" if said else "")
@@ -149,7 +162,12 @@ class Transport:
     async def _http(self, url: str) -> AsyncIterator[Any]:
         async with (
             self._client() as client,
-            streamable_http_client(url, http_client=client, max_sse_event_size=MAX_MESSAGE_BYTES) as streams,
+            streamable_http_client(
+                url,
+                http_client=client,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
+                keep_open_on_network_error=True,  # so that each request learns why it failed
+            ) as streams,
         ):
             yield streams
 
@@ -158,6 +176,7 @@ class Transport:
         received, incoming = anyio.create_memory_object_stream[SessionMessage](inf)
         outgoing, to_send = anyio.create_memory_object_stream[SessionMessage](inf)
         unfinished = bytearray()
+        self.calls_written = 0
 
         def hang_up(trouble: str) -> None:
             self._trouble = self._trouble or trouble
@@ -194,9 +213,13 @@ class Transport:
 
         async def send(child: Child) -> None:
             async for each in to_send:
-                if not child.stdin.is_closing():
-                    text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
-                    child.stdin.write(f"{text}\n".encode())
+                is_call = getattr(each.message, "method", None) == "tools/call"
+                if child.stdin.is_closing() or (is_call and self.closed.is_set()):
+                    continue
+                text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
+                child.stdin.write(f"{text}\n".encode())
+                if is_call and not child.stdin.is_closing():  # Writing to a pipe with no reader closes it.
+                    self.calls_written = (self.calls_written or 0) + 1
 
         async def watch(child: Child) -> None:
             await child.exited.wait()
