@@ -248,3 +248,27 @@ def test_a_turn_whose_folder_has_gone_resumes_only_with_its_agent_named(cli, api
     refused = cli("resume", "s1")
     assert (refused.status, str(gone) in refused.err) == (2, True)
     assert cli(*refused.command("resume")).out == "Done.\n"
+
+
+def test_an_erased_session_still_verifies_and_says_so(cli, exported):
+    head = cli("receipts", "verify").out.split()[-1]
+    assert "--owner or --older-than" in cli("sessions", "erase").err
+    assert cli("sessions", "erase", "--older-than", "1").out == "Erased 0 sessions.\n"
+    assert cli("sessions", "erase", "s1").out == "Erased 1 session.\n"
+    ran = cli("receipts", "verify", "--head", head)
+    assert ran.out.startswith("Verified 4 receipts in 1 session, of which 1 was erased.\nerased s1\nhead s1=")
+    assert cli("receipts", "verify", "--json").json["erased"] == ["s1"]
+    assert "A-1" not in cli("sessions", "export", "s1").out + cli("receipts").out
+
+
+def test_a_waiting_session_is_not_erased(cli, api):
+    api.add(REFUND)
+    cli(*RUN)
+    ran = cli("sessions", "erase", "s1")
+    assert (ran.status, "cancel it first" in ran.err) == (1, True)
+
+
+def test_verifying_nothing_warns(cli):
+    Path("empty.jsonl").touch()
+    ran = cli("receipts", "verify", "empty.jsonl")
+    assert (ran.status, "nothing was checked" in ran.err) == (0, True)

@@ -1,4 +1,4 @@
-"""A loopback relay to PostgreSQL that can fail once, at a chosen statement."""
+"""A loopback relay to PostgreSQL that can fail once, at a chosen statement, or go silent."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
@@ -8,6 +8,10 @@ class Relay:
     def __init__(self, port):
         self.port = port
         self.tripped = asyncio.Event()
+        self.speaking = asyncio.Event()
+        """While this is clear, connections stay open and nothing gets through."""
+        self.speaking.set()
+        self.held_back = asyncio.Event()
         self._trap = None
         self._tasks = set()
 
@@ -24,6 +28,9 @@ class Relay:
         async def requests():
             nonlocal fault
             while data := await from_client.read(2**16):
+                if not self.speaking.is_set():
+                    self.held_back.set()
+                    await self.speaking.wait()
                 if self._trap and self._trap[0] in data:
                     (marker, fault), self._trap = self._trap, None
                     self.tripped.set()

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-import time
+import threading
 import traceback
 from contextlib import suppress
 
@@ -14,8 +14,8 @@ from tests.store.postgres import PostgresServer, query
 from tests.store.relay import relayed
 from tests.store.samples import LATE, STARTED, intent, said, texts, write
 from turnbuckle.exceptions import SessionBusyError, StoreError
-from turnbuckle.store import _postgres_schema
-from turnbuckle.turn.journal import GrantUse
+from turnbuckle.store import _jobs, _postgres_pool, _postgres_schema
+from turnbuckle.turn.journal import GrantUse, TurnEnded
 
 pytestmark = pytest.mark.slow
 
@@ -147,25 +147,101 @@ async def test_a_long_outage_is_an_error_and_leaves_no_lease_behind(own_server, 
     await kept.close()
 
 
-async def test_work_that_queues_in_an_outage_waits_for_it_once(own_server, connect):
+class Clock:
+    """Moves only when the store pauses between tries, and not before the test lets it."""
+
+    def __init__(self):
+        self.now, self.may_move = 100.0, threading.Event()
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.may_move.wait()
+        self.now += seconds
+
+
+async def test_work_that_queues_in_an_outage_waits_for_it_once(own_server, connect, monkeypatch):
+    clock = Clock()
+    for module in (_jobs, _postgres_pool):
+        monkeypatch.setattr(module, "time", clock)
     store = connect(f"{own_server.new_database()}?retry=1&pool=1")
     journals = [await store.open(str(number)) for number in range(30)]
     own_server.crash()
     try:
-        began = time.monotonic()
-        appends = (journal.append([STARTED]) for journal in journals)
-        errors = await asyncio.gather(*appends, return_exceptions=True)
-        assert 1 <= time.monotonic() - began < 15
+        began = clock.now
+        appends = asyncio.gather(*(journal.append([STARTED]) for journal in journals), return_exceptions=True)
+        await asyncio.sleep(0)
+        clock.may_move.set()
+        errors = await appends
+        assert 1 <= clock.now - began < 2
         assert all(isinstance(error, StoreError) and "server is running" in str(error) for error in errors)
-        began = time.monotonic()
+        began = clock.now
         with pytest.raises(StoreError):
             await store.sessions()
-        assert time.monotonic() - began >= 1, "later work gets a wait of its own"
+        assert clock.now - began >= 1, "later work gets a wait of its own"
     finally:
         own_server.start()
     for journal in journals:
         await journal.append([STARTED])
         await journal.close()
+
+
+async def test_a_server_that_goes_silent_is_given_up_on(postgres_server, postgres_url, connect):
+    async with relayed(postgres_server, postgres_url) as (relay, through):
+        store = connect(f"{through}?retry=1&lease=2")
+        journal = await store.open("s")
+        await journal.append([STARTED])
+        relay.speaking.clear()
+        async with asyncio.timeout(60):  # Only so that a failure cannot hang the suite.
+            errors = await asyncio.gather(
+                journal.append([intent()]), store.sessions(), return_exceptions=True
+            )
+            await journal.close()
+            await store.close()
+        assert all(isinstance(error, StoreError) and "server is running" in str(error) for error in errors)
+    await (await open_when_free(connect(postgres_url), "s")).close()
+    assert await connect(postgres_url).entries("s") == [STARTED]
+
+
+async def test_one_connection_that_goes_silent_is_replaced(postgres_server, postgres_url, connect):
+    async with relayed(postgres_server, postgres_url) as (relay, through):
+        store = connect(f"{through}?retry=4")
+        await write(store, "s", STARTED)
+        relay.at(b"wanted", "stall")
+        async with asyncio.timeout(60):
+            assert await store.entries("wanted") == []
+        assert relay.tripped.is_set()
+        await store.close()
+
+
+@pytest.mark.parametrize("step", ["open", "append", "clean up"])
+async def test_a_cancellation_ends_the_wait_for_a_silent_server(postgres_server, postgres_url, connect, step):
+    async def run():
+        journal = await store.open("s")
+        try:
+            await journal.append([STARTED])
+            relay.speaking.clear()
+            await (journal.append([intent()]) if step == "append" else asyncio.Future())
+        finally:
+            with suppress(StoreError):
+                await journal.append([TurnEnded("cancelled")])
+            await journal.close()
+
+    async with relayed(postgres_server, postgres_url) as (relay, through):
+        store = connect(f"{through}?retry=3600")
+        await write(store, "warm", STARTED)
+        if step == "open":
+            relay.speaking.clear()
+        task = asyncio.create_task(run())
+        await relay.held_back.wait()
+        task.cancel()
+        await asyncio.wait([task], timeout=60)
+        was_cancelled = task.cancelled()
+        relay.speaking.set()
+        assert was_cancelled
+        await (await open_when_free(store, "s")).close()
+        await store.close()
 
 
 async def test_a_session_is_kept_when_the_server_restarts_itself(own_server, connect, spawn):

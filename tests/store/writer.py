@@ -1,6 +1,7 @@
 """A store's user in another process, which takes one command a line and answers each with one."""
 
 import asyncio
+import itertools
 import json
 import os
 import resource
@@ -10,8 +11,9 @@ import sys
 from pathlib import Path
 
 from tests.store.samples import LATE, intent, said
+from turnbuckle.audit import verify_store
 from turnbuckle.exceptions import StoreError
-from turnbuckle.store import open_store
+from turnbuckle.store import _format_2, _index, open_store
 from turnbuckle.turn.journal import GrantSpent, GrantUse
 
 
@@ -66,6 +68,24 @@ class Commands:
 
     async def count(self, session_id):
         return [len(self.journals[session_id].state.messages), len(await self.store.entries(session_id))]
+
+    async def count_listed(self):
+        return [await self.store.count_waiting(), await self.store.count_receipts()]
+
+    async def verify(self, key):
+        return (await verify_store(self.store, key)).message
+
+    async def die_while_migrating(self, after):
+        whole, numbers = _index.whole, itertools.count()
+        _format_2._BATCH = 2
+
+        def index_or_die(*arguments):
+            if next(numbers) == after:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return whole(*arguments)
+
+        _index.whole = index_or_die
+        await self.store.sessions()
 
     async def say_together(self, sizes):
         calls = [self.answer("say", session_id, "x", size) for session_id, size in sizes.items()]

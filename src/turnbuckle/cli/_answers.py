@@ -14,8 +14,9 @@ from turnbuckle.cli._options import JsonOption, SessionArgument, StoreOfOption, 
 from turnbuckle.cli._questions import user, way_on
 from turnbuckle.cli._sessions import read
 from turnbuckle.cli._terminal import STDIN, brief, exact, literal, say, write, write_json
-from turnbuckle.exceptions import UserError
-from turnbuckle.store import Store
+from turnbuckle.exceptions import StoreError, UserError
+from turnbuckle.store import Filter, ListStore, Store
+from turnbuckle.store._lists import every_row
 from turnbuckle.turn.pending import Answer, PendingCall, ToolApproved, ToolDenied, ToolOutcome
 
 Subject = Annotated[str, Parameter(help="The session's id, or the id of a waiting call.")]
@@ -121,16 +122,29 @@ async def cancel(
     )
 
 
-async def _all_waiting(store: Store) -> dict[str, list[PendingCall]]:
-    """An open session counts too, since its process may have died in the middle of a call."""
-    unfinished = [*await store.sessions(status="suspended"), *await store.sessions(status="open")]
-    outermost = (info.id for info in unfinished if info.parent_id is None)  # they repeat their children's
-    return {id: list(await sessions.pending(store, id)) for id in outermost}
+async def _all_waiting(store: Store, question_id: str | None = None) -> dict[str, list[PendingCall]]:
+    """By session, the latest first. A call that a crash left running waits too."""
+    if not isinstance(store, ListStore):
+        unfinished = [*await store.sessions(status="suspended"), *await store.sessions(status="open")]
+        outermost = (info.id for info in unfinished if info.parent_id is None)  # they repeat their children's
+        return {id: list(await sessions.pending(store, id)) for id in outermost}
+    waiting: dict[str, list[PendingCall]] = {}
+    async for row in every_row(store.list_waiting, Filter(question_id=question_id)):
+        if row.call:
+            waiting.setdefault(row.session.id, []).append(row.call)
+        else:
+            say(f"Call {exact(row.question_id)} of session {exact(row.session.id)} is left out. {row.damage}")
+    async for crashed in every_row(store.list_sessions, Filter(attention="crashed")):
+        try:
+            waiting[crashed.id] = list(await sessions.pending(store, crashed.id))
+        except (StoreError, UserError) as error:
+            say(str(error))
+    return dict(reversed(waiting.items()))
 
 
 async def _answer(where: Where, session: str, ids: Sequence[str], answer: Answer) -> None:
     if session.startswith("ask_"):
-        for owner, calls in (await _all_waiting(where.store)).items():
+        for owner, calls in (await _all_waiting(where.store, session)).items():
             if any(call.id == session for call in calls):
                 session, ids = owner, [session, *ids]
         if session.startswith("ask_") and not await where.store.entries(session):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Annotated
 
 from cyclopts import App, Parameter
+from msgspec.structs import replace
 
-from turnbuckle import policy, sessions
+from turnbuckle import audit, policy, sessions
 from turnbuckle.cli._dispatch import FAILED
 from turnbuckle.cli._options import JsonOption, StoreOfOption, StoreOption, Where, read_text
 from turnbuckle.cli._sessions import read
@@ -51,7 +55,7 @@ def _row(receipt: policy.Receipt) -> list[str]:
         moment(receipt.created_at),
         receipt.tool_name,
         ", ".join(receipt.targets),
-        receipt.status + " (reported)" * receipt.reported,
+        receipt.status + " (reported)" * receipt.reported + " (erased)" * receipt.erased,
         receipt.allowed_by or "",
     ]
 
@@ -85,18 +89,47 @@ async def verify(
     pairs = [text.rpartition("=") for text in head or ()]
     if not all(session and hash for session, _, hash in pairs):
         raise UserError("--head takes SESSION=HASH, as an earlier check printed it.")
-    if what and not (store or agent) and (what == STDIN or what.endswith(".jsonl") or Path(what).is_file()):
+    heads, key = {session: hash for session, _, hash in pairs}, os.environ.get(KEY_VARIABLE) or None
+    if what is None:
+        return await _verify_store(Where.existing(store, agent), key, heads, json)
+    if not (store or agent) and (what == STDIN or what.endswith(".jsonl") or Path(what).is_file()):
         receipts = policy.from_json_lines(read_text(what, MAX_EXPORT_BYTES))
     else:
         receipts = await _stored(Where.existing(store, agent), what)
-    heads = {session: hash for session, _, hash in pairs}
-    found = policy.verify(receipts, os.environ.get(KEY_VARIABLE) or None, heads=heads)
+    found = policy.verify(receipts, key, heads=heads)
+    return _report(found, [_head_lines(found)], json)
+
+
+async def _verify_store(where: Where, key: str | None, heads: dict[str, str], json: bool) -> int:
+    if json:
+        chains: list[policy.Verification] = []
+        found = await audit.verify_store(where.store, key, heads=heads, on_chain=chains.append)
+        if found:
+            latest = {id: hash for chain in chains for id, hash in chain.heads.items()}
+            found = replace(found, heads=latest, erased=tuple(id for chain in chains for id in chain.erased))
+        return _report(found, [], json)
+    # The heads follow the verdict, and a large store has too many to hold in memory until then.
+    with SpooledTemporaryFile(2**20, "w+", encoding="utf-8") as lines:
+        found = await audit.verify_store(
+            where.store, key, heads=heads, on_chain=lambda chain: lines.write(_head_lines(chain))
+        )
+        lines.seek(0)
+        return _report(found, iter(lambda: "".join(lines.readlines(2**16)), "") if found else [], json)
+
+
+def _head_lines(found: policy.Verification) -> str:
+    erased = [f"erased {exact(id)}\n" for id in found.erased]
+    return "".join([*erased, *(f"head {exact(id)}={hash}\n" for id, hash in found.heads.items())])
+
+
+def _report(found: policy.Verification, head_lines: Iterable[str], json: bool) -> int:
+    if found and not found.count:
+        say("Warning: there are no receipts here, so nothing was checked.")
     if json:
         write_json(found)
     else:
-        write(
-            f"{found.message}\n" + "".join(f"head {exact(id)}={hash}\n" for id, hash in found.heads.items())
-        )
+        for text in itertools.chain([f"{found.message}\n"], head_lines):
+            write(text)
     return 0 if found else FAILED
 
 

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from textwrap import indent
 from typing import Literal
 
 from cyclopts import App
 
-from turnbuckle import messages
+from turnbuckle import audit, messages
 from turnbuckle._text import did_you_mean
+from turnbuckle.cli._dispatch import FAILED
 from turnbuckle.cli._display import call_line, result_line
 from turnbuckle.cli._options import JsonOption, SessionArgument, StoreOfOption, StoreOption, Where
-from turnbuckle.cli._questions import way_on
+from turnbuckle.cli._questions import user, way_on
 from turnbuckle.cli._terminal import exact, moment, say, write, write_json, write_table
 from turnbuckle.exceptions import UserError
 from turnbuckle.sessions import SessionState
 from turnbuckle.store import copy_store
+from turnbuckle.turn.people import Principal
 
-app = App(help="List, show, export, delete or copy sessions. By itself it lists them.")
+app = App(help="List, show, export, erase, delete or copy sessions. By itself it lists them.")
 
 
 async def read(where: Where, session: str) -> SessionState:
@@ -119,6 +122,47 @@ async def export(
     await read(where, session)
     for entry in await where.store.entries(session):
         write_json(entry, indent=None)
+
+
+@app.command
+async def erase(
+    session: str | None = None,
+    /,
+    *,
+    owner: str | None = None,
+    older_than: int | None = None,
+    tenant: str | None = None,
+    by: str | None = None,
+    store: StoreOption = None,
+    agent: StoreOfOption = None,
+) -> int:
+    """Erase messages, arguments, targets and notes for good, and keep who approved which effect and when.
+
+    Keyed receipts need their key in `TURNBUCKLE_RECEIPT_KEY`.
+
+    Args:
+        session: This session, with its delegations.
+        owner: Every session of this principal. If it has a tenant, give `--tenant` too.
+        older_than: Every session that has not changed for this many days.
+        tenant: Only this tenant's sessions.
+        by: Who erases, for the receipt. By default your user name.
+    """
+    if older_than is not None and not 0 <= older_than <= 36500:
+        raise UserError("--older-than is a number of days, from 0 to 36500.")
+    if session is None and owner is None and older_than is None:
+        raise UserError("Say what to erase: a session's id, --owner or --older-than.")
+    done = await audit.erase(
+        Where.existing(store, agent).store,
+        session,
+        owner=None if owner is None else Principal(owner, tenant=tenant),
+        before=None if older_than is None else datetime.now(UTC) - timedelta(days=older_than),
+        tenant=tenant,
+        by=by or user(),
+    )
+    write(f"Erased {done.count} session{'' if done.count == 1 else 's'}.\n")
+    for reason in done.skipped.values():
+        say(reason)
+    return FAILED if done.skipped else 0
 
 
 @app.command

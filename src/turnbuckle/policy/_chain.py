@@ -1,4 +1,4 @@
-"""Chains of receipts: sealing, verifying, and the JSON Lines form.
+"""Chains of receipts: sealing, verifying, erasing, and the JSON Lines form.
 
 A hash covers a receipt's compact UTF-8 JSON, keys sorted, without `hash` and without fields that are at
 their defaults. So `Receipt` can gain a field and old chains still verify.
@@ -28,6 +28,8 @@ _Fault: TypeAlias = tuple[Problem, int, str]
 
 MAX_DEPTH = 100
 
+_UNVOUCHED: _Fault = ("altered", 1, "is marked as erased, but the receipt of its erasure is missing")
+
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -43,16 +45,22 @@ class Verification(Record, frozen=True, kw_only=True, omit_defaults=False):
     sequence: int | None = None
     heads: dict[str, str] = {}
     """If `ok`, each session's last hash. Keep them elsewhere and pass them to a later `verify`."""
+    erased: tuple[str, ...] = ()
+    """If `ok`, the sessions that were erased. Their receipts are checked against the erasure's own."""
 
     def __bool__(self) -> bool:
         return self.ok
 
 
-def _digest(unhashed: Receipt, key: bytes | None) -> str:
+def _bytes(receipt: Receipt) -> bytes:
     try:
-        data = _canonical(unhashed)
+        return _canonical(receipt)
     except UnicodeEncodeError:  # a lone surrogate in a name or id: hash what a store would keep of it
-        data = _canonical(to_plain(unhashed))
+        return _canonical(to_plain(receipt))
+
+
+def _digest(unhashed: Receipt, key: bytes | None) -> str:
+    data = _bytes(unhashed)
     return hmac.digest(key, data, "sha256").hex() if key else hashlib.sha256(data).hexdigest()
 
 
@@ -76,6 +84,126 @@ def seal(receipt: Receipt, previous: Receipt | None, key: bytes | None) -> Recei
     return replace(unhashed, hash=_digest(unhashed, key))
 
 
+def erase(receipts: Sequence[Receipt], closing: Receipt, key: bytes | None) -> list[Receipt]:
+    """A whole chain without its arguments, targets, reasons and labels, and then `closing`.
+
+    The old hashes stay, so saved heads are still found, but they can no longer be recomputed. `closing`
+    vouches for what is left in their place. So verify the chain first, or this would hide an alteration.
+    """
+    left = [replace(receipt, args={}, targets=(), reason="", labels=(), erased=True) for receipt in receipts]
+    digest = hashlib.sha256(b"".join(map(_bytes, left))).hexdigest()
+    return [*left, seal(replace(closing, erases=digest), left[-1] if left else None, key)]
+
+
+class Chain:
+    """Checks one session's receipts as they come, and keeps only the last.
+
+    The whole chain must be sealed with the same one of `keys`, in which None stands for no key.
+    """
+
+    def __init__(self, session_id: str, keys: Sequence[bytes | None], head: str | None = None) -> None:
+        self.session_id = session_id
+        self.keys = keys
+        """Those that fit the receipts so far."""
+        self.count = 0
+        self.fault: _Fault | None = None
+        self.last: Receipt | None = None
+        self._unseen_head = head
+        self._erased, self._remains = 0, hashlib.sha256()
+
+    def add(self, receipt: Receipt) -> None:
+        if self.fault:
+            problem, due, _ = self.fault
+            if problem == "removed" and receipt.sequence == due and self.last:
+                self.fault = "reordered", due, f"is out of order: it comes after receipt {self.last.sequence}"
+            return
+        self.fault = self._seal_fault(receipt) or self._link_fault(receipt) or self._erasure_fault(receipt)
+        self.last = receipt
+        self.count += not self.fault
+        if receipt.hash == self._unseen_head:
+            self._unseen_head = None
+
+    def add_damaged(self) -> None:
+        self.fault = self.fault or ("altered", self.count + 1, "is damaged, and cannot be read")
+
+    def end(self) -> Verification:
+        """What the chain comes to, now that it has had all its receipts."""
+        if not self.fault and self._erased and not self.is_erased:
+            self.fault = _UNVOUCHED
+        if not self.fault and self._unseen_head is not None:
+            why = "is missing, or the chain was rewritten: it never reaches the expected head"
+            self.fault = "removed", self.count + 1, why
+        if self.fault:
+            problem, sequence, why = self.fault
+            return Verification(
+                ok=False,
+                count=self.count,
+                message=f"Receipt {sequence} of session {self.session_id!r} {why}.",
+                problem=problem,
+                session_id=self.session_id,
+                sequence=sequence,
+            )
+        return Verification(
+            ok=True,
+            count=self.count,
+            message=verified(self.count, 1, self.is_erased),
+            heads={self.session_id: self.last.hash} if self.last else {},
+            erased=(self.session_id,) * self.is_erased,
+        )
+
+    @property
+    def is_erased(self) -> bool:
+        return bool(self.last and self.last.erases)
+
+    def _seal_fault(self, receipt: Receipt) -> _Fault | None:
+        keys = [key for key in self.keys if bool(key) == receipt.keyed]
+        if receipt.keyed and not keys:
+            return "needs-key", receipt.sequence, "was sealed with a key, and cannot be checked without it"
+        if not keys:
+            return "unkeyed", receipt.sequence, "was not sealed with a key, so anyone could have written it"
+        self.keys = keys if receipt.erased else [key for key in keys if _is_sealed(receipt, key)]
+        if self.keys and receipt.session_id == self.session_id:
+            return None
+        return "altered", receipt.sequence, "was altered" + ", or sealed with another key" * receipt.keyed
+
+    def _link_fault(self, receipt: Receipt) -> _Fault | None:
+        due = self.count + 1
+        if receipt.sequence < due:
+            return "reordered", receipt.sequence, f"appears again where receipt {due} is due"
+        if receipt.sequence > due:
+            return "removed", due, f"was removed: receipt {receipt.sequence} stands in its place"
+        if receipt.previous_hash != (self.last.hash if self.last else ""):
+            return "altered", max(due - 1, 1), f"is not what receipt {due} was chained to: one was replaced"
+        return None
+
+    def _erasure_fault(self, receipt: Receipt) -> _Fault | None:
+        """An erasure covers every receipt of a chain, and its own receipt is the last."""
+        if not (receipt.erased or receipt.erases or self._erased or self.is_erased):
+            return None
+        if self._erased != self.count or receipt.erased == bool(receipt.erases):
+            return (
+                "altered",
+                receipt.sequence,
+                "does not fit an erasure, which covers a whole chain and ends it",
+            )
+        if receipt.erased:
+            self._erased += 1
+            self._remains.update(_bytes(receipt))
+        elif receipt.erases != self._remains.hexdigest():
+            return (
+                "altered",
+                receipt.sequence,
+                "records an erasure, and what that left has been altered since",
+            )
+        return None
+
+
+def _is_sealed(receipt: Receipt, key: bytes | None) -> bool:
+    return receipt.hash.isascii() and hmac.compare_digest(
+        receipt.hash, _digest(replace(receipt, hash=""), key)
+    )
+
+
 def verify(
     receipts: Iterable[Receipt], key: str | bytes | None = None, *, heads: Mapping[str, str] | None = None
 ) -> Verification:
@@ -84,57 +212,32 @@ def verify(
     With a key, every receipt must have been sealed with it. A chain that has lost its end is still a
     chain: to notice that, pass `heads`, a hash for each session that its chain must still contain.
     """
-    key = _check.receipt_key(key)
-    receipts = list(receipts)
-    unseen = dict(heads or {})
-    last: dict[str, Receipt] = {}
-    for count, receipt in enumerate(receipts):
-        session = receipt.session_id
-        if fault := _seal_fault(receipt, key) or _link_fault(receipt, last.get(session), receipts):
-            return _failure(count, session, *fault)
-        last[session] = receipt
-        if unseen.get(session) == receipt.hash:
-            del unseen[session]
-    for session in unseen:
-        sequence = last[session].sequence + 1 if session in last else 1
-        why = "is missing, or the chain was rewritten: it never reaches the expected head"
-        return _failure(len(receipts), session, "removed", sequence, why)
+    keys, expected = [_check.receipt_key(key)], heads or {}
+    chains: dict[str, Chain] = {}
+    count, broken = 0, None
+    for receipt in receipts:
+        if (session := receipt.session_id) not in chains:
+            chains[session] = Chain(session, keys, expected.get(session))
+        chains[session].add(receipt)
+        broken = broken or (chains[session] if chains[session].fault else None)
+        count += not broken
+    absent = [Chain(session, keys, head) for session, head in expected.items() if session not in chains]
+    found = [chain.end() for chain in ([broken] if broken else [*chains.values(), *absent])]
+    for failure in (each for each in found if not each):
+        return replace(failure, count=count)
+    erased = tuple(session for each in found for session in each.erased)
     return Verification(
         ok=True,
-        count=len(receipts),
-        message=f"Verified {_count(len(receipts), 'receipt')} in {_count(len(last), 'session')}.",
-        heads={session: receipt.hash for session, receipt in last.items()},
+        count=count,
+        message=verified(count, len(chains), len(erased)),
+        heads={session: head for each in found for session, head in each.heads.items()},
+        erased=erased,
     )
 
 
-def _seal_fault(receipt: Receipt, key: bytes | None) -> _Fault | None:
-    if receipt.keyed and not key:
-        return "needs-key", receipt.sequence, "was sealed with a key, and cannot be checked without it"
-    if key and not receipt.keyed:
-        return "unkeyed", receipt.sequence, "was not sealed with a key, so anyone could have written it"
-    if receipt.hash.isascii() and hmac.compare_digest(receipt.hash, _digest(replace(receipt, hash=""), key)):
-        return None
-    return "altered", receipt.sequence, "was altered, or sealed with another key" if key else "was altered"
-
-
-def _link_fault(receipt: Receipt, previous: Receipt | None, everything: Sequence[Receipt]) -> _Fault | None:
-    due = previous.sequence + 1 if previous else 1
-    if receipt.sequence < due:
-        return "reordered", receipt.sequence, f"appears again where receipt {due} is due"
-    if receipt.sequence > due:
-        if any(other.session_id == receipt.session_id and other.sequence == due for other in everything):
-            return "reordered", due, f"is out of order: it comes after receipt {receipt.sequence}"
-        return "removed", due, f"was removed: receipt {receipt.sequence} stands in its place"
-    if receipt.previous_hash != (previous.hash if previous else ""):
-        return "altered", max(due - 1, 1), f"is not what receipt {due} was chained to: one was replaced"
-    return None
-
-
-def _failure(count: int, session_id: str, problem: Problem, sequence: int, why: str) -> Verification:
-    message = f"Receipt {sequence} of session {session_id!r} {why}."
-    return Verification(
-        ok=False, count=count, message=message, problem=problem, session_id=session_id, sequence=sequence
-    )
+def verified(receipts: int, sessions: int, erased: int) -> str:
+    ending = f", of which {erased} {'was' if erased == 1 else 'were'} erased" if erased else ""
+    return f"Verified {_count(receipts, 'receipt')} in {_count(sessions, 'session')}{ending}."
 
 
 def _count(number: int, noun: str) -> str:

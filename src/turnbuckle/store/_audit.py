@@ -14,7 +14,8 @@ class Remains(Record, frozen=True):
     """What an erasure leaves of one session, and the notes that go with the rest."""
 
     entries: Sequence[Entry]
-    note_ids: Sequence[str] = ()
+    notes: Sequence[tuple[str, str]] = ()
+    """The namespace and text of each."""
 
 
 @runtime_checkable

@@ -172,7 +172,7 @@ class DurableStore(Tables, BuiltinStore):
                 rows.lock(sql, info.id)
                 remains = erase(info.id, [row.entry for row in rows.read(sql, info.id, 0)])
                 rows.replace_journal(sql, info, remains.entries)
-                rows.erase_notes(sql, remains.note_ids)
+                rows.erase_notes(sql, remains.notes)
                 rule_rows.erase(sql, info.id)
             return [info.id for info in found]
 

@@ -91,7 +91,7 @@ def index_sessions(sql: Sql) -> None:
             update = index.whole(
                 unescape(key), parent_key and unescape(parent_key), entries, updated_at, damage
             )
-            update.write_session(sql)
+            update.write_details(sql)
             for table, rows in update.list_rows(0).items():
                 listed[table] += rows
         for table, rows in listed.items():

@@ -90,6 +90,10 @@ class Update:
             ),
         )
 
+    def write_details(self, sql: Sql) -> None:
+        """For a session whose other columns are right already."""
+        sql("UPDATE sessions SET details = ? WHERE id = ?", (dump(self._details), self._key))
+
     def write_lists(self, sql: Sql, start: int) -> None:
         """`start` is the position of the first entry."""
         if start and self._terms:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Generic, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 Attention: TypeAlias = Literal["in_doubt", "crashed", "waiting", "answered", "failed"]
 OneOf: TypeAlias = str | Sequence[str] | None
+
+MAX_PAGE = 1000
 
 ATTENTION: tuple[Attention, ...] = ("in_doubt", "crashed", "waiting", "answered", "failed")
 """Every reason why a session needs a person, the most urgent first."""
@@ -58,6 +60,17 @@ class Page(Record, Generic[T], frozen=True, omit_defaults=False):
 
     items: list[T]
     cursor: str | None = None
+
+
+async def every_row(read: Callable[..., Awaitable[Page[T]]], where: Filter) -> AsyncIterator[T]:
+    """A whole list, oldest first, such as `every_row(store.list_waiting, where)`."""
+    cursor = None
+    while True:
+        page = await read(where, cursor=cursor, limit=MAX_PAGE, oldest_first=True)
+        for item in page.items:
+            yield item
+        if (cursor := page.cursor) is None:
+            return
 
 
 class ModelUsage(Record, frozen=True):

@@ -11,7 +11,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from msgspec.structs import asdict
@@ -244,8 +243,9 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
                 new.add(remains.entries)
                 new.created_at, new.updated_at = old.created_at, old.updated_at
                 self._erase_rules(name)
-                for notes, note_id in product(self._notes.values(), remains.note_ids):
-                    notes.pop(note_id, None)
+                for namespace, text in remains.notes:
+                    notes = self._notes.get(namespace, {})
+                    self._notes[namespace] = {id: kept for id, kept in notes.items() if kept[0].text != text}
             return list(family)
 
     def _idle_family(self, session_id: str) -> list[str]:

@@ -208,9 +208,9 @@ def add_notes(sql: Sql, notes: list[tuple[str, Note]]) -> None:
         )
 
 
-def erase_notes(sql: Sql, note_ids: Sequence[str]) -> None:
-    for note_id in note_ids:
-        sql("DELETE FROM notes WHERE id = ?", (escape(note_id),))
+def erase_notes(sql: Sql, notes: Sequence[tuple[str, str]]) -> None:
+    for namespace, text in notes:
+        sql("DELETE FROM notes WHERE namespace = ? AND text = ?", (escape(namespace), escape(text)))
 
 
 def forget(sql: Sql, namespace: str, note_id: str) -> bool:

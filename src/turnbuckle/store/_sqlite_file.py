@@ -68,6 +68,7 @@ MIGRATIONS: list[tuple[Step, ...]] = [
     (
         *format_2.tables(blob="BLOB", number="INTEGER", terms="TEXT"),
         *(statement.format(table=table) for table in List for statement in _SEARCH_INDEX),
+        "CREATE INDEX notes_by_namespace ON notes (namespace)",
         format_2.index_sessions,
     ),
 ]

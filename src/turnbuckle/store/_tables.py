@@ -16,7 +16,7 @@ from turnbuckle.store import _outbox_rows as outbox_rows
 from turnbuckle.store import _request_rows as request_rows
 from turnbuckle.store._base import Access, check_name, now, to_datetime
 from turnbuckle.store._codec import encode
-from turnbuckle.store._lists import Filter, ListedCall, ListedReceipt, ListedSession, Page
+from turnbuckle.store._lists import MAX_PAGE, Filter, ListedCall, ListedReceipt, ListedSession, Page
 from turnbuckle.store._outbox import EVENT_KINDS, HOLD_DELIVERY, KEEP_EVENTS, Delivery, DeliveryStatus
 from turnbuckle.store._queue import QueuedMessage
 from turnbuckle.store._requests import RequestKey
@@ -27,8 +27,6 @@ from turnbuckle.turn.journal import MessageAdded
 from turnbuckle.turn.people import Principal
 
 T = TypeVar("T")
-
-MAX_PAGE = 1000
 
 
 class Tables(ABC):
