@@ -12,6 +12,8 @@ from textwrap import indent
 import pytest
 
 from turnbuckle import Agent, Grant, Policy, ToolApproved, ToolDenied, ToolFailed, tool
+from turnbuckle.gate import Gate
+from turnbuckle.policy import Principal
 from turnbuckle.store import Account, Charge, StoredGrant, open_store
 from turnbuckle.testing import Call
 from turnbuckle.turn.journal import ValueSet
@@ -20,7 +22,6 @@ RULES = """\
 grants:
   - {effect: payments.refund, when: {amount: {min: 0, max: 50}}, id: small}
   - {effect: shell.execute, targets: [pytest*]}
-  - {effect: file.write, targets: [out/**]}
   - {effect: mail.send, when: {to: {from_user: true}}, after_untrusted: true}
 reviews:
   - {effect: payments.refund, when: {amount: {max: 1000}}, roles: [lead]}
@@ -52,7 +53,7 @@ def test_check_explains_a_call(cli):
     assert denied["verdict"] == "deny"
     assert denied["reason"] == "700 is over the 500 that is left of today's 5,000."
     assert "has no tenant" in cli("policy", "check", "policy.yaml", *call).out
-    assert "grants: 4, deny: 0" in cli("policy", "check", "policy.yaml").out
+    assert "grants: 3, deny: 0" in cli("policy", "check", "policy.yaml").out
 
 
 def test_check_takes_an_agent_and_validates_the_arguments(cli, add_to_spec, ledger):
@@ -86,7 +87,7 @@ CASES = """\
 - {tool: refund, args: {amount: 50}, tenant: acme, after_untrusted: true, expect: ask}
 - {tool: refund, args: {amount: 1001}, tenant: acme, expect: ask, roles: [finance, lead], approvers: 2}
 - {tool: refund, args: {amount: 1}, tenant: acme, spent: 4999.5, expect: deny}
-- {tool: Bash, args: {command: "pytest > out/log"}, folder: ., expect: allow}
+- {tool: Bash, args: {command: "pytest 2>&1"}, expect: allow}
 - {tool: Bash, args: {command: "pytest ${LANG}"}, expect: ask}
 - {effects: mail.send, args: {to: a@b.example}, prompt: Mail a@b.example., expect: allow}
 - {effects: shell.execute, targets: pytest, runtime: claude, expect: deny}
@@ -231,6 +232,33 @@ def test_replay_reads_a_store_of_the_first_format(cli):
     verdicts = replayed(cli, "deny: ['*']\nstrict: true")
     assert verdicts
     assert "allow" not in {would_be for _, would_be in verdicts}
+
+
+@pytest.mark.slow
+def test_check_and_replay_agree_with_a_real_turn(cli, api, add_to_spec, capsys):
+    add_to_spec(f"store: h.db\npolicy:\n{indent(RULES, '  ')}")
+    api.add(*(Call("refund", {"order_id": "A", "amount": amount}) for amount in (50, 700)))
+    (asked,) = Agent.from_file("agent.yaml").run_sync("Go", principal=Principal("ann", tenant="acme")).pending
+    call = ("refund", '{"order_id": "A", "amount": 700}', "--tenant", "acme", "--spent", 50)
+    assert capsys.readouterr().out == "noise on import\n"
+    checked = cli("policy", "check", "agent.yaml", *call, "--json")
+    assert checked.status == 0, checked.err
+    assert checked.json["reason"] == asked.reason
+    assert cli("policy", "replay", "agent.yaml").out == "0 of 2 stored calls would change.\n"
+    assert [line["left"] for line in cli("budgets", "agent.yaml", "--json").json] == [4950]
+
+
+def test_replay_gives_observed_calls_with_no_agent_their_new_terms(cli):
+    gate = Gate(Policy(mode="observe"), store="sqlite:///h.db")
+
+    @gate.guard(effects=["mcp.call"])
+    def shop_refund(order_id: str) -> None: ...
+
+    with gate.session("s"):
+        shop_refund("TEST-1")
+        shop_refund("A-17")
+    rules = f"{TOOLS}grants: [{{effect: payments.refund, targets: TEST-*}}]"
+    assert replayed(cli, rules) == [("allow", "allow"), ("allow", "ask")]
 
 
 def commit(*changes):

@@ -13,9 +13,10 @@ from turnbuckle._documents.values import Reader
 from turnbuckle.cli import _replay
 from turnbuckle.cli._dispatch import FAILED
 from turnbuckle.cli._options import JsonOption, StoreOfOption, StoreOption, Where
-from turnbuckle.cli._rulings import Call, PolicyArgument, Rules, Ruling
+from turnbuckle.cli._rulings import Call, PolicyArgument, Rules
 from turnbuckle.cli._terminal import exact, literal, moment, say, write, write_json, write_table
 from turnbuckle.exceptions import UserError
+from turnbuckle.gate._decide import Ruling
 
 app = App(help="Check a call against a policy, test a policy, or replay stored history under one.")
 
@@ -43,7 +44,6 @@ def check(
     prompt: str | None = None,
     after_untrusted: bool = False,
     spent: str | None = None,
-    folder: str | None = None,
     runtime: str | None = None,
     json: JsonOption = False,
 ) -> None:
@@ -59,7 +59,6 @@ def check(
         prompt: What the user wrote, for `from_user`.
         after_untrusted: Suppose that the session has read untrusted text.
         spent: Suppose that each of the call's budgets already holds this much.
-        folder: Where a shell command starts.
         runtime: Whose matrix applies. By default the agent's, else that of `native`.
     """
     rules = Rules.load(policy)
@@ -75,7 +74,6 @@ def check(
         "principal": principal,
         "tenant": tenant,
         "prompt": prompt,
-        "folder": folder,
         "runtime": runtime,
     }
     call = {key: value for key, value in given.items() if value is not None}

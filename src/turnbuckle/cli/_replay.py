@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from turnbuckle import messages
 from turnbuckle._record import Record
-from turnbuckle.cli._rulings import Rules, Ruling, foreign_action, rule
+from turnbuckle.cli._rulings import Rules, foreign_action, rule
+from turnbuckle.gate._decide import Ruling
 from turnbuckle.policy import Action, Receipt
 from turnbuckle.policy._budget import _EXACT
 from turnbuckle.policy._decide import ALWAYS_ASKS
@@ -25,7 +26,7 @@ from turnbuckle.turn.shared import Account
 
 Verdict = Literal["allow", "ask", "deny"]
 
-_BY_THE_RULES = ("No grant allows ", "The tool declares no effects", " that is left of ", "None of ")
+_BY_THE_RULES = ("No grant allows ", "The tool declares no effects")
 """A journal keeps the cause of a question only in words. Tools and hooks ask in other words than these."""
 
 
@@ -73,7 +74,8 @@ class _Past:
     def action(self) -> Action:
         record = self.intent or self.question or self.receipt
         assert record is not None
-        reason = self.question.reason if self.question else ""
+        question = self.question
+        reason = question.reason if question else ""
         by_the_rules = ALWAYS_ASKS not in reason and any(words in reason for words in _BY_THE_RULES)
         return Action(
             tool_name=record.tool_name,
@@ -81,7 +83,9 @@ class _Past:
             targets=record.targets,
             # A receipt has the defaults of a call that never ran, but only the transcript is unredacted.
             args=record.args | self.sent if record is self.receipt else record.args,
-            requires_approval=bool(self.question and (self.question.repeats or not by_the_rules)),
+            requires_approval=bool(
+                question and (question.repeats or not (by_the_rules or question.over_budget))
+            ),
             brings_grant=bool(self.intent and "capability" in self.intent.allowed_by.split(", ")),
         )
 

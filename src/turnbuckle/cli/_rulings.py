@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, cast
 
 from cyclopts import Parameter
 from msgspec.structs import replace
 
 from turnbuckle._documents.file import read
-from turnbuckle._record import Record
 from turnbuckle._text import did_you_mean
 from turnbuckle.cli._options import load
 from turnbuckle.exceptions import ModelRetry, ToolFailed, UserError
+from turnbuckle.gate._authority import Authority
+from turnbuckle.gate._decide import Circumstances, Ruling, decide
+from turnbuckle.gate._request import CallRequest
 from turnbuckle.policy import Action, Decision, Policy, Principal, RunnerCapabilityMatrix, ToolTerms
 from turnbuckle.policy._arguments import check_number
-from turnbuckle.policy._decide import strictest
-from turnbuckle.policy._review import describe
 from turnbuckle.policy._shapes import PolicyFile
-from turnbuckle.turn.people import Reviewers
-from turnbuckle.turn.shared import Account, Charge, GrantUse
+from turnbuckle.turn.shared import Account
 
 if TYPE_CHECKING:
     from turnbuckle.agent import Agent
@@ -37,14 +35,6 @@ PolicyArgument = Annotated[str, Parameter(help="A policy file, or an agent whose
 _AGENT_KEYS = {"model", "llm", "policy", "instructions", "capabilities"}
 
 
-class Ruling(Record, frozen=True):
-    verdict: Literal["allow", "ask", "deny"]
-    reason: str
-    reviews: tuple[Reviewers, ...] = ()
-    spend: tuple[GrantUse, ...] = ()
-    charges: tuple[Charge, ...] = ()
-
-
 def rule(
     policy: Policy,
     action: Action,
@@ -53,22 +43,25 @@ def rule(
     spent: Set[str] = frozenset(),
 ) -> Ruling:
     """What the gate would say of a first attempt, if each of the budgets' accounts held its `total`."""
-    decision = strictest([policy.decide(action, matrix, spent) for matrix in matrices])
+    request = CallRequest(
+        tool_name=action.tool_name,
+        effects=action.effects,
+        targets=action.targets,
+        values=action.args,
+        requires_approval=action.requires_approval,
+        brings_grant=action.brings_grant,
+    )
     costs = policy.charges(action)
-    if decision.verdict == "deny":
-        return Ruling("deny", decision.reason)
-    if isinstance(costs, Decision):
-        return Ruling("deny", costs.reason)
-    standings = {cost: cost.explain(total(cost.charge.account)) for cost in costs}
-    over = [cost for cost in costs if not cost.fits(total(cost.charge.account))]
-    if refusals := [standings[cost] for cost in over if cost.budget.over == "deny"]:
-        return Ruling("deny", " ".join(dict.fromkeys(refusals)))
-    charges = tuple(cost.charge for cost in costs)
-    if decision.verdict == "allow" and not over:
-        return Ruling("allow", decision.reason, (), decision.spend, charges)
-    reviews = policy.reviews_for(action)
-    reasons = [decision.reason] * (decision.verdict == "ask") + [*standings.values(), *map(describe, reviews)]
-    return Ruling("ask", " ".join(dict.fromkeys(reasons)), reviews, (), charges)
+    accounts = [] if isinstance(costs, Decision) else [cost.charge.account for cost in costs]
+    given = Circumstances(
+        now=action.now or datetime.now(UTC),
+        principal=action.principal,
+        labels=action.labels,
+        prompts=action.prompts,
+        spent=spent,
+        totals={account: total(account) for account in accounts},
+    )
+    return decide(request, Authority(policy, tuple(matrices), action.session_ids), given)
 
 
 class Call(TypedDict, total=False):
@@ -83,7 +76,6 @@ class Call(TypedDict, total=False):
     prompt: str
     after_untrusted: bool
     spent: str
-    folder: str
     runtime: str
 
 
@@ -121,7 +113,6 @@ class Rules:
             labels=("a tool's result",) if call.get("after_untrusted") else (),
             prompts=lambda: [call.get("prompt", "")],
             now=datetime.now(UTC),
-            folder=os.path.abspath(call["folder"]) if "folder" in call else None,  # noqa: PTH100
         )
         spent = check_number("`spent`", call.get("spent", 0))
         matrices = self.matrices
@@ -162,14 +153,13 @@ def _own_action(tool: Tool, sent: Mapping[str, Any]) -> Action:
         targets = tool.targets(args)
     except (ModelRetry, ToolFailed) as error:
         raise UserError(f"{tool.name} does not take these arguments. {error}") from None
-    whole = tool._signature.flattened
     return Action(
         tool_name=tool.name,
         effects=tool.effects,
         targets=targets,
         requires_approval=tool.requires_approval,
         brings_grant=tool.brings_grant,
-        args=args[whole] if whole and whole in args else args,
+        args=tool.as_in_schema(args),
     )
 
 
