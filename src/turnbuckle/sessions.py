@@ -16,6 +16,7 @@ from turnbuckle.gate._standalone import StandaloneLedger
 from turnbuckle.host._answers import take_answers
 from turnbuckle.host._session import Session
 from turnbuckle.policy import Policy
+from turnbuckle.store._lists import Filter, ListStore
 from turnbuckle.turn.journal import Receipted, Store, TurnEnded
 from turnbuckle.turn.pending import Answers, DeferredToolRequests
 from turnbuckle.turn.people import Principal
@@ -44,6 +45,10 @@ async def pending(
         _is_standalone(state) or recovery_questions(state, await read_children(store, session_id, state))
     ):
         return state.pending
+    if isinstance(store, ListStore):  # Trying the lease could turn its next writer away.
+        listed = await store.list_sessions(Filter(session_id=session_id))
+        if any("crashed" not in each.attention and not each.damage for each in listed.items):
+            return state.pending
     try:
         return await answer(store, session_id, {})
     except SessionBusyError:  # its writer lives, so those calls are simply still running

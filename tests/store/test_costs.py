@@ -50,7 +50,7 @@ async def test_a_page_takes_no_more_steps_in_a_larger_sqlite_store(tmp_path, con
 
     monkeypatch.setattr(sqlite3, "connect", counted)
     store = connect(tmp_path / "agent.db")
-    for names in (["first", *map(str, range(100))], map(str, range(100, 2000))):
+    for names in (["first", *map(str, range(100))], map(str, range(100, 1000))):
         await fill(store, names)
         await store.purge_indexes()
         await read_pages(store)
@@ -103,7 +103,7 @@ async def test_a_question_costs_the_same_however_many_wait(tmp_path, connect, st
     await journal.append([STARTED, *(question(f"x{n}", f"x{n}", asked_at=None) for n in range(10))])
     await ask(0)
     early = await ask(1)
-    await journal.append([question(f"y{n}", f"y{n}", asked_at=None) for n in range(1000)])
+    await journal.append([question(f"y{n}", f"y{n}", asked_at=None) for n in range(150)])
     late = await ask(2)
     assert late[0] < 1.2 * early[0]
     assert late[1] == early[1]

@@ -25,9 +25,12 @@ from tests.store.samples import (
 )
 from tests.store.test_contract import AWKWARD
 from tests.store.test_durable import tamper
+from turnbuckle import sessions as stored
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import UserError
-from turnbuckle.messages import ModelResponse, TextPart
+from turnbuckle.gate import CallWaiting, Gate
+from turnbuckle.messages import ModelResponse, TextPart, ToolCallPart
+from turnbuckle.policy import Grant, Policy
 from turnbuckle.store import ATTENTION, Filter, GrantSpent, GrantUse, MemoryStore, _search, copy_store
 from turnbuckle.store._outline import PRICE_STEPS
 from turnbuckle.turn import journal as j
@@ -240,6 +243,50 @@ async def test_with_no_agent_a_session_has_crashed_when_an_attempt_loses_its_wit
     assert await sessions(store, attention="crashed") == await sessions(store) == ["s"]
     await write(store, "s", j.CallClosed("c1"), ENDED)
     assert (await only(store)).attention == ()
+
+
+async def test_a_report_that_is_overdue_shows_as_a_crash(store):
+    for name, due in [("in time", DAY), ("overdue", -DAY)]:
+        admitted = replace(intent(), report_by=datetime.now(UTC) + due)
+        await write(store, name, replace(STARTED, standalone=True), admitted)
+    assert await sessions(store, attention=ATTENTION) == ["overdue"]
+
+
+async def test_a_doubt_needs_attention_from_the_timeout_until_a_repeat_succeeds(store):
+    gate, faults = Gate(Policy(grants=[Grant("payments.refund")]), store=store), [TimeoutError()]
+
+    @gate.guard(effects=["payments.refund"], target="order")
+    async def refund(order: str) -> None:
+        assert await stored.pending(store, "s") == []
+        assert (await only(store)).running
+        if faults:
+            raise faults.pop()
+
+    await store.subscribe("hook", ["in_doubt"])
+    async with gate.session("s"):
+        with pytest.raises(TimeoutError):
+            await refund("A-17")
+        assert await sessions(store, attention="in_doubt", target="A-17") == ["s"]
+        with pytest.raises(CallWaiting) as raised:
+            await refund("A-17")
+        assert await waiting(store, status="in_doubt") == [raised.value.question.id]
+        await stored.answer(store, "s", {raised.value.question.id: True})
+        assert (await only(store)).attention == ("in_doubt",)
+        await refund("A-17")
+    assert (await sessions(store, attention=ATTENTION), (await only(store)).attention) == ([], ())
+    assert len(await store.deliveries("hook")) == 1
+
+
+async def test_asking_what_a_running_session_waits_on_never_opens_it(store, monkeypatch):
+    journal = await store.open("s")
+    call = ToolCallPart("refund", {}, "c1")
+    await journal.append([STARTED, j.MessageAdded(ModelResponse([call])), intent()])
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "open", None)
+        assert await stored.pending(store, "s") == []
+    await journal.close()
+    assert [call.kind for call in await stored.pending(store, "s")] == ["outcome_unknown"]
+    assert (await only(store)).attention == ("in_doubt", "waiting")
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -274,6 +275,7 @@ def _catch_up(session_id: str, folded: Folded, sql: Sql) -> Folded:
         folded, unseen = Folded(), rows.read(sql, session_id, 0)
     folded.extend(unseen)
     folded.outline.advance([row.entry for row in unseen])
+    folded.outline.correct(folded.state)
     return folded
 
 
@@ -323,6 +325,19 @@ class _DurableJournal:
             else:
                 folded.outline.undo()
                 self._abandoned = job.abandoned
+        await self._correct_lists()
+
+    async def _correct_lists(self) -> None:
+        store, outline = self._store, self._folded.outline
+        if outline.correct(self.state):
+            update = Update(self._lease.session_id, self._parent_id, outline, (), now(), is_first=False)
+
+            def work(sql: Sql) -> None:
+                if store._holds(sql, self._lease):
+                    update.write_correction(sql)
+
+            with suppress(StoreError):  # The entries are committed, and a later turn lists it afresh.
+                await store._write(work, Access.WRITE_UNSYNCED)
 
     async def close(self, *, discard: bool = False) -> None:
         if self._closed:

@@ -13,6 +13,7 @@ from turnbuckle.store._outline import Outline
 from turnbuckle.store._sql import Sql, insert, select_in
 from turnbuckle.store._terms import List, first_number
 from turnbuckle.turn.journal import Entry, Receipted
+from turnbuckle.turn.session import SessionState
 
 _NEARBY = 10**6
 """How far past its own number a row looks for a free one. It is a millisecond's worth."""
@@ -90,6 +91,11 @@ class Update:
             ),
         )
 
+    def write_correction(self, sql: Sql) -> None:
+        """For an update with no entries, after `Outline.correct`."""
+        self.write_details(sql)
+        self.write_lists(sql, 1)
+
     def write_details(self, sql: Sql) -> None:
         """For a session whose other columns are right already."""
         sql("UPDATE sessions SET details = ? WHERE id = ?", (dump(self._details), self._key))
@@ -128,6 +134,7 @@ def whole(
     """The update that indexes a whole journal, as of `time`."""
     outline = Outline()
     outline.advance(entries)
+    outline.correct(SessionState(entries))
     outline.details.damage = damage
     return Update(session_id, parent_id, outline, entries, time, is_first=True)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from msgspec.structs import asdict
 
 from turnbuckle.exceptions import UserError
+from turnbuckle.store._base import now, to_microseconds
 from turnbuckle.store._codec import UNREADABLE, decode, dump, escape, load, unescape
 from turnbuckle.store._lists import ListedCall, ListedReceipt, ListedSession, Page, SessionUsage
 from turnbuckle.store._outline import Details
@@ -60,12 +61,12 @@ def _sessions(sql: Sql, in_use: InUse, keys: Iterable[str]) -> dict[str, ListedS
     stored = select_in(sql, f"SELECT {INFO_COLUMNS}, details FROM sessions WHERE id IN ({{}})", set(keys))
     rows = {row[0]: (row[:-1], _details(row[-1])) for row in stored}
     leases = {
-        key: details.witnesses or (unescape(key),)
+        key: details.witnesses if details.witnesses or details.report_by else (unescape(key),)
         for key, (_, details) in rows.items()
         if "crashed" in details.attention or "answered" in details.attention
     }
     held = in_use(sql, [name for names in leases.values() for name in names]) if leases else set()
-    unheld = [key for key, names in leases.items() if not held.issuperset(names)]
+    unheld = [key for key, names in leases.items() if not held.issuperset(names) or _is_overdue(rows[key][1])]
     # A writer that finished between the two reads has not crashed, and has changed its session's row.
     again = select_in(sql, f"SELECT {INFO_COLUMNS} FROM sessions WHERE id IN ({{}})", unheld)
     idle = {row[0] for row in again if row == rows[row[0]][0]}
@@ -85,6 +86,10 @@ def _sessions(sql: Sql, in_use: InUse, keys: Iterable[str]) -> dict[str, ListedS
         )
         for key, (row, details) in rows.items()
     }
+
+
+def _is_overdue(details: Details) -> bool:
+    return details.report_by is not None and to_microseconds(details.report_by) <= now()
 
 
 def _details(data: bytes) -> Details:

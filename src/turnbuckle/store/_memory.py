@@ -85,6 +85,7 @@ class _Session:
         outline = self._outline = self._outline or Outline()
         if self.outlined < len(self.entries):
             outline.advance(self.entries[self.outlined :])
+            outline.correct(self.state)
             self.outlined = len(self.entries)
         return outline
 
@@ -119,13 +120,14 @@ class _MemoryJournal:
             if session.writer is not self:
                 raise closed(session.id)
             if store._database is not None or (spend and any(map(_needs_tables, spend))):
-                self._write_tables(entries, spend, with_events)
-            elif spend:
+                self._append_with_tables(entries, spend, with_events)
+                return
+            if spend:
                 store._apply_rules(session.id, spend)
             if entries:
                 session.add(entries)
 
-    def _write_tables(self, entries: Sequence[Entry], spend: Sequence[Any], with_events: bool) -> None:
+    def _append_with_tables(self, entries: Sequence[Entry], spend: Sequence[Any], with_events: bool) -> None:
         store, session = self._store, self._session
         with store._transaction() as sql:
             outline, start = session.outline(), len(session.entries)
@@ -145,7 +147,13 @@ class _MemoryJournal:
             except BaseException:
                 outline.undo()
                 raise
-        session.outlined += len(entries)
+            if entries:
+                session.add(entries)
+                session.outlined = len(session.entries)
+            if outline.correct(session.state):
+                Update(session.id, session.parent_id, outline, (), now(), is_first=False).write_correction(
+                    sql
+                )
 
     async def close(self, *, discard: bool = False) -> None:
         store, session = self._store, self._session

@@ -2,6 +2,9 @@
 
 A `SessionState` shows only what is committed, and cannot be taken back. An outline keeps the little
 that lists and events need, so each entry costs the same however many calls wait.
+
+Only the gate's fold knows which attempts are in doubt. So an outline assumes that a doubt may have begun
+and that none has ended, and the writer corrects the lists after the commit in the rare case that it erred.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from turnbuckle.turn import journal
 from turnbuckle.turn.journal import Entry
 from turnbuckle.turn.pending import PendingCall
 from turnbuckle.turn.receipt import Receipt
+from turnbuckle.turn.session import SessionState
 from turnbuckle.usage import RequestUsage
 
 V = TypeVar("V")
@@ -57,6 +61,8 @@ class Details(msgspec.Struct, omit_defaults=True):
     """Here "crashed" and "answered" mean that the session is so unless a live process is working on it."""
     witnesses: tuple[str, ...] = ()
     """For a session with no agent, the leases that its running attempts hold."""
+    report_by: datetime | None = None
+    """For a session with no agent, the earliest time by which a running attempt must be reported."""
     waiting: int = 0
     reason: str = ""
     usage: tuple[ModelUsage, ...] = ()
@@ -93,18 +99,19 @@ class Outline:
         self._calls: dict[str, _Call] = {}
         self._asking: dict[str, bool] = {}
         """The calls that have questions, answered or not."""
-        self._running: dict[str, str] = {}
-        """The outermost calls with an attempt that has neither ended nor asked, and its witness."""
+        self._running: dict[str, journal.Intent] = {}
+        """The outermost calls with an attempt that has neither ended nor asked."""
         self._waiting: dict[str, _Waiting] = {}
         self._answered: dict[str, bool] = {}
         self._doubts: dict[str, bool] = {}
-        """The ids of attempts in doubt, and of the waiting questions about one."""
+        """The waiting questions about an attempt in doubt."""
+        self._in_doubt = False
         self._unknown: dict[str, bool] = {}
         """The calls whose latest attempt has been asked about as an unknown outcome."""
         self._begin()
 
     def _begin(self) -> None:
-        self._before = self.summary, self.details, self._turn, self._ended
+        self._before = self.summary, self.details, self._turn, self._ended, self._in_doubt
         self._overwritten: list[tuple[dict[Any, Any], Any, Any]] = []
         self._has_news = False
         self.happenings: list[Happening] = []
@@ -121,19 +128,32 @@ class Outline:
             running: Literal["open", "suspended"] = "suspended" if self._waiting else "open"
             self.summary.status = self._ended.status if self._ended else running
         if self.summary.standalone:
-            self.details.witnesses = tuple(filter(None, self._running.values()))
+            attempts = self._running.values()
+            self.details.witnesses = tuple(each.witness for each in attempts if each.witness)
+            self.details.report_by = min(
+                (each.report_by for each in attempts if each.report_by), default=None
+            )
         self.details.waiting, self.details.attention = len(self._waiting), self._attention()
+
+    def correct(self, state: SessionState) -> bool:
+        """Learn from the fold of the same entries whether any attempt is in doubt. Says if that was news."""
+        in_doubt = bool(state.doubts) and any(each.kind == "in_doubt" for each in state.doubts.values())
+        if in_doubt == self._in_doubt:
+            return False
+        self._in_doubt = in_doubt
+        self.advance(())
+        return True
 
     def undo(self) -> None:
         """Take back the latest `advance`, whose entries were not committed."""
-        self.summary, self.details, self._turn, self._ended = self._before
+        self.summary, self.details, self._turn, self._ended, self._in_doubt = self._before
         while self._overwritten:
             _put(*self._overwritten.pop())
 
     @property
     def moved(self) -> bool:
         """Whether the latest `advance` changed how the session is listed. Most steps of a turn do not."""
-        summary, details, turn, ended = self._before
+        summary, details, turn, ended, _ = self._before
         return (
             turn is not self._turn
             or ended is not self._ended
@@ -147,8 +167,8 @@ class Outline:
         unfinished = has_agent and self._turn is not None and self._ended is None
         mid_step = bool(self._running) or not self._asking
         reasons: dict[Attention, object] = {
-            "in_doubt": self._doubts,
-            "crashed": (unfinished and mid_step) or self.details.witnesses,
+            "in_doubt": self._in_doubt or self._doubts,
+            "crashed": (unfinished and mid_step) or self.details.witnesses or self.details.report_by,
             "waiting": self._waiting,
             "answered": unfinished and not mid_step and not self._waiting,
             "failed": self.summary.status == "failed" and not self.details.erased_at,
@@ -167,6 +187,7 @@ class Outline:
                 self._attempt(entry)
             case journal.Outcome():
                 self._set(self._running, entry.tool_call_id, None)
+                self._in_doubt |= entry.in_doubt or entry.status == "unknown"
             case journal.Receipted():
                 self._receipt(entry.receipt)
             case journal.CallFinished():
@@ -193,11 +214,7 @@ class Outline:
             case journal.CallClosed():
                 self._close([entry.tool_call_id])
             case journal.Doubted():
-                for attempt in entry.attempts:
-                    if attempt.kind == "in_doubt":
-                        self._set(self._doubts, attempt.id, True)
-                for attempt_id in entry.settled:
-                    self._set(self._doubts, attempt_id, None)
+                self._in_doubt |= any(attempt.kind == "in_doubt" for attempt in entry.attempts)
             case journal.ValueSet() if entry.key.startswith(journal.SIDE_REQUEST) and entry.owner != "user":
                 with suppress(msgspec.ValidationError):  # In format 1, a user could have chosen this key.
                     self._count(*msgspec.convert(entry.value, tuple[RequestUsage, str | None, str | None]))
@@ -250,7 +267,7 @@ class Outline:
         self._set(self._unknown, call_id, None)
         outer, is_inner, _ = call_id.partition("/")
         if not (is_inner and outer in self._running):
-            self._set(self._running, call_id, intent.witness or "")
+            self._set(self._running, call_id, intent)
 
     def _receipt(self, receipt: Receipt) -> None:
         if receipt.erases:
