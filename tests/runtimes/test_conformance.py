@@ -162,7 +162,7 @@ class RunsCallsItself(Honest):
     """Finds the functions behind the host's back, or makes their results up."""
 
     async def run_turn(self, context):
-        self.slots = context.host.setup.kit.slots
+        self.slots = context.host.setup.compiled.bound_tools
         return await super().run_turn(context)
 
     async def ask(self, messages, step, emit):

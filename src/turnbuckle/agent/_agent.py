@@ -20,7 +20,7 @@ from turnbuckle.capabilities.abstract import AbstractCapability, Instruction, In
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import TurnSuspended, UserError
 from turnbuckle.gate._session_gate import check_store
-from turnbuckle.host._kit import Blueprint, Kit
+from turnbuckle.host._compiled import AgentConfig, CompiledAgent
 from turnbuckle.host._output import Output
 from turnbuckle.messages import Emit, MessageList
 from turnbuckle.models import Model
@@ -169,13 +169,13 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         self._validators: tuple[Callable[..., Any], ...] = ()
         self._store = None if store is None else open_store(store)
         self._history = MessageList()
-        self._kit: Kit | None = None
+        self._compiled_agent: CompiledAgent | None = None
         self._reconfigure(llm if model is None else model, normalise(runtime))
-        kit = self._compiled()
+        compiled = self._compiled()
         if policy is not None:
-            kit.check_policy(policy)
+            compiled.check_policy(policy)
         if self._store is not None:
-            check_store(self._store, policy or self._default_policy, kit.once_tools)
+            check_store(self._store, policy or self._default_policy, compiled.once_tools)
 
     @classmethod
     def from_spec(
@@ -287,7 +287,7 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         usage = options["usage"] = options.get("usage") or RunUsage()
 
         def output() -> Output:
-            return Output(options["output_type"]) if options.get("output_type") else agent.kit.output
+            return Output(options["output_type"]) if options.get("output_type") else agent.compiled.output
 
         return StreamedRunResult(_heard(agent, user_prompt, options), output, usage)
 
@@ -351,18 +351,23 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         return Policy()
 
     def _reconfigure(self, model: Model | str | None, runtime: RuntimeChoice) -> None:
-        reference, kit = reference_to(model), self._compiled()
+        reference, compiled = reference_to(model), self._compiled()
         if runtime is not None and (not isinstance(runtime, RuntimeConfig) or runtime.validate_on_creation):
-            check(select(runtime, reference), with_declared(kit.needs, runtime), reference, kit.settled_tools)
+            check(
+                select(runtime, reference),
+                with_declared(compiled.needs, runtime),
+                reference,
+                compiled.settled_tools,
+            )
         self._model, self._runtime = model, runtime
 
-    def _compiled(self) -> Kit:
+    def _compiled(self) -> CompiledAgent:
         capabilities = tuple(self.capabilities)
         if self.handoffs:
             from turnbuckle.agent._handoff import Handoffs
 
             capabilities += (Handoffs(tuple(self.handoffs)),)
-        blueprint = Blueprint(
+        config = AgentConfig(
             name=self.name,
             instructions=self._instructions,
             tools=tuple(self.tools),
@@ -372,9 +377,13 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
             settings=self.model_settings and merge_settings(self.model_settings),
             **(_ONE_RETRY if self.retries == 1 else retry_limits(self.retries)),  # type: ignore[arg-type]
         )
-        if self._kit is None or self._kit.blueprint != blueprint or self._kit.stale:
-            self._kit = Kit(blueprint)
-        return self._kit
+        if (
+            self._compiled_agent is None
+            or self._compiled_agent.config != config
+            or self._compiled_agent.stale
+        ):
+            self._compiled_agent = CompiledAgent(config)
+        return self._compiled_agent
 
     def _snapshot(self) -> Snapshot:
         policy = self.policy or self._default_policy

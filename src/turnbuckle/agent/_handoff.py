@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from hashlib import sha256
-from typing import Any, TypeAlias, cast, get_args
+from typing import Any, TypeAlias, get_args
 
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.agent._agent import Agent
@@ -30,7 +30,7 @@ from turnbuckle.exceptions import (
     UserError,
 )
 from turnbuckle.host._session import open_calls
-from turnbuckle.host._steps import Steps
+from turnbuckle.host._turn import Turn
 from turnbuckle.messages import ModelMessage, ToolCallPart
 from turnbuckle.models import Model
 from turnbuckle.runtime._builder import Prompt
@@ -125,7 +125,7 @@ class Handoff:
 
     async def _run(self, ctx: RunContext[Any], task: Any, model: Model | None = None) -> Any:
         """The target's output. A limit is reported to the model; any other error ends the caller's turn."""
-        caller = cast("Steps", ctx.turn)
+        caller = Turn.running(ctx)
         chain = tuple(turn.agent for each in reversed(caller.session.lineage) if (turn := each.state.turn))
         if refusal := self._refusal(chain):
             await _call(self.on_error, ctx, refusal)
@@ -159,7 +159,7 @@ class Handoff:
         if self.blocked_tools:
             self._check_blocked()
             options["capabilities"] = [BlockedTools(self.blocked_tools)]
-        caller = cast("Steps", ctx.turn)
+        caller = Turn.running(ctx)
         async with ChildTurn.open(self.agent, caller, ctx.tool_call_id or "", options) as child:
             state, was_done = child.state, child.state.status == "completed"
             if state.turn is None:
@@ -199,11 +199,13 @@ class Handoff:
 
     def _check_blocked(self) -> None:
         """A misspelt name would block nothing."""
-        kit = self.agent._compiled()
-        if not kit.varies_by_run and all(is_fixed(each) for part in kit.parts for each in part.toolsets):
+        compiled = self.agent._compiled()
+        if not compiled.varies_by_run and all(
+            is_fixed(each) for part in compiled.parts for each in part.toolsets
+        ):
             for name in self.blocked_tools:
-                if name not in kit.slots:
-                    hint = did_you_mean(name, kit.slots)
+                if name not in compiled.bound_tools:
+                    hint = did_you_mean(name, compiled.bound_tools)
                     raise UserError(f"{self.tool_name} blocks {name!r}, which its target lacks. {hint}")
 
 
@@ -236,7 +238,7 @@ class Handoffs(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: dict[str, Any]
     ) -> dict[str, Any]:
         if call.tool_name in self._exclusive:
-            calls = open_calls(cast("Steps", ctx.turn).session.state)
+            calls = open_calls(Turn.running(ctx).session.state)
             rivals = [other.tool_call_id for other in calls if other.tool_name in self._exclusive]
             if call.tool_call_id in rivals[1:]:
                 raise SkipToolExecution(_ONE_AT_A_TIME)

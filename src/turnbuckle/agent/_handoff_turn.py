@@ -19,7 +19,7 @@ from turnbuckle.gate._answers import copy_answers
 from turnbuckle.gate._delegation import ChildWaiting, as_parent_questions, child_id
 from turnbuckle.gate._recovery import recover
 from turnbuckle.host._session import Session
-from turnbuckle.host._steps import Steps
+from turnbuckle.host._turn import Turn
 from turnbuckle.messages import ModelMessage
 from turnbuckle.policy import Policy
 from turnbuckle.runtime._builder import Prompt, Snapshot
@@ -33,7 +33,7 @@ handed_off: ContextVar[ChildTurn | None] = ContextVar("handed_off", default=None
 
 
 class ChildTurn:
-    def __init__(self, agent: Agent[Any, Any], caller: Steps, session: Session, options: TurnOptions) -> None:
+    def __init__(self, agent: Agent[Any, Any], caller: Turn, session: Session, options: TurnOptions) -> None:
         self.agent = agent
         self.state = session.state
         self._caller = caller
@@ -42,7 +42,7 @@ class ChildTurn:
             **options,
             "deps": caller.ctx.deps,
             "usage": caller.ctx.usage,
-            "usage_limits": caller.limits,
+            "usage_limits": caller.setup.limits,
         }
         self._history: Sequence[ModelMessage] = ()
         self._answered = False
@@ -50,7 +50,7 @@ class ChildTurn:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, agent: Agent[Any, Any], caller: Steps, call_id: str, options: TurnOptions
+        cls, agent: Agent[Any, Any], caller: Turn, call_id: str, options: TurnOptions
     ) -> AsyncIterator[ChildTurn]:
         turn = caller.session.state.turn
         assert turn is not None
@@ -101,9 +101,9 @@ class ChildTurn:
         return result.output
 
 
-def _under(caller: Steps, agent: Agent[Any, Any]) -> Snapshot:
-    policy = _inheriting(agent.policy, caller.authority.policy)
-    return replace(agent._snapshot(), parent=caller, store=caller.store, policy=policy)
+def _under(caller: Turn, agent: Agent[Any, Any]) -> Snapshot:
+    policy = _inheriting(agent.policy, caller.gate.authority.policy)
+    return replace(agent._snapshot(), parent=caller, store=caller.session.store, policy=policy)
 
 
 def _inheriting(own: Policy | None, caller: Policy) -> Policy:

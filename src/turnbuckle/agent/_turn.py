@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,8 +11,9 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.gate._answers import copy_answers, record_answers
 from turnbuckle.gate._recovery import recover
 from turnbuckle.host._answers import check_approvals, take_answers
-from turnbuckle.host._host import TurnHost, result_of
+from turnbuckle.host._run import result_of, run_turn
 from turnbuckle.host._session import Session, check_may_use
+from turnbuckle.host._turn import Turn
 from turnbuckle.host._usage import catch_up
 from turnbuckle.runtime._builder import Prompt, Snapshot, default_context_builder, mode_of, reference_to
 from turnbuckle.runtime._options import BuildOptions, RunOptions, TurnOptions
@@ -64,8 +65,8 @@ async def start_in(
 ) -> AgentRunResult[Any]:
     check_may_use(session, options.get("principal"))
     await session.close_previous_turn()
-    context, host = _prepare(session, agent, prompt, options, is_async, turn_id)
-    return await host.run(context, session, host.setup.runner)
+    context = _prepare(session, agent, prompt, options, is_async, turn_id)
+    return await run_turn(context, session)
 
 
 async def resume_in(
@@ -85,14 +86,14 @@ async def resume_in(
         options["runtime"] = _the_asker(agent, state.calls[REPLY].asked[-1].tool_name)
     if state.status != "completed":
         agent = replace(agent, begun_on=state.runtime)
-    context, host = _prepare(session, agent, None, options, is_async, state.turn.turn_id)
-    kit = host.setup.kit
+    context = _prepare(session, agent, None, options, is_async, state.turn.turn_id)
+    compiled = Turn.of(context).setup.compiled
     if not session.parent:  # a child's share is in its caller's total
         catch_up(usage, session)
     if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
         take_answers(state, answers)
-        return result_of(session, kit.output.restore(state.ended.output), usage, state.runtime)
-    if missing := Counter(state.turn.capabilities) - Counter(kit.names):
+        return result_of(session, compiled.output.restore(state.ended.output), usage, state.runtime)
+    if missing := Counter(state.turn.capabilities) - Counter(compiled.names):
         raise UserError(
             f"The turn in session {session.id!r} began with {', '.join(missing)}, which this agent lacks. "
             "Pass each again with resume(..., capabilities=[...]), or give the turn up with sessions.cancel."
@@ -100,9 +101,9 @@ async def resume_in(
     await recover(session)
     await copy_answers(session, session.children.values())
     entries = take_answers(state, answers)
-    check_approvals(state, entries, kit)
+    check_approvals(state, entries, compiled)
     await record_answers(session, entries)
-    return await host.run(context, session, host.setup.runner, resume=True)
+    return await run_turn(context, session, resume=True)
 
 
 def _the_asker(agent: Snapshot, runtime: str) -> RuntimeParam:
@@ -117,7 +118,7 @@ def _prepare(
     options: TurnOptions,
     is_async: bool,
     turn_id: str | None = None,
-) -> tuple[PreparedTurnContext, TurnHost]:
+) -> PreparedTurnContext:
     delivery = options.get("delivery")
     build: BuildOptions = {
         **options,  # type: ignore[typeddict-item]
@@ -126,7 +127,6 @@ def _prepare(
         "parent_id": agent.parent.ctx.run_id if agent.parent else None,
         "runtime_mode": mode_of(is_async=is_async, streams=bool(delivery and delivery.enable_streaming)),
     }
-    context = default_context_builder.build_context(
+    return default_context_builder.build_context(
         replace(agent, history=session.state.messages), prompt, **build
     )
-    return context, cast("TurnHost", context.host)

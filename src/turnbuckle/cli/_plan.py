@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from textwrap import indent
-from typing import Any, cast
+from typing import Any
 
 from turnbuckle.agent.spec import AgentSpec
 from turnbuckle.cli._options import AgentArgument, JsonOption, ModelOption, RuntimeOption, load
@@ -13,8 +13,9 @@ from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._decide import Circumstances, decide
 from turnbuckle.gate._ledger import now
 from turnbuckle.gate._request import CallRequest
-from turnbuckle.host._host import TurnHost, TurnSetup
-from turnbuckle.host._kit import Slot
+from turnbuckle.host._compiled import BoundTool
+from turnbuckle.host._setup import TurnSetup
+from turnbuckle.host._turn import Turn
 from turnbuckle.policy import Grant, Policy
 from turnbuckle.runtime import default_context_builder
 from turnbuckle.turn.context import PreparedTurnContext
@@ -37,12 +38,12 @@ def plan(
         prompt: Accepted so that `plan` can stand in for `run`. It does not change the plan.
     """
     context = default_context_builder.build_context(load(agent, model, runtime), prompt)
-    setup = cast("TurnHost", context.host).setup
+    setup = Turn.of(context).setup
     summary = context.to_dict()
     facts = {
         "name": summary["agent_id"],
         **{key: summary[key] for key in ("model_id", "provider", "runtime", "required_features")},
-        "tools": [_tool(slot, setup) for slot in setup.kit.slots.values()],
+        "tools": [_tool(bound, setup) for bound in setup.compiled.bound_tools.values()],
         "builtin_tools": _builtin_tools(setup) if _offers_its_own_tools(context, setup) else {},
         "capabilities": list(_capabilities(setup)),
         "policy": setup.policy.to_dict(),
@@ -59,14 +60,14 @@ def schema() -> None:
     write_json(AgentSpec.json_schema())
 
 
-def _tool(slot: Slot, setup: TurnSetup) -> dict[str, Any]:
-    tool = slot.tool
+def _tool(bound: BoundTool, setup: TurnSetup) -> dict[str, Any]:
+    tool = bound.tool
     return {
-        "name": slot.definition.name,
-        "description": slot.definition.description,
-        "parameters": slot.definition.parameters_json_schema,
-        "capability": slot.owner and slot.owner.name,
-        "deferred": bool(slot.owner and slot.owner.waits_for),
+        "name": bound.definition.name,
+        "description": bound.definition.description,
+        "parameters": bound.definition.parameters_json_schema,
+        "capability": bound.owner and bound.owner.name,
+        "deferred": bool(bound.owner and bound.owner.waits_for),
         "effects": tool.effects,
         "requires_approval": tool.requires_approval,
         "brings_grant": bool(tool.brings_grant and tool.effects and not setup.policy.strict),
@@ -110,7 +111,7 @@ def _fate(request: CallRequest, setup: TurnSetup) -> str:
 
 
 def _capabilities(setup: TurnSetup) -> Iterator[dict[str, Any]]:
-    for part in setup.kit.parts:
+    for part in setup.compiled.parts:
         granted = [
             effect for each in part.changing_toolsets for effect in getattr(each, "_granted_effects", ())
         ]

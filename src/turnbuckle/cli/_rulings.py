@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict
 
 from cyclopts import Parameter
 from msgspec.structs import replace
@@ -27,7 +27,6 @@ from turnbuckle.turn.shared import Account
 
 if TYPE_CHECKING:
     from turnbuckle.agent import Agent
-    from turnbuckle.host._host import TurnHost
     from turnbuckle.tools import Tool
 
 PolicyArgument = Annotated[str, Parameter(help="A policy file, or an agent whose policy is meant.")]
@@ -98,8 +97,10 @@ class Rules:
         from turnbuckle.runtime._builder import default_context_builder
 
         agent = load(reference)
-        setup = cast("TurnHost", default_context_builder.build_context(agent, "...").host).setup
-        tools = {slot.definition.name: slot.tool for slot in setup.kit.slots.values()}
+        from turnbuckle.host._turn import Turn
+
+        setup = Turn.of(default_context_builder.build_context(agent, "...")).setup
+        tools = {bound.definition.name: bound.tool for bound in setup.compiled.bound_tools.values()}
         policy = dataclasses.replace(setup.policy, mode="enforce")
         return cls(policy, setup.policy.mode == "observe", agent, tools, setup.runner.matrices(policy))
 

@@ -9,7 +9,7 @@ from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.gate._answers import AnswerEntry, match_answers
 from turnbuckle.gate._state import LedgerState
 from turnbuckle.host._cli_tools import is_marked
-from turnbuckle.host._kit import Kit
+from turnbuckle.host._compiled import CompiledAgent
 from turnbuckle.host._replies import check_reply
 from turnbuckle.host._session import open_calls
 from turnbuckle.messages import ModelResponse
@@ -35,7 +35,7 @@ def take_answers(
     return entries
 
 
-def check_approvals(state: SessionState, entries: Sequence[AnswerEntry], kit: Kit) -> None:
+def check_approvals(state: SessionState, entries: Sequence[AnswerEntry], compiled: CompiledAgent) -> None:
     """Refuse to go on if an approved call could not run, as when a new version has renamed its tool."""
     answers = state.answers | {e.question_id: e.answer for e in entries if isinstance(e, Answered)}
     for question, args in waiting_calls(state):
@@ -43,10 +43,10 @@ def check_approvals(state: SessionState, entries: Sequence[AnswerEntry], kit: Ki
         if not isinstance(answer, ToolApproved) or question.expired:
             continue
         if answer.override_args is None:
-            if problem := why_it_cannot_run(kit, question, args):
+            if problem := why_it_cannot_run(compiled, question, args):
                 raise cannot_run(question, problem)
-        elif problem := why_it_cannot_run(kit, question, answer.override_args):
-            if question.tool_name not in kit.slots or question.id in state.answers:
+        elif problem := why_it_cannot_run(compiled, question, answer.override_args):
+            if question.tool_name not in compiled.bound_tools or question.id in state.answers:
                 raise cannot_run(question, problem)
             raise UserError(
                 f"The override_args for {question.tool_name} replace all its arguments, and are not valid. "
@@ -69,16 +69,16 @@ def waiting_calls(state: SessionState) -> list[tuple[PendingCall, Any]]:
     return found
 
 
-def why_it_cannot_run(kit: Kit, question: PendingCall, args: Any) -> str | None:
+def why_it_cannot_run(compiled: CompiledAgent, question: PendingCall, args: Any) -> str | None:
     """What is known, before any turn starts, to keep this agent from running the call."""
-    if (slot := kit.slots.get(question.tool_name)) is None:
-        lists_more = kit.varies_by_run or any(part.changing_toolsets for part in kit.parts)
-        return None if lists_more or kit.reads_loads else no_such_tool(question.tool_name)
-    if kit.varies_by_run or any(
-        hook.point.name.count("tool_validate") for p in kit.parts for hook in p.hooks
+    if (bound := compiled.bound_tools.get(question.tool_name)) is None:
+        lists_more = compiled.varies_by_run or any(part.changing_toolsets for part in compiled.parts)
+        return None if lists_more or compiled.reads_loads else no_such_tool(question.tool_name)
+    if compiled.varies_by_run or any(
+        hook.point.name.count("tool_validate") for p in compiled.parts for hook in p.hooks
     ):
         return None  # a hook may yet put the arguments right
-    return _invalid(slot.tool, args)
+    return _invalid(bound.tool, args)
 
 
 def _invalid(tool: Tool, args: Any) -> str | None:

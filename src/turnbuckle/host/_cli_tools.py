@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from turnbuckle._text import canonical_json, to_json
 from turnbuckle.exceptions import OutcomeUnknown, ToolFailed, TurnbuckleWarning
-from turnbuckle.host._kit import Slot, View
+from turnbuckle.host._compiled import ActiveCapabilities, BoundTool
 from turnbuckle.host._results import closing_result
 from turnbuckle.host._session import Session
 from turnbuckle.messages import ModelResponse, ToolCallPart, ToolReturnPart
@@ -49,16 +49,16 @@ class StandIn:
         tool: BuiltinTool,
         call: ToolCallPart,
         run: Callable[[dict[str, Any]], Awaitable[Any]],
-        view: View,
+        active: ActiveCapabilities,
     ) -> None:
         self._tool = tool
         self._args = call.args_as_dict()
         self._run = run
-        self._view = view
+        self._view = active
         self._ran = False
         self.failure: Exception | None = None
         """How the runtime broke while the call ran. It is raised once the call has its receipt."""
-        self.slot = _slot(tool.name, self._body, effects=tool.effects, target=self._targets)
+        self.bound = _bound_tool(tool.name, self._body, effects=tool.effects, target=self._targets)
 
     def _targets(self, args: dict[str, Any]) -> Any:
         tool = self._tool
@@ -101,9 +101,9 @@ class StandIn:
             raise OutcomeUnknown("The runtime failed while it ran the call.") from None
 
 
-def _slot(name: str, body: Callable[..., Any], **terms: Any) -> Slot:
+def _bound_tool(name: str, body: Callable[..., Any], **terms: Any) -> BoundTool:
     tool = Tool.from_schema(body, name, None, _ANY_OBJECT, **terms)
-    return Slot(tool, tool.definition, reported=True)
+    return BoundTool(tool, tool.definition, reported=True)
 
 
 async def carry_approval(session: Session, call: ToolCallPart) -> None:
@@ -128,7 +128,7 @@ async def carry_approval(session: Session, call: ToolCallPart) -> None:
                     return
 
 
-async def settle_orphaned_call(session: Session, step: ToolStep, call: ToolCallPart) -> Slot:
+async def settle_orphaned_call(session: Session, step: ToolStep, call: ToolCallPart) -> BoundTool:
     """Settle a call whose runtime has gone, where the tool step would otherwise try to run it."""
     state = session.state
     history = state.calls.get(call.tool_call_id)
@@ -146,7 +146,7 @@ async def settle_orphaned_call(session: Session, step: ToolStep, call: ToolCallP
             await step.finish(
                 ToolReturnPart(call.tool_name, text, call.tool_call_id, "interrupted", metadata=kept)
             )
-    return _slot(call.tool_name, _gone)  # a reported outcome still passes the hooks
+    return _bound_tool(call.tool_name, _gone)  # a reported outcome still passes the hooks
 
 
 async def _gone(**_: Any) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import UserError
 from turnbuckle.gate._authority import Authority
-from turnbuckle.host._kit import Kit
+from turnbuckle.host._compiled import CompiledAgent
 from turnbuckle.host._results import closing_result
 from turnbuckle.llm._encoding import readable
 from turnbuckle.messages import (
@@ -78,7 +78,9 @@ def with_unique_ids(response: ModelResponse, history: MessageList) -> Sequence[M
     return parts
 
 
-def untrusted_in(history: Iterable[ModelMessage], kit: Kit, authority: Authority) -> tuple[str, ...]:
+def untrusted_in(
+    history: Iterable[ModelMessage], compiled: CompiledAgent, authority: Authority
+) -> tuple[str, ...]:
     """A history that is passed in has no labels, so only results of the agent's trusted tools are trusted."""
     if not authority.heeds_labels:
         return ()
@@ -86,8 +88,8 @@ def untrusted_in(history: Iterable[ModelMessage], kit: Kit, authority: Authority
     return tuple(
         name
         for name in dict.fromkeys(names)
-        if (slot := kit.slots.get(name)) is None
-        or slot.tool.untrusted
-        or slot.tool.brings_grant  # a delegation or a script passes on what other tools gave it
-        or authority.distrusts(slot.tool.effects)
+        if (bound := compiled.bound_tools.get(name)) is None
+        or bound.tool.untrusted
+        or bound.tool.brings_grant  # a delegation or a script passes on what other tools gave it
+        or authority.distrusts(bound.tool.effects)
     )

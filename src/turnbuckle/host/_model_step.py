@@ -9,10 +9,10 @@ from typing import Any, cast
 
 from turnbuckle.exceptions import ModelAPIError, ModelRetry
 from turnbuckle.gate._session_gate import SessionGate
+from turnbuckle.host._compiled import ActiveCapabilities
 from turnbuckle.host._events import Events
-from turnbuckle.host._kit import View
 from turnbuckle.host._native_tools import NETWORK, ProviderChecks
-from turnbuckle.host._offer import Offer
+from turnbuckle.host._step_plan import StepPlan
 from turnbuckle.host._usage import side_request
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
 from turnbuckle.messages._pairing import check_pairing
@@ -41,10 +41,12 @@ class ModelStep:
         self.early: tuple[ValueSet, ...] = ()
         """Side requests from before the turn's start. They are committed with it, or not at all."""
 
-    async def request(self, offer: Offer, view: View, ctx: RunContext[Any]) -> tuple[ModelResponse, Offer]:
-        """The response, and the offer that it answers, which a hook may have narrowed."""
-        events, gate, answered, received = self._events, self._gate, offer, None
-        emit = events.begin_response(hold=view.holds_stream) if events.listening else None
+    async def request(
+        self, plan: StepPlan, active: ActiveCapabilities, ctx: RunContext[Any]
+    ) -> tuple[ModelResponse, StepPlan]:
+        """The response, and the plan that it answers, which a hook may have narrowed."""
+        events, gate, answered, received = self._events, self._gate, plan, None
+        emit = events.begin_response(hold=active.holds_stream) if events.listening else None
         emit = emit if events.streaming else None
         earlier: tuple[ModelResponse, ...] = ()
 
@@ -54,10 +56,10 @@ class ModelStep:
             messages = cast("MessageList", request.messages)
             if messages is not ctx.messages:
                 check_pairing(messages, "A history processor or model-request hook")
-            answered = offer if parameters is offer.parameters else offer.narrowed(parameters)
+            answered = plan if parameters is plan.parameters else plan.narrowed(parameters)
             self._limits.check_before_request(ctx.usage)
             gate.check_model(model, parameters, streaming=emit is not None)
-            attached = offer.parameters.native_tools  # one that a hook adds brings no grant
+            attached = plan.parameters.native_tools  # one that a hook adds brings no grant
             permits = []
             for tool in parameters.native_tools:
                 permits.append(await gate.admit(model, tool, attached=tool in attached))
@@ -81,11 +83,11 @@ class ModelStep:
         request = ModelRequestContext(
             model=ctx.model,
             messages=ctx.messages,
-            model_settings=cast("ModelSettings", dict(offer.settings)),
-            model_request_parameters=offer.parameters,
+            model_settings=cast("ModelSettings", dict(plan.settings)),
+            model_request_parameters=plan.parameters,
             streaming=emit is not None,
         )
-        chain = view.chains.model_request
+        chain = active.chains.model_request
         try:
             response = await (chain.run(send, ctx, request) if chain else send(request))
         except ModelRetry as retry:

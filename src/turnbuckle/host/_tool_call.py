@@ -25,7 +25,7 @@ from turnbuckle.gate._ledger import late_outcome
 from turnbuckle.gate._request import Admission, Admitted, CallRequest, Denied, Reported, digest_of
 from turnbuckle.hooks._compiler import Chain, Chains
 from turnbuckle.host._answers import cannot_run
-from turnbuckle.host._kit import Slot
+from turnbuckle.host._compiled import BoundTool
 from turnbuckle.host._results import INTERRUPTED, closing_result, ended_early, returned
 from turnbuckle.host._session import Session
 from turnbuckle.messages import RetryPromptPart, ToolCallPart, ToolResultPart, ToolReturn, ToolReturnPart
@@ -51,9 +51,9 @@ class CallEnd(NamedTuple):
 
 
 class ToolCall:
-    def __init__(self, part: ToolCallPart, slot: Slot, call: GatedCall, session: Session) -> None:
+    def __init__(self, part: ToolCallPart, bound: BoundTool, call: GatedCall, session: Session) -> None:
         self._part = part
-        self._slot = slot
+        self._bound_tool = bound
         self._call = call
         self._session = session
         self._earlier_args = call.history.latest_args
@@ -98,11 +98,11 @@ class ToolCall:
         return CallEnd(result or closing_result(part, call.history, call.reported), delivered, failure)
 
     async def _through_hooks(self, chains: Chains, ctx: RunContext[Any]) -> Any:
-        part, call, tool = self._part, self._call, self._slot.tool
+        part, call, tool = self._part, self._call, self._bound_tool.tool
         args: Any = call.override[1] if call.override else part.args
         if isinstance(args, dict):
             args = to_plain(args)  # hooks and tools may edit theirs, and the transcript's must not change
-        about: dict[str, Any] = {"call": part, "tool_def": self._slot.definition}
+        about: dict[str, Any] = {"call": part, "tool_def": self._bound_tool.definition}
         checking, around = chains.tool_validate, chains.tool_execute
         if call.reported:  # there is nothing left to wait for, but the result must still pass every hook
             checking, around = (c and c.ignoring(ApprovalRequired, CallDeferred) for c in (checking, around))
@@ -146,17 +146,17 @@ class ToolCall:
             self._lost_approval = cannot_run(question, problem)
 
     def _request(self, args: Mapping[str, Any]) -> CallRequest:
-        slot = self._slot
+        bound = self._bound_tool
         request = self._call.describe(
-            slot.tool, args, self._part.args_as_dict() if slot.tool.effects or slot.tool.once else None
+            bound.tool, args, self._part.args_as_dict() if bound.tool.effects or bound.tool.once else None
         )
         if isinstance(request, Denied):
             raise Stopped
-        return replace(request, requires_approval=True) if slot.definition.kind == "unapproved" else request
+        return replace(request, requires_approval=True) if bound.definition.kind == "unapproved" else request
 
     async def _attempt(self, args: dict[str, Any], ctx: RunContext[Any], around: Chain | None) -> Any:
         """Run the tool once, if the gate admits it."""
-        call, tool = self._call, self._slot.tool
+        call, tool = self._call, self._bound_tool.tool
         admission: Admission | None = call.stopped or call.reported
         if admission is None:
             request = self._request(args)
@@ -167,7 +167,7 @@ class ToolCall:
             return to_plain(admission.value)  # a copy, since hooks may edit it
         if not isinstance(admission, Admitted):
             raise Stopped(admission.reason if isinstance(admission, Denied) else "The call waits.")
-        intent, elsewhere = admission.intent, self._slot.reported
+        intent, elsewhere = admission.intent, self._bound_tool.reported
 
         async def record_late(passed: bool) -> None:
             await self._session.store.record_late(self._session.id, late_outcome(intent, passed))

@@ -18,8 +18,8 @@ from turnbuckle.gate._request import CallRequest
 from turnbuckle.gate._session_gate import SessionGate
 from turnbuckle.hooks._compiler import Chains, in_capability
 from turnbuckle.host._answers import cannot_run, no_such_tool, take_answers
+from turnbuckle.host._compiled import BoundTool
 from turnbuckle.host._events import Events
-from turnbuckle.host._kit import Slot
 from turnbuckle.host._results import ended_early, reported_result, with_doubts
 from turnbuckle.host._session import Session
 from turnbuckle.host._tool_call import ToolCall, unused_approval
@@ -53,13 +53,17 @@ class ToolStep:
         self._announced: set[str] = set()
 
     async def run(
-        self, calls: Sequence[ToolCallPart], slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+        self,
+        calls: Sequence[ToolCallPart],
+        bound_tools: Mapping[str, BoundTool],
+        chains: Chains,
+        ctx: RunContext[Any],
     ) -> list[ToolResultPart] | None:
         """The calls' results in call order, or None if one of them has to wait."""
         states = self._state.calls
         offered: set[str] = set()
         for rounds_left in reversed(range(MAX_INLINE_ROUNDS)):
-            await self._run_ready(calls, slots, chains, ctx)
+            await self._run_ready(calls, bound_tools, chains, ctx)
             results = [
                 state.result for call in calls if (state := states.get(call.tool_call_id)) and state.result
             ]
@@ -70,10 +74,10 @@ class ToolStep:
         return None
 
     async def run_nested(
-        self, part: ToolCallPart, slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+        self, part: ToolCallPart, bound_tools: Mapping[str, BoundTool], chains: Chains, ctx: RunContext[Any]
     ) -> ToolResultPart:
         """Run a call from inside another tool, which cannot be suspended half way."""
-        if results := await self.run([part], slots, chains, ctx):
+        if results := await self.run([part], bound_tools, chains, ctx):
             return results[0]
         reason = (
             "It would have to wait for an answer, which a call inside another tool cannot. Call it directly."
@@ -83,21 +87,21 @@ class ToolStep:
         result = ToolReturnPart(part.tool_name, f"The call was denied. {reason}", part.tool_call_id, "denied")
         return await self.finish(result, call)
 
-    def count_retries(self, results: Sequence[ToolResultPart], slots: Mapping[str, Slot]) -> None:
+    def count_retries(self, results: Sequence[ToolResultPart], bound_tools: Mapping[str, BoundTool]) -> None:
         """Spend a retry of each tool that the model got wrong in this step, and raise past a limit."""
-        for name, result in self.tally_retries(results, slots).items():
-            if self._retries[name] > (limit := self._max_retries(slots.get(name or ""))):
+        for name, result in self.tally_retries(results, bound_tools).items():
+            if self._retries[name] > (limit := self._max_retries(bound_tools.get(name or ""))):
                 raise UnexpectedModelBehavior(
                     f"Tool {result.tool_name!r} exceeded max retries count of {limit}. "
                     f"The last problem: {result.content:.500} Raise retries= to give the model more tries."
                 )
 
     def tally_retries(
-        self, results: Sequence[ToolResultPart], slots: Mapping[str, Slot] | None
+        self, results: Sequence[ToolResultPart], bound_tools: Mapping[str, BoundTool] | None
     ) -> dict[str | None, RetryPromptPart]:
-        """Count one step's mistakes, and return them by tool. Tools that are not in `slots` share a count."""
+        """Count one step's mistakes, and return them by tool. Unknown tools share a count."""
         wrong = {
-            result.tool_name if slots is None or result.tool_name in slots else None: result
+            result.tool_name if bound_tools is None or result.tool_name in bound_tools else None: result
             for result in results
             if type(result) is RetryPromptPart
         }
@@ -108,9 +112,11 @@ class ToolStep:
             self._retries[name] = self._retries.get(name, 0) + 1
         return wrong
 
-    def _max_retries(self, slot: Slot | None) -> int:
+    def _max_retries(self, bound: BoundTool | None) -> int:
         return (
-            self._default_retries if slot is None or slot.tool.max_retries is None else slot.tool.max_retries
+            self._default_retries
+            if bound is None or bound.tool.max_retries is None
+            else bound.tool.max_retries
         )
 
     def _is_ready(self, part: ToolCallPart) -> bool:
@@ -120,25 +126,29 @@ class ToolStep:
         return call is None or call.phase != "finished"
 
     async def _run_ready(
-        self, calls: Sequence[ToolCallPart], slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+        self,
+        calls: Sequence[ToolCallPart],
+        bound_tools: Mapping[str, BoundTool],
+        chains: Chains,
+        ctx: RunContext[Any],
     ) -> None:
         if len(calls) == 1 or any(
-            c.tool_name in slots and slots[c.tool_name].definition.sequential for c in calls
+            c.tool_name in bound_tools and bound_tools[c.tool_name].definition.sequential for c in calls
         ):
             for call in calls:
                 if self._is_ready(call):
-                    await self._run_one(call, slots, chains, ctx)
+                    await self._run_one(call, bound_tools, chains, ctx)
                 if self._state.calls[call.tool_call_id].result is None:
                     return
             return
         # A call that raises lets the others finish: stopping them would leave their outcomes unknown.
-        running = [self._run_one(call, slots, chains, ctx) for call in calls if self._is_ready(call)]
+        running = [self._run_one(call, bound_tools, chains, ctx) for call in calls if self._is_ready(call)]
         for error in await asyncio.gather(*running, return_exceptions=True):
             if error is not None:
                 raise error
 
     async def _run_one(
-        self, part: ToolCallPart, slots: Mapping[str, Slot], chains: Chains, ctx: RunContext[Any]
+        self, part: ToolCallPart, bound_tools: Mapping[str, BoundTool], chains: Chains, ctx: RunContext[Any]
     ) -> None:
         events, call_id = self._events, part.tool_call_id
         if events.listening and call_id not in self._announced:
@@ -154,42 +164,42 @@ class ToolStep:
             for observer in events.observers:
                 observer.decided(event)
 
-        slot = slots.get(part.tool_name)
+        bound = bound_tools.get(part.tool_name)
         call = GatedCall(self._gate, call_id, announce if events.listening or events.observers else None)
         if call_id in self._state.calls and (
-            ending := call.take_up(idempotent=bool(slot and slot.tool.idempotent))
+            ending := call.take_up(idempotent=bool(bound and bound.tool.idempotent))
         ):
             await self.finish(ended_early(part, ending, call.history), call)
-        elif slot is None:
-            await self._finish_without_tool(part, call, slots)
+        elif bound is None:
+            await self._finish_without_tool(part, call, bound_tools)
         else:
             ctx = replace(
                 ctx,
                 tool_name=part.tool_name,
                 tool_call_id=call_id,
                 retry=self._retries.get(part.tool_name, 0),
-                max_retries=self._max_retries(slot),
-                capability_loaded=True if slot.owner else None,
+                max_retries=self._max_retries(bound),
+                capability_loaded=True if bound.owner else None,
             )
-            ended = await ToolCall(part, slot, call, self._session).run(chains, ctx)
+            ended = await ToolCall(part, bound, call, self._session).run(chains, ctx)
             if ended.result:
-                source = part.tool_name if ended.delivered and self._is_untrusted(slot) else None
+                source = part.tool_name if ended.delivered and self._is_untrusted(bound) else None
                 await self.finish(ended.result, call, delivered=ended.delivered, source=source)
             if ended.failure:
                 raise ended.failure
 
-    def _is_untrusted(self, slot: Slot) -> bool:
-        return slot.tool.untrusted or self._gate.authority.distrusts(slot.tool.effects)
+    def _is_untrusted(self, bound: BoundTool) -> bool:
+        return bound.tool.untrusted or self._gate.authority.distrusts(bound.tool.effects)
 
     async def _finish_without_tool(
-        self, part: ToolCallPart, call: GatedCall, slots: Mapping[str, Slot]
+        self, part: ToolCallPart, call: GatedCall, bound_tools: Mapping[str, BoundTool]
     ) -> None:
         if call.reported:  # the tool is gone, but what happened still happened
             await self.finish(reported_result(part, call.reported), call, delivered=True)
         elif question := unused_approval(call, self._state.answers):
             raise cannot_run(question, no_such_tool(part.tool_name))
         else:
-            problem = f"There is no tool {part.tool_name!r:.80}. {did_you_mean(part.tool_name, slots)}"
+            problem = f"There is no tool {part.tool_name!r:.80}. {did_you_mean(part.tool_name, bound_tools)}"
             await self.finish(RetryPromptPart(problem, part.tool_name, part.tool_call_id), call)
 
     async def finish(

@@ -14,10 +14,10 @@ from turnbuckle._record import Record
 from turnbuckle._text import new_id
 from turnbuckle.config import RuntimeCapability, RuntimeConfig
 from turnbuckle.exceptions import UserError
+from turnbuckle.host._compiled import CompiledAgent, Needs
 from turnbuckle.host._history import closed, has_media, prompt_message
-from turnbuckle.host._host import TurnHost, TurnSetup
-from turnbuckle.host._kit import Kit, Needs
-from turnbuckle.host._steps import Steps
+from turnbuckle.host._setup import TurnSetup
+from turnbuckle.host._turn import Turn
 from turnbuckle.llm._refs import default_model_ref, split_ref
 from turnbuckle.messages import MessageList, ModelRequest, UserContent
 from turnbuckle.models import Model
@@ -56,14 +56,14 @@ _NO_DELIVERY, _NO_IDS, _DEFAULT_LIMITS = DeliveryChannels(), SessionCorrelation(
 class Snapshot(Record, frozen=True):
     """An agent at the start of a turn. Assigning to the agent later changes only later turns."""
 
-    kit: Kit
+    compiled: CompiledAgent
     model: Model | str | None
     runtime: RuntimeChoice
     policy: Policy
     store: Store
     history: MessageList
     source: str | None = None
-    parent: Steps | None = None
+    parent: Turn | None = None
     """The turn that handed off to it."""
     needs_deltas: bool = False
     begun_on: str | None = None
@@ -94,33 +94,33 @@ class DefaultTurnContextBuilder:
         """
         check_options(options, BuildOptions)
         source = agent._snapshot()
-        blueprint = edited(source.kit.blueprint, options)
-        kit = source.kit if blueprint is source.kit.blueprint else Kit(blueprint)
-        kit.check_policy(source.policy)
-        ids = _correlation(options, blueprint.name)
+        config = edited(source.compiled.config, options)
+        compiled = source.compiled if config is source.compiled.config else CompiledAgent(config)
+        compiled.check_policy(source.policy)
+        ids = _correlation(options, config.name)
         messages = _transcript(source.history, options.get("message_history"), prompt, ids)
 
         choice = source.runtime if options.get("runtime") is None else normalise(options["runtime"])
         model = options.get("model") or source.model or model_for_rules(choice)
-        reference = reference_to(model, kit.settings)
+        reference = reference_to(model, compiled.settings)
         runner = select(choice, reference)
-        needs = with_declared(kit.needs, choice)
+        needs = with_declared(compiled.needs, choice)
         if source.needs_deltas:
             needs = also(needs, RuntimeCapability.STREAMING_DELTAS, "run_stream")
         if has_media(messages[-1]) or (not runner.features.multi_modal and any(messages.derive(has_media))):
             needs = also(needs, RuntimeCapability.MULTI_MODAL, "a file in the conversation")
-        check(runner, needs, reference, kit.settled_tools)
+        check(runner, needs, reference, compiled.settled_tools)
         runner = runner.or_fallback(choice, model, source.begun_on)
         if model is None and runner.uses_host_model:
             with suppress(
                 UserError
             ):  # a plan can be shown without a model; running it explains what is missing
-                reference = reference_to(default_model_ref(), kit.settings)
-        if runner.text_only and kit.output.tools:
-            kit = Kit(replace(blueprint, output_type=PromptedOutput(blueprint.output_type)))
+                reference = reference_to(default_model_ref(), compiled.settings)
+        if runner.text_only and compiled.output.tools:
+            compiled = CompiledAgent(replace(config, output_type=PromptedOutput(config.output_type)))
 
         setup = TurnSetup(
-            kit=kit,
+            compiled=compiled,
             runner=runner,
             resolve_model=partial(_resolve_model, model, source),
             policy=source.policy,
@@ -133,18 +133,18 @@ class DefaultTurnContextBuilder:
                 options.get("session_id") or (options.get("correlation") or _NO_IDS).session_id
             ),
             source=source.source,
-            parent=source.parent.authority if source.parent else None,
+            parent=source.parent.gate.authority if source.parent else None,
             principal=options.get("principal"),
         )
         mode, delivery = _delivery(options)
         return PreparedTurnContext(
-            model_ref=replace(reference, model_config=kit.settings),
+            model_ref=replace(reference, model_config=compiled.settings),
             agent_runtime=runner.id,
-            tools=kit.schemas,
-            transcript=TranscriptWindow(messages, kit.system_prompt),
+            tools=compiled.schemas,
+            transcript=TranscriptWindow(messages, compiled.system_prompt),
             delivery=delivery,
             correlation=ids,
-            host=TurnHost(setup),
+            host=Turn(setup),
             runtime_mode=mode,
             turn_metadata=options.get("turn_metadata") or EMPTY,
             runtime_metadata=choice.metadata if isinstance(choice, RuntimeConfig) else EMPTY,
@@ -186,8 +186,8 @@ def _resolve_model(
         (ids.session_id or "") if cached else "",
         context.created_at,
         parent.ctx.agent_name if parent else None,
-        len(parent.authority.session_ids) if parent else 0,
-        owner=weakref.ref(agent.kit),
+        len(parent.gate.authority.session_ids) if parent else 0,
+        owner=weakref.ref(agent.compiled),
     )
     resolved = resolve_runtime(ids.agent_id or "agent", ref, session)
     if isinstance(resolved, LLMRuntimeWrapper):

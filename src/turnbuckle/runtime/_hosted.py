@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from turnbuckle.exceptions import TurnSuspended
-from turnbuckle.host._host import TurnHost
+from turnbuckle.host import _run
 from turnbuckle.host._session import Session, check_may_use
+from turnbuckle.host._turn import Turn
 from turnbuckle.runtime._selection import Selected, awaitable_turn
 from turnbuckle.turn.context import PreparedTurnContext
 
@@ -28,13 +29,13 @@ def hosted(run_turn: RunTurn[R]) -> RunTurn[R]:
 
     @wraps(run_turn)
     async def run(self: R, context: PreparedTurnContext) -> Any:
-        host = cast("TurnHost", context.host)
-        if host.running:
+        turn = Turn.of(context)
+        if turn.is_open:
             return await awaitable_turn(self, run_turn(self, context))
-        setup = host.setup
+        setup = turn.setup
         # It keeps to the matrix of the runtime that the plan was made for, as well as its own.
         runner = replace(Selected.of(self), instead_of=setup.runner)
-        runner.check(setup.kit.needs)
+        runner.check(setup.compiled.needs)
         session_id = context.correlation.session_id if setup.named_session else None
         session = await Session.open(setup.store, session_id, receipt_key=setup.policy.receipt_key)
         try:
@@ -44,7 +45,7 @@ def hosted(run_turn: RunTurn[R]) -> RunTurn[R]:
             if stored := session.state.messages:
                 transcript = replace(transcript, messages=stored.appended(transcript.messages[-1]))
             context = dataclasses.replace(context, agent_runtime=runner.id, transcript=transcript)
-            result = await host.run(context, session, runner)
+            result = await _run.run_turn(context, session, runner)
         finally:
             await session.close()
         if result.status == "suspended":

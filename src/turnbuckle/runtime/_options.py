@@ -1,4 +1,4 @@
-"""What a caller may set for one turn, and how that changes the agent's blueprint."""
+"""What a caller may set for one turn, and how that changes the agent's configuration."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from turnbuckle.capabilities._capability import Capability
 from turnbuckle.capabilities._composite import AgentCapability, as_capability
 from turnbuckle.capabilities.abstract import Instructions, as_instructions
 from turnbuckle.exceptions import UserError
-from turnbuckle.host._kit import Blueprint
+from turnbuckle.host._compiled import AgentConfig
 from turnbuckle.settings import ModelSettings, merge_settings
 from turnbuckle.turn.context import DeliveryChannels
 from turnbuckle.turn.people import Principal
@@ -102,7 +102,7 @@ def check_kind(name: str, value: object) -> None:
 
 
 def retry_limits(retries: Retries) -> dict[str, int]:
-    """`retries=`, a number or {"tools": n, "output": n}, as fields of a `Blueprint`."""
+    """`retries=`, a number or {"tools": n, "output": n}, as fields of an `AgentConfig`."""
     given = retries if isinstance(retries, Mapping) else {"tools": retries, "output": retries}
     if not (given.keys() <= {"tools", "output"} and all(type(n) is int and n >= 0 for n in given.values())):
         raise UserError(f"retries is a whole number, or {{'tools': n, 'output': n}}, not {retries!r}.")
@@ -114,24 +114,24 @@ _EDITS = frozenset(
 ) | {"temperature", "max_tokens", "event_stream_handler"}
 
 
-def edited(blueprint: Blueprint, options: BuildOptions) -> Blueprint:
-    """The blueprint with this turn's options applied, or the same object if none applies."""
+def edited(config: AgentConfig, options: BuildOptions) -> AgentConfig:
+    """The configuration with this turn's options applied, or the same object if none applies."""
     given: dict[str, Any] = {
         key: value for key, value in options.items() if key in _EDITS and value is not None
     }
     if not given:
-        return blueprint
+        return config
     added = [as_capability(capability) for capability in given.get("capabilities", ())]
     if given.get("toolsets"):
         added.append(Capability(toolsets=given["toolsets"]))
     shorthand: dict[str, Any] = {key: given[key] for key in ("temperature", "max_tokens") if key in given}
     return replace(
-        blueprint,
-        instructions=blueprint.instructions + as_instructions(given.get("instructions")),
-        tools=tuple(given.get("tools", blueprint.tools)),
+        config,
+        instructions=config.instructions + as_instructions(given.get("instructions")),
+        tools=tuple(given.get("tools", config.tools)),
         tools_off="tools" in given and not given["tools"],
-        capabilities=(*blueprint.capabilities, *added),
-        output_type=given.get("output_type", blueprint.output_type),
+        capabilities=(*config.capabilities, *added),
+        output_type=given.get("output_type", config.output_type),
         run_settings=merge_settings(given.get("model_settings"), shorthand),
         event_stream_handler=given.get("event_stream_handler"),
         **retry_limits(given.get("retries", {})),

@@ -26,8 +26,8 @@ from turnbuckle.exceptions import (
     TurnbuckleWarning,
     UserError,
 )
-from turnbuckle.host._host import Runner
-from turnbuckle.host._kit import Needs
+from turnbuckle.host._compiled import Needs
+from turnbuckle.host._setup import Runner
 from turnbuckle.llm._refs import default_model_ref, split_ref
 from turnbuckle.models import Model
 from turnbuckle.policy import Policy, RunnerCapabilityMatrix
@@ -134,8 +134,8 @@ class Selected(Record, frozen=True):
             return
         available = self.available
         if missing := needs.keys() - available:
-            offers = _features_by_runtime()
-            offered_by = {need: [name for name, has in offers.items() if need in has] for need in missing}
+            planner = _features_by_runtime()
+            offered_by = {need: [name for name, has in planner.items() if need in has] for need in missing}
             raise CapabilityValidationError(
                 self.id, missing, available, needed_by=needs, offered_by=offered_by
             )

@@ -34,8 +34,8 @@ from turnbuckle.turn.frozen import freeze
 Needs = Mapping[RuntimeCapability, list[str]]
 
 
-class Blueprint(Record, frozen=True, kw_only=True):
-    """The parts of an agent that decide what a turn offers. Equal blueprints compile to equal kits."""
+class AgentConfig(Record, frozen=True, kw_only=True):
+    """The parts of an agent that decide what a turn offers. Equal ones compile alike."""
 
     name: str | None = None
     instructions: tuple[Instruction, ...] = ()
@@ -52,7 +52,7 @@ class Blueprint(Record, frozen=True, kw_only=True):
     event_stream_handler: EventStreamHandler | None = None
 
 
-class Slot(Record, frozen=True, dict=True):
+class BoundTool(Record, frozen=True, dict=True):
     """A tool, with the definition under which it is offered and the capability that it came from."""
 
     tool: Tool
@@ -62,7 +62,7 @@ class Slot(Record, frozen=True, dict=True):
     """Whether a runtime runs the tool, so that the host is only told the outcome."""
 
     @classmethod
-    def of(cls, tool: Tool, owner: Contribution | None) -> Slot:
+    def of(cls, tool: Tool, owner: Contribution | None) -> BoundTool:
         if owner and owner.prefix:
             tool = tool.replace(name=owner.prefix + tool.name)
         definition = replace(tool.definition, capability_id=owner.id) if owner and owner.id else None
@@ -83,13 +83,15 @@ class Slot(Record, frozen=True, dict=True):
         )
 
 
-def by_name(slots: Iterable[Slot], reserved: Iterable[ToolDefinition] = ()) -> dict[str, Slot]:
-    named: dict[str, Slot] = {}
-    for slot in slots:
-        if (other := named.setdefault(slot.definition.name, slot)) is not slot:
-            owners = " and ".join(s.owner.name if s.owner else "the agent" for s in (other, slot))
+def by_name(
+    bound_tools: Iterable[BoundTool], reserved: Iterable[ToolDefinition] = ()
+) -> dict[str, BoundTool]:
+    named: dict[str, BoundTool] = {}
+    for bound in bound_tools:
+        if (other := named.setdefault(bound.definition.name, bound)) is not bound:
+            owners = " and ".join(s.owner.name if s.owner else "the agent" for s in (other, bound))
             raise UserError(
-                f"Two tools are named {slot.definition.name!r}, from {owners}. "
+                f"Two tools are named {bound.definition.name!r}, from {owners}. "
                 "Rename one, or wrap its capability in PrefixTools."
             )
     for definition in reserved:
@@ -98,39 +100,39 @@ def by_name(slots: Iterable[Slot], reserved: Iterable[ToolDefinition] = ()) -> d
     return named
 
 
-class Kit:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
-        parts = [part for each in blueprint.capabilities for part in each._contributions()]
+class CompiledAgent:
+    def __init__(self, config: AgentConfig) -> None:
+        self.config = config
+        parts = [part for each in config.capabilities for part in each._contributions()]
         self.parts = in_order(parts) if parts else parts
         self.names = tuple(part.name for part in self.parts)
         """What a turn must have again to be resumed."""
-        if blueprint.event_stream_handler:
-            self.parts[:0] = ProcessEventStream(blueprint.event_stream_handler)._contributions()
-        self.varies_by_run = any(capability._varies_by_run() for capability in blueprint.capabilities)
+        if config.event_stream_handler:
+            self.parts[:0] = ProcessEventStream(config.event_stream_handler)._contributions()
+        self.varies_by_run = any(capability._varies_by_run() for capability in config.capabilities)
         self.deferred = {part.id: part for part in self.parts if part.deferred and part.id}
-        plain_text = blueprint.output_type is str and not blueprint.validators
-        self.output = TEXT if plain_text else Output(blueprint.output_type, blueprint.validators)
-        self._views: dict[tuple[Load, ...], View] = {}
+        plain_text = config.output_type is str and not config.validators
+        self.output = TEXT if plain_text else Output(config.output_type, config.validators)
+        self._by_loads: dict[tuple[Load, ...], ActiveCapabilities] = {}
         self._checked_policy: Policy | None = None
         self._growing: list[Sized] = [collection for part in self.parts for collection in part.growing]
-        self.slots = by_name(self._fixed_slots(), self.output.tools)
+        self.bound_tools = by_name(self._fixed_tools(), self.output.tools)
         self._size = sum(map(len, self._growing))
         ids = [part.id for part in self.parts if part.id]
         if len(set(ids)) < len(ids):
             twice = next(id for id in ids if ids.count(id) > 1)
             raise UserError(f"Two capabilities have the id {twice!r}. Give each its own.")
 
-    def _fixed_slots(self) -> list[Slot]:
-        if self.blueprint.tools_off:
+    def _fixed_tools(self) -> list[BoundTool]:
+        if self.config.tools_off:
             return []
-        slots = [Slot(tool, tool.definition) for tool in map(Tool.of, self.blueprint.tools)]
+        bound_tools = [BoundTool(tool, tool.definition) for tool in map(Tool.of, self.config.tools)]
         for part in self.parts:
-            slots += (Slot.of(tool, part) for tool in part.fixed_tools)
+            bound_tools += (BoundTool.of(tool, part) for tool in part.fixed_tools)
             self._growing += (toolset.tools for toolset in part.toolsets if is_fixed(toolset))
         if self.deferred:
-            slots.append(Slot.of(loader(self.parts), None))
-        return slots
+            bound_tools.append(BoundTool.of(loader(self.parts), None))
+        return bound_tools
 
     @property
     def stale(self) -> bool:
@@ -139,14 +141,14 @@ class Kit:
 
     @cached_property
     def once_tools(self) -> list[str]:
-        return [name for name, slot in self.slots.items() if slot.tool.once]
+        return [name for name, bound in self.bound_tools.items() if bound.tool.once]
 
     def check_policy(self, policy: Policy) -> None:
         """Raise `UserError` for a rule that tests an argument which these tools do not have."""
         if policy is not self._checked_policy:
-            slots = self.slots.items()
+            bound_tools = self.bound_tools.items()
             policy.check_tools(
-                (name, s.tool.effects, s.definition.parameters_json_schema) for name, s in slots
+                (name, s.tool.effects, s.definition.parameters_json_schema) for name, s in bound_tools
             )
             self._checked_policy = policy
 
@@ -160,7 +162,7 @@ class Kit:
     def reads_loads(self) -> bool:
         """Whether anything may be hidden until it is loaded or found, so that histories must be read."""
         return (
-            any(slot.definition.defer_loading or slot.tool.prepare for slot in self.slots.values())
+            any(bound.definition.defer_loading or bound.tool.prepare for bound in self.bound_tools.values())
             or any(part.deferred or part.search or part.toolsets for part in self.parts)
             or self._prepares_tools
         )
@@ -169,8 +171,8 @@ class Kit:
     def system_prompt(self) -> str | None:
         """The instructions that are known before the turn starts. Functions add theirs at each step."""
         always = (text for part in self.parts if not part.waits_for for text in part.instructions)
-        texts = [text for text in (*self.blueprint.instructions, *always) if isinstance(text, str)]
-        if self.deferred and not self.blueprint.tools_off:
+        texts = [text for text in (*self.config.instructions, *always) if isinstance(text, str)]
+        if self.deferred and not self.config.tools_off:
             texts.append(catalogue(self.deferred.values()))
         return "\n\n".join(filter(None, [*texts, self.output.instructions])) or None
 
@@ -178,21 +180,21 @@ class Kit:
     def settings(self) -> Mapping[str, Any]:
         always = (p.settings for p in self.parts if not p.waits_for and isinstance(p.settings, Mapping))
         frozen: Mapping[str, Any] = freeze(
-            merge_settings(self.blueprint.settings, *always, self.blueprint.run_settings)
+            merge_settings(self.config.settings, *always, self.config.run_settings)
         )
         return frozen
 
     @cached_property
     def schemas(self) -> tuple[ToolSchema, ...]:
-        view = self.view(())
-        return tuple(slot.schema for slot in view.shown(view.slots).values())
+        active = self.active_after(())
+        return tuple(bound.schema for bound in active.shown(active.bound_tools).values())
 
     @cached_property
     def settled_tools(self) -> tuple[ToolDefinition, ...]:
         """The tools, loaded or not, that nothing can edit or drop before they are offered."""
         if self._prepares_tools:
             return ()
-        return tuple(slot.definition for slot in self.slots.values() if not slot.tool.prepare)
+        return tuple(bound.definition for bound in self.bound_tools.values() if not bound.tool.prepare)
 
     @property
     def _prepares_tools(self) -> bool:
@@ -207,7 +209,7 @@ class Kit:
             needs.setdefault(feature, []).append(reason)
 
         listed = [part.name for part in self.parts if part.changing_toolsets]
-        if names := [*self.slots, *listed]:
+        if names := [*self.bound_tools, *listed]:
             reason = f"its tools ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
             need(RuntimeCapability.SIMPLE_TOOLS, reason)
             need(RuntimeCapability.TOOL_LOOP, reason)
@@ -223,82 +225,88 @@ class Kit:
         frozen: Needs = freeze(needs)
         return frozen
 
-    def view(self, loads: tuple[Load, ...]) -> View:
-        if (view := self._views.get(loads)) is None:
-            if len(self._views) > 256:  # models can load in any order, and each order is a key
-                self._views.clear()
-            view = self._views[loads] = View(self, loads)
-        return view
+    def active_after(self, loads: tuple[Load, ...]) -> ActiveCapabilities:
+        if (active := self._by_loads.get(loads)) is None:
+            if len(self._by_loads) > 256:  # models can load in any order, and each order is a key
+                self._by_loads.clear()
+            active = self._by_loads[loads] = ActiveCapabilities(self, loads)
+        return active
 
 
-class View:
-    """The kit after a certain list of capabilities was loaded and of tools was found."""
+class ActiveCapabilities:
+    """An agent's parts, once certain capabilities have been loaded and certain tools found."""
 
-    def __init__(self, kit: Kit, loads: tuple[Load, ...]) -> None:
-        self._kit = kit
+    def __init__(self, compiled: CompiledAgent, loads: tuple[Load, ...]) -> None:
+        self._compiled_agent = compiled
         self._places = {load: place for place, load in enumerate(loads, 1)}
-        self.loaded = frozenset(name for by, name in loads if by == LOADER and name in kit.deferred)
-        self.parts = [part for part in kit.parts if self.loaded.issuperset(part.waits_for)]
+        self.loaded = frozenset(name for by, name in loads if by == LOADER and name in compiled.deferred)
+        self.parts = [part for part in compiled.parts if self.loaded.issuperset(part.waits_for)]
         self.available = frozenset(part.id for part in self.parts if part.id)
         hooks = list(self._hooks())
         self.chains = Chains(hooks)
-        self.holds_stream = bool(kit.blueprint.validators) or any(hook.checks_response for hook in hooks)
-        active = (s for s in kit.slots.values() if not s.owner or self.loaded.issuperset(s.owner.waits_for))
-        self.slots = {slot.definition.name: slot for slot in sorted(active, key=self.place)}
+        self.holds_stream = bool(compiled.config.validators) or any(hook.checks_response for hook in hooks)
+        active = (
+            s
+            for s in compiled.bound_tools.values()
+            if not s.owner or self.loaded.issuperset(s.owner.waits_for)
+        )
+        self.bound_tools = {bound.definition.name: bound for bound in sorted(active, key=self.place)}
         """The fixed tools of what is loaded, those that wait to be found included."""
         self.toolsets = [
             (part, toolset)
-            for part in (() if kit.blueprint.tools_off else self.parts)
+            for part in (() if compiled.config.tools_off else self.parts)
             for toolset in part.changing_toolsets
         ]
         always = (text for part in self.parts if not part.waits_for for text in part.instructions)
-        self.instructions = renderable(filter(callable, (*kit.blueprint.instructions, *always)))
+        self.instructions = renderable(filter(callable, (*compiled.config.instructions, *always)))
         later = dropwhile(
             lambda part: not (part.settings and (part.waits_for or callable(part.settings))), self.parts
         )
         self.settings = [part.settings for part in later if part.settings]
-        """The layers from the first that `Kit.settings` lacks, so that later capabilities still win."""
+        """The layers from the first that `CompiledAgent.settings` lacks, so later ones still win."""
         self.native_tools = [tool for part in self.parts for tool in part.native_tools]
-        self.offer: Any = None
+        self.plan: Any = None
         """Kept by the first turn that builds it, if it is the same for every turn."""
 
     def _hooks(self) -> Iterator[Hook]:
-        for part in self._kit.parts:
+        for part in self._compiled_agent.parts:
             for hook in part.hooks:
                 if self.loaded.issuperset(part.waits_for):
                     yield hook
                 elif hook.point.name in ("after_run", "run_error"):  # it may be loaded by then
                     yield replace(hook, waits_for=part.waits_for)
 
-    def place(self, slot: Slot) -> int:
+    def place(self, bound: BoundTool) -> int:
         """Tools are offered in the order that they were loaded, so the list only grows at its end."""
-        waits_for = slot.owner.waits_for if slot.owner else ()
+        waits_for = bound.owner.waits_for if bound.owner else ()
         return max(self._places[LOADER, id] for id in waits_for) if waits_for else 0
 
-    def shown(self, slots: Mapping[str, Slot]) -> Mapping[str, Slot]:
+    def shown(self, bound_tools: Mapping[str, BoundTool]) -> Mapping[str, BoundTool]:
         """These tools without those that wait to be found, and with the tool that finds them."""
-        if not self._kit.reads_loads:
-            return slots
-        search, waits_for = self._kit.search
-        hidden = {name: slot for name, slot in slots.items() if _waits_to_be_found(slot, search)}
+        if not self._compiled_agent.reads_loads:
+            return bound_tools
+        search, waits_for = self._compiled_agent.search
+        hidden = {name: bound for name, bound in bound_tools.items() if _waits_to_be_found(bound, search)}
         if not hidden:
-            return slots
-        placed = [(self.place(slot), slot) for name, slot in slots.items() if name not in hidden]
+            return bound_tools
+        placed = [(self.place(bound), bound) for name, bound in bound_tools.items() if name not in hidden]
         if self.loaded.issuperset(waits_for):
             since = max(
                 [min(map(self.place, hidden.values())), *(self._places[LOADER, id] for id in waits_for)]
             )
-            tool = search._tool_over([slot.definition for slot in hidden.values()])
-            placed.append((since, Slot.of(tool, None)))
+            tool = search._tool_over([bound.definition for bound in hidden.values()])
+            placed.append((since, BoundTool.of(tool, None)))
         for (by, name), place in self._places.items():
             if by == SEARCHER and name in hidden:
                 placed.append((max(place, self.place(hidden[name])), hidden[name]))
-        return by_name((slot for _, slot in sorted(placed, key=itemgetter(0))), self._kit.output.tools)
+        return by_name(
+            (bound for _, bound in sorted(placed, key=itemgetter(0))), self._compiled_agent.output.tools
+        )
 
 
-def _waits_to_be_found(slot: Slot, search: ToolSearch[Any]) -> bool:
-    if slot.definition.defer_loading or slot.tool.definition.defer_loading:
+def _waits_to_be_found(bound: BoundTool, search: ToolSearch[Any]) -> bool:
+    if bound.definition.defer_loading or bound.tool.definition.defer_loading:
         return True
     # A load promises the capability's tools, so `ToolSearch(tools=...)` leaves those and the loader be.
-    loads = slot.definition.name == LOADER or (slot.owner and slot.owner.waits_for)
-    return not loads and search._hides(slot.definition)
+    loads = bound.definition.name == LOADER or (bound.owner and bound.owner.waits_for)
+    return not loads and search._hides(bound.definition)

@@ -1,4 +1,4 @@
-"""What one step offers the model. A tool that is not in the offer cannot run."""
+"""What one step offers the model. A tool that is not in the step's plan cannot run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from turnbuckle.capabilities.abstract import Contribution
 from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.hooks._compiler import in_capability
 from turnbuckle.hooks._hook import Fire
-from turnbuckle.host._kit import Kit, Slot, View, by_name
+from turnbuckle.host._compiled import ActiveCapabilities, BoundTool, CompiledAgent, by_name
 from turnbuckle.settings import merge_settings
 from turnbuckle.tools import Tool
 from turnbuckle.toolsets import AbstractToolset
@@ -28,58 +28,62 @@ from turnbuckle.turn.frozen import thaw
 from turnbuckle.turn.run_context import RunContext
 
 
-class Offer(Record, frozen=True):
+class StepPlan(Record, frozen=True):
     parameters: ModelRequestParameters
     settings: Mapping[str, Any]
-    slots: Mapping[str, Slot]
+    bound_tools: Mapping[str, BoundTool]
 
-    def narrowed(self, parameters: ModelRequestParameters) -> Offer:
-        """The offer as a model-request hook left it."""
+    def narrowed(self, parameters: ModelRequestParameters) -> StepPlan:
+        """The plan as a model-request hook left it."""
         names = {definition.name for definition in parameters.function_tools}
-        return Offer(parameters, self.settings, {n: slot for n, slot in self.slots.items() if n in names})
+        return StepPlan(
+            parameters, self.settings, {n: bound for n, bound in self.bound_tools.items() if n in names}
+        )
 
 
-class Offers:
-    """Derives each step's offer from a turn's context, then from what its capabilities say at that step."""
+class StepPlanner:
+    """Derives each step's plan from a turn's context, then from what its capabilities say at that step."""
 
-    def __init__(self, kit: Kit, planned: Kit, context: PreparedTurnContext) -> None:
+    def __init__(self, compiled: CompiledAgent, planned: CompiledAgent, context: PreparedTurnContext) -> None:
         # `planned` made the context, so whatever differs from it is the caller's edit, and stands.
-        self._kit = kit
+        self._compiled_agent = compiled
         instructions, settings = context.transcript.system_prompt, context.model_ref.model_config
-        self._instructions = kit.system_prompt if instructions == planned.system_prompt else instructions
-        self._settings = kit.settings if settings is planned.settings else settings
+        self._instructions = compiled.system_prompt if instructions == planned.system_prompt else instructions
+        self._settings = compiled.settings if settings is planned.settings else settings
         self._hidden: set[str] = set()
         if context.tools is not planned.schemas:
             self._hidden = {tool.name for tool in planned.schemas} - {tool.name for tool in context.tools}
         self._as_planned = (
-            not self._hidden and self._instructions is kit.system_prompt and self._settings is kit.settings
+            not self._hidden
+            and self._instructions is compiled.system_prompt
+            and self._settings is compiled.settings
         )
-        self._last: Offer | None = None
-        self._listed: dict[tuple[int, int], tuple[Sequence[Tool], list[Slot]]] = {}
+        self._last: StepPlan | None = None
+        self._listed: dict[tuple[int, int], tuple[Sequence[Tool], list[BoundTool]]] = {}
         self._entered: set[int] = set()
         self.toolsets: AsyncExitStack | None = None
 
-    async def offer(self, view: View, ctx: RunContext[Any]) -> Offer:
-        shareable = self._as_planned and not self._kit.stale
-        if shareable and view.offer is not None:
-            shared: Offer = view.offer
+    async def plan(self, active: ActiveCapabilities, ctx: RunContext[Any]) -> StepPlan:
+        shareable = self._as_planned and not self._compiled_agent.stale
+        if shareable and active.plan is not None:
+            shared: StepPlan = active.plan
             return shared
-        output, chains = self._kit.output, view.chains
-        slots = self._unhidden(await self._slots(view, ctx))
+        output, chains = self._compiled_agent.output, active.chains
+        bound_tools = self._unhidden(await self._bound_tools(active, ctx))
         if self._last is None:
-            self._report_idle_filters(slots)
-        varies = any(slot.tool.prepare for slot in slots.values())
+            self._report_idle_filters(bound_tools)
+        varies = any(bound.tool.prepare for bound in bound_tools.values())
         if varies or chains.prepare_tools:
-            slots = await _prepared(slots, chains.prepare_tools, ctx)
-        slots = self._unhidden(view.shown(slots))
+            bound_tools = await _prepared(bound_tools, chains.prepare_tools, ctx)
+        bound_tools = self._unhidden(active.shown(bound_tools))
         output_tools = output.tools
         if chains.prepare_output_tools and output_tools:
             output_tools = await _fire(chains.prepare_output_tools, output_tools, output_tools, ctx)
-        native_tools = [await value_of(tool, ctx) for tool in view.native_tools]
-        texts = [self._instructions, *await render(view.instructions, ctx)]
+        native_tools = [await value_of(tool, ctx) for tool in active.native_tools]
+        texts = [self._instructions, *await render(active.instructions, ctx)]
         parameters = ModelRequestParameters(
             instructions="\n\n".join(filter(None, texts)) or None,
-            function_tools=tuple(slot.definition for slot in slots.values()),
+            function_tools=tuple(bound.definition for bound in bound_tools.values()),
             native_tools=tuple(tool for tool in native_tools if tool is not None),
             output_mode=output.mode,
             output_tools=output_tools,
@@ -89,29 +93,39 @@ class Offers:
         if self._last and self._last.parameters == parameters:
             parameters = self._last.parameters  # it carries its encoded form
         settings = self._settings
-        if view.settings:
-            layers = [await value_of(source, ctx) for source in view.settings]
-            settings = merge_settings(settings, *layers, self._kit.blueprint.run_settings)
-        self._last = Offer(parameters, settings, slots)
-        varies = varies or any(map(callable, (*view.native_tools, *view.settings, *view.instructions)))
-        if shareable and not (varies or view.toolsets or chains.prepare_tools or chains.prepare_output_tools):
-            view.offer = self._last
+        if active.settings:
+            layers = [await value_of(source, ctx) for source in active.settings]
+            settings = merge_settings(settings, *layers, self._compiled_agent.config.run_settings)
+        self._last = StepPlan(parameters, settings, bound_tools)
+        varies = varies or any(map(callable, (*active.native_tools, *active.settings, *active.instructions)))
+        if shareable and not (
+            varies or active.toolsets or chains.prepare_tools or chains.prepare_output_tools
+        ):
+            active.plan = self._last
         return self._last
 
-    def _unhidden(self, slots: Mapping[str, Slot]) -> Mapping[str, Slot]:
-        return {n: slot for n, slot in slots.items() if n not in self._hidden} if self._hidden else slots
+    def _unhidden(self, bound_tools: Mapping[str, BoundTool]) -> Mapping[str, BoundTool]:
+        return (
+            {n: bound for n, bound in bound_tools.items() if n not in self._hidden}
+            if self._hidden
+            else bound_tools
+        )
 
-    async def _slots(self, view: View, ctx: RunContext[Any]) -> Mapping[str, Slot]:
-        kit, more = self._kit, []
-        if kit.stale and not kit.blueprint.tools_off:  # a toolset may have grown during the turn
-            tools = ((tool, part) for part in view.parts for tool in part.fixed_tools)
-            more = [Slot.of(tool, part) for tool, part in tools if part.prefix + tool.name not in kit.slots]
-        for owner, source in view.toolsets:
+    async def _bound_tools(self, active: ActiveCapabilities, ctx: RunContext[Any]) -> Mapping[str, BoundTool]:
+        compiled, more = self._compiled_agent, []
+        if compiled.stale and not compiled.config.tools_off:  # a toolset may have grown during the turn
+            tools = ((tool, part) for part in active.parts for tool in part.fixed_tools)
+            more = [
+                BoundTool.of(tool, part)
+                for tool, part in tools
+                if part.prefix + tool.name not in compiled.bound_tools
+            ]
+        for owner, source in active.toolsets:
             if (toolset := await value_of(source, in_capability(ctx))) is not None:
                 more += await self._list(toolset, owner, ctx)
         if not more:
-            return view.slots
-        return by_name(sorted([*view.slots.values(), *more], key=view.place), kit.output.tools)
+            return active.bound_tools
+        return by_name(sorted([*active.bound_tools.values(), *more], key=active.place), compiled.output.tools)
 
     async def enter(self, toolset: AbstractAsyncContextManager[Any]) -> None:
         if id(toolset) not in self._entered:
@@ -121,21 +135,21 @@ class Offers:
 
     async def _list(
         self, toolset: AbstractToolset[Any], owner: Contribution, ctx: RunContext[Any]
-    ) -> list[Slot]:
+    ) -> list[BoundTool]:
         await self.enter(toolset)
         tools, key = await toolset.get_tools(in_capability(ctx)), (id(toolset), id(owner))
         if key not in self._listed or self._listed[key][0] is not tools:
-            self._listed[key] = tools, [Slot.of(tool, owner) for tool in tools]
+            self._listed[key] = tools, [BoundTool.of(tool, owner) for tool in tools]
         return self._listed[key][1]
 
     def _report_idle_filters(self, offered: Iterable[str]) -> None:
-        kit = self._kit
-        filtered = [hook for part in kit.parts for hook in part.hooks if hook.tools]
+        compiled = self._compiled_agent
+        filtered = [hook for part in compiled.parts for hook in part.hooks if hook.tools]
         if not filtered or any(
-            part.changing_toolsets and (part.waits_for or part.prefix) for part in kit.parts
+            part.changing_toolsets and (part.waits_for or part.prefix) for part in compiled.parts
         ):
             return  # a toolset that is not loaded yet may bring any name, and a renamed one has two
-        known = {*kit.slots, *offered, *([SEARCHER] if kit.reads_loads else [])}
+        known = {*compiled.bound_tools, *offered, *([SEARCHER] if compiled.reads_loads else [])}
         for hook in filtered:
             for name in sorted((hook.tools or known) - known):
                 warnings.warn(
@@ -146,27 +160,29 @@ class Offers:
                 )
 
 
-async def _prepared(slots: Mapping[str, Slot], hooks: Fire | None, ctx: RunContext[Any]) -> dict[str, Slot]:
-    originals = [slot.definition for slot in slots.values()]
+async def _prepared(
+    bound_tools: Mapping[str, BoundTool], hooks: Fire | None, ctx: RunContext[Any]
+) -> dict[str, BoundTool]:
+    originals = [bound.definition for bound in bound_tools.values()]
     definitions: Sequence[ToolDefinition] = [
         definition
-        for slot in slots.values()
-        if (definition := await _by_its_own_function(slot, ctx) if slot.tool.prepare else slot.definition)
+        for bound in bound_tools.values()
+        if (definition := await _by_its_own_function(bound, ctx) if bound.tool.prepare else bound.definition)
     ]
     definitions = await _fire(hooks, definitions, originals, ctx)
     return {
-        new.name: slot if new is slot.definition else replace(slot, definition=new)
+        new.name: bound if new is bound.definition else replace(bound, definition=new)
         for new in definitions
-        for slot in [slots[new.name]]
+        for bound in [bound_tools[new.name]]
     }
 
 
-async def _by_its_own_function(slot: Slot, ctx: RunContext[Any]) -> ToolDefinition | None:
+async def _by_its_own_function(bound: BoundTool, ctx: RunContext[Any]) -> ToolDefinition | None:
     """The function gets a copy to edit. Hooks get every tool at each step, so theirs stay frozen."""
-    shared = slot.definition
+    shared = bound.definition
     schema, metadata = thaw(shared.parameters_json_schema), thaw(shared.metadata)
     own = replace(shared, parameters_json_schema=schema, metadata=metadata)
-    prepared: ToolDefinition | None = await value_of(slot.tool.prepare, ctx, own)
+    prepared: ToolDefinition | None = await value_of(bound.tool.prepare, ctx, own)
     return prepared
 
 
