@@ -20,8 +20,8 @@ llm _transport._MAX_ERROR_BYTES _failures._LONGEST_DETAIL
 llm.llm _LONGEST_RETRY_AFTER
 host._pasted MAX_CHARACTERS MAX_ACTIONS MAX_DEPTH
 runtime.clis._mcp _LONGEST_LINE
-agent.spec._file MAX_BYTES
-agent.spec._file MAX_DEPTH MAX_VALUES
+_documents.file MAX_BYTES
+_documents.file MAX_DEPTH MAX_VALUES
 capabilities._mcp.servers MAX_CONFIG_BYTES
 capabilities._skills MAX_SKILL_BYTES MAX_FRONT_MATTER
 capabilities._skills _MAX_LISTED _MAX_DEPTH

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +49,7 @@ class Place:
         read, text = self.origin.spellings.get(self.keys, (None, ""))
         return text if read is value else str(value)
 
-    def expand(self, text: str) -> str:
+    def expand(self, text: str, *, quote: Callable[[str], str] = str) -> str:
         """`text` with `${NAME}` and `${NAME:-default}` filled in. `$${NAME}` is the literal `${NAME}`."""
 
         def fill(match: re.Match[str]) -> str:
@@ -58,7 +58,7 @@ class Place:
                 return match[0][1:]
             if value := os.environ.get(name):
                 self.origin.variables[value] = name
-                return value
+                return quote(value)
             if default is None and value is None:
                 raise self.error(
                     f"The environment variable {name} is not set. Set it, give a default with "

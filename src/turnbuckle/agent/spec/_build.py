@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from turnbuckle._documents.hints import parameters
+from turnbuckle._documents.place import Origin, Place
 from turnbuckle.agent._agent import Agent
 from turnbuckle.agent.spec import _references
 from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue
-from turnbuckle.agent.spec._hints import parameters
-from turnbuckle.agent.spec._place import Origin, Place
 from turnbuckle.agent.spec._shapes import SpecEntry
 from turnbuckle.agent.spec._spec import AgentSpec
 from turnbuckle.agent.spec._templates import apply_templates
-from turnbuckle.agent.spec._values import Reader
+from turnbuckle.agent.spec._values import SpecReader
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import UserError
 from turnbuckle.output import StructuredDict
@@ -107,7 +107,7 @@ class _Builder:
     """Builds one spec and those that it names. Each file gives one agent, so handoffs may form cycles."""
 
     def __init__(self, custom_capability_types: Sequence[CapabilityType] = ()) -> None:
-        self._reader = Reader(Catalogue(custom_capability_types), self._named_agent)
+        self._reader = SpecReader(Catalogue(custom_capability_types), self._named_agent)
         self._by_file: dict[Path, AnyAgent | None] = {}
         """None until the file's agent exists."""
 
@@ -229,7 +229,7 @@ def _check_schema(schema: dict[str, Any], place: Place) -> None:
 
 
 def _policy(terms: dict[str, Any], place: Place) -> Policy:
-    return build_policy(Policy, terms, place)  # type: ignore[arg-type]
+    return build_policy(Policy, terms, place)
 
 
 def _store(given: str | Store, place: Place) -> Store | None:

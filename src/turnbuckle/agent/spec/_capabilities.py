@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from turnbuckle import capabilities
+from turnbuckle._documents.hints import Parameters, parameters
 from turnbuckle._text import did_you_mean
-from turnbuckle.agent.spec._hints import Parameters, parameters
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.exceptions import MissingExtraError, UserError
 

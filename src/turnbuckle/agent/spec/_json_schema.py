@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from turnbuckle.agent.spec import _hints
+from turnbuckle._documents import hints
 from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue, signature_of
 from turnbuckle.agent.spec._shapes import SpecEntry
+from turnbuckle.agent.spec._values import SpecReader
 
 Schema: TypeAlias = dict[str, Any]
 
 _TEXT: Schema = {"type": "string"}
 _REFERENCE: Schema = {**_TEXT, "pattern": ":[A-Za-z_][A-Za-z0-9_.]*$", "description": "file.py:name"}
 _VARIABLE: Schema = {"$ref": "#/definitions/variable"}
-_SIMPLE: dict[_hints.Kind, list[Schema]] = {
+_SIMPLE: dict[hints.Kind, list[Schema]] = {
     "any": [{}],
     "none": [{"type": "null"}],
     "bool": [{"type": "boolean"}, _VARIABLE],
@@ -30,7 +31,7 @@ _SIMPLE: dict[_hints.Kind, list[Schema]] = {
 
 
 def json_schema(catalogue: Catalogue) -> Schema:
-    agent = _object(_hints.parameters(SpecEntry))
+    agent = _object(hints.parameters(SpecEntry))
     agent["properties"]["$schema"] = _TEXT
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -58,7 +59,7 @@ def _arguments(cls: CapabilityType) -> Schema:
     return {"description": (cls.__doc__ or "").strip().partition("\n")[0], "anyOf": forms}
 
 
-def _object(takes: _hints.Parameters, within: tuple[Any, ...] = ()) -> Schema:
+def _object(takes: hints.Parameters, within: tuple[Any, ...] = ()) -> Schema:
     return {
         "type": "object",
         "properties": {name: _schema(hint, within) for name, hint in takes.hints.items()},
@@ -70,21 +71,21 @@ def _object(takes: _hints.Parameters, within: tuple[Any, ...] = ()) -> Schema:
 def _schema(hint: Any, within: tuple[Any, ...] = ()) -> Schema:
     """`within` holds the types that are being described, so that one that holds itself comes to an end."""
     forms: list[Schema] = []
-    for option in _hints.options(hint):
+    for option in hints.options(hint):
         forms += (form for form in _forms(option, (*within, option)) if form not in forms)
     return forms[0] if len(forms) == 1 else {"anyOf": forms}
 
 
 def _forms(hint: Any, within: tuple[Any, ...]) -> list[Schema]:
-    match "any" if hint in within[:-1] else _hints.kind(hint):
+    match "any" if hint in within[:-1] else hints.kind(hint, SpecReader.classes):
         case "choice":
-            return [{"enum": list(_hints.choices(hint))}, _VARIABLE]
+            return [{"enum": list(hints.choices(hint))}, _VARIABLE]
         case "list":
-            items = _schema(_hints.member(hint), within)
+            items = _schema(hints.member(hint), within)
             return [{"type": "array", "items": items}, *([_TEXT] if items == _TEXT else [])]
         case "mapping":
-            return [{"type": "object", "additionalProperties": _schema(_hints.member(hint), within)}]
+            return [{"type": "object", "additionalProperties": _schema(hints.member(hint), within)}]
         case "record":
-            return [_object(_hints.parameters(hint), within)]
+            return [_object(hints.parameters(hint), within)]
         case kind:
             return _SIMPLE[kind]

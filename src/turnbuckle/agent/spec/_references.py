@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from turnbuckle._documents.file import unreadable
 from turnbuckle._text import did_you_mean
-from turnbuckle.agent.spec._file import unreadable
 from turnbuckle.exceptions import UserError
 
 

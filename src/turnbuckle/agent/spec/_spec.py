@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
+from turnbuckle._documents.file import read
+from turnbuckle._documents.place import Origin, Place
+from turnbuckle._documents.values import refuse_unknown, without_notes
 from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue
-from turnbuckle.agent.spec._file import read
 from turnbuckle.agent.spec._json_schema import json_schema
-from turnbuckle.agent.spec._place import Origin, Place
 from turnbuckle.agent.spec._shapes import SpecEntry
-from turnbuckle.agent.spec._values import refuse_unknown
 
 
 @dataclass(kw_only=True)
@@ -48,7 +47,7 @@ class AgentSpec:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a file: JSON if its name ends in `.json`, else YAML. Raises `SpecError`."""
-        data, origin = read(Path(os.path.normpath(Path(path).expanduser().absolute())))
+        data, origin = read(path)
         return cls._at(data, Place(origin))
 
     @classmethod
@@ -60,8 +59,7 @@ class AgentSpec:
         if not isinstance(data, Mapping):
             found = "is empty" if data is None else f"is {'text' if isinstance(data, str) else 'not one'}"
             raise place.error(f"A spec is a mapping with keys such as 'model: test', but this {found}.")
-        # Keys that start with "x-" are the author's own, for notes and for anchors to refer to.
-        keys = {key: value for key, value in data.items() if key != "$schema" and str(key)[:2] != "x-"}
+        keys = without_notes(data)
         refuse_unknown(keys, list(SpecEntry.__annotations__), place)
         return cls(**keys, _place=place)
 

@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from turnbuckle._documents.place import Place
 from turnbuckle._text import did_you_mean, to_plain
-from turnbuckle.agent.spec._place import Place
 from turnbuckle.exceptions import MissingExtraError, TurnbuckleWarning, UserError
 from turnbuckle.turn.run_context import RunContext
 
