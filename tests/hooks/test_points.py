@@ -184,7 +184,9 @@ def test_bad_registrations_name_their_cause(register, message):
 
 
 def test_a_stage_without_hooks_has_no_chain():
-    chains = Agent("test", capabilities=[Hooks(before_run=lambda ctx: None)])._compiled().active_after(()).chains
+    chains = (
+        Agent("test", capabilities=[Hooks(before_run=lambda ctx: None)])._compiled().active_after(()).chains
+    )
     assert {name for name, chain in vars(chains).items() if chain} == {"run"}
 
 
