@@ -18,6 +18,7 @@ from turnbuckle.exceptions import TurnSuspended, UserError
 from turnbuckle.gate._answers import copy_answers
 from turnbuckle.gate._delegation import ChildWaiting, as_parent_questions, child_id
 from turnbuckle.gate._recovery import recover
+from turnbuckle.host._answers import CannotRun
 from turnbuckle.host._session import Session
 from turnbuckle.host._turn import Turn
 from turnbuckle.messages import ModelMessage
@@ -69,6 +70,9 @@ class ChildTurn:
         except TurnSuspended:
             if not self.state.waiting:
                 raise
+        except CannotRun as error:
+            asked = (question for call in self.state.calls.values() for question in call.live_questions)
+            raise ChildWaiting(as_parent_questions(self.state, asked), error) from None
         finally:
             handed_off.reset(token)
         if self.state.waiting:

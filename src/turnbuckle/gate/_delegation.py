@@ -20,10 +20,14 @@ Children = Mapping[str, LedgerState]
 
 
 class ChildWaiting(Signal):
-    """From an idempotent tool that runs another turn: that turn's questions become this call's."""
+    """From an idempotent tool that runs another turn: that turn's questions become this call's.
 
-    def __init__(self, questions: tuple[PendingCall, ...]) -> None:
+    `error` says why that turn could not act on its answers. The caller raises it once the call waits again.
+    """
+
+    def __init__(self, questions: tuple[PendingCall, ...], error: Exception | None = None) -> None:
         self.questions = questions
+        self.error = error
 
 
 def child_id(turn: TurnStarted, tool_call_id: str) -> str:

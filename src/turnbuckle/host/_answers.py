@@ -19,6 +19,10 @@ from turnbuckle.turn.pending import Answers, PendingCall, ToolApproved, ToolOutc
 from turnbuckle.turn.session import SessionState
 
 
+class CannotRun(UserError):
+    """An approved call does not fit this version of the agent. The call keeps its question and its answer."""
+
+
 def take_answers(
     state: LedgerState, answers: Answers | None, among: Sequence[PendingCall] | None = None
 ) -> list[AnswerEntry]:
@@ -93,8 +97,8 @@ def no_such_tool(name: str) -> str:
     return f"The agent has no tool named {name!r}."
 
 
-def cannot_run(question: PendingCall, problem: str) -> UserError:
-    return UserError(
+def cannot_run(question: PendingCall, problem: str) -> CannotRun:
+    return CannotRun(
         f"The approved call of {question.tool_name} cannot run on this version of the agent. {problem} "
         "It still waits. Resume with the version that asked, deny the call, or use sessions.cancel."
     )

@@ -20,6 +20,7 @@ from turnbuckle.exceptions import (
     UserError,
 )
 from turnbuckle.gate._call import WAIT_SIGNALS, GatedCall
+from turnbuckle.gate._delegation import ChildWaiting
 from turnbuckle.gate._execute import execute, refuse_if_lazy
 from turnbuckle.gate._ledger import late_outcome
 from turnbuckle.gate._request import Admission, Admitted, CallRequest, Denied, Reported, digest_of
@@ -57,7 +58,7 @@ class ToolCall:
         self._call = call
         self._session = session
         self._earlier_args = call.history.latest_args
-        self._lost_approval: UserError | None = None
+        self._lost_approval: Exception | None = None
 
     async def run(self, chains: Chains, ctx: RunContext[Any]) -> CallEnd:
         part, call = self._part, self._call
@@ -178,6 +179,8 @@ class ToolCall:
             if type(result) not in _PLAIN:
                 refuse_if_lazy(tool, result.return_value if isinstance(result, ToolReturn) else result)
         except WAIT_SIGNALS as signal:
+            if isinstance(signal, ChildWaiting):
+                self._lost_approval = signal.error
             await self._defer(request, signal, intent)
         except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
             await call.report(intent, error, elsewhere=elsewhere)
