@@ -17,6 +17,7 @@ from turnbuckle.store._audit import AuditStore, Remains
 from turnbuckle.store._lists import Filter, ListedSession, every_row
 from turnbuckle.turn import journal
 from turnbuckle.turn.journal import Entry, Receipted, Store
+from turnbuckle.turn.notes import mark, marks_namespace, tenant_namespace
 from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.session import SessionState
@@ -212,8 +213,12 @@ class _Eraser:
 
 
 def _notes(entries: list[Entry]) -> Iterator[tuple[str, str]]:
-    """The namespace and text of each note that the session set out to remember."""
+    """The namespace and text of each note that the session set out to remember, and of its mark."""
     for entry in entries:
         if isinstance(entry, journal.Intent) and "memory.write" in entry.effects:
             text = entry.args.get("text")
-            yield from ((namespace, text.strip()) for namespace in entry.targets if isinstance(text, str))
+            if isinstance(text, str):
+                for target in entry.targets:
+                    namespace = tenant_namespace(target, entry.requester.tenant if entry.requester else None)
+                    yield namespace, text.strip()
+                    yield marks_namespace(namespace), mark(text.strip())

@@ -12,17 +12,22 @@ from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import ModelRetry, ToolFailed, UserError
 from turnbuckle.tools import Tool
 from turnbuckle.toolsets import FunctionToolset
+from turnbuckle.turn.notes import mark, marks_namespace, tenant_namespace
 from turnbuckle.turn.run_context import RunContext
 
 MAX_NOTE = 2000
 MAX_NAMESPACE = 200
+
+_UNTRUSTED_NOTE = "a note that was written after untrusted text"
 
 
 class Memory(AbstractCapability[Any]):
     """Gives the tools `search_memory` (effect `memory.read`), `remember` and `forget` (`memory.write`).
 
     Their target is the namespace, which the model can neither see nor choose. A function gives it once for
-    each run. Attaching this brings no grant.
+    each run, and each tenant has notes of its own in it. Attaching this brings no grant.
+
+    A note that was written after untrusted text labels each session that finds it.
     """
 
     description = "Search, add to and correct notes that are kept between conversations."
@@ -44,6 +49,14 @@ class Memory(AbstractCapability[Any]):
         self._namespace = "" if callable(namespace) else _checked(namespace)
         self._read_only = read_only
         self._max_results = max_results
+
+    @staticmethod
+    def stored_namespace(namespace: str, tenant: str | None) -> str:
+        """What to pass to a store's `remember`, `search` and `forget` to reach a tenant's notes."""
+        return tenant_namespace(namespace, tenant)
+
+    def _stored_for(self, ctx: RunContext[Any]) -> str:
+        return tenant_namespace(self._namespace, ctx.principal.tenant if ctx.principal else None)
 
     def _varies_by_run(self) -> bool:
         return callable(self._source) or type(self).for_run is not Memory.for_run
@@ -77,7 +90,11 @@ class Memory(AbstractCapability[Any]):
         Args:
             query: Words that the note would contain.
         """
-        notes = await ctx.turn.store.search(self._namespace, query[:MAX_NOTE], limit=self._max_results)
+        store, namespace = ctx.turn.store, self._stored_for(ctx)
+        notes = await store.search(namespace, query[:MAX_NOTE], limit=self._max_results)
+        marks = " ".join(mark(note.text) for note in notes)
+        if marks and await store.search(marks_namespace(namespace), marks, limit=1):
+            await ctx.turn.label(_UNTRUSTED_NOTE)
         found = [{"id": n.id, "date": f"{n.created_at:%Y-%m-%d}", "text": n.text[:MAX_NOTE]} for n in notes]
         return found or "No note has those words."
 
@@ -87,11 +104,14 @@ class Memory(AbstractCapability[Any]):
         Args:
             text: One fact, in words that make sense without this conversation.
         """
-        store, text = ctx.turn.store, text.strip()
+        store, namespace, text = ctx.turn.store, self._stored_for(ctx), text.strip()
         if not 0 < len(text) <= MAX_NOTE:
             raise ModelRetry(f"A note is 1 to {MAX_NOTE} characters, and this has {len(text)}.")
-        same = (note for note in await store.search(self._namespace, text) if note.text == text)
-        note = next(same, None) or await store.remember(self._namespace, text)
+        note = next((note for note in await store.search(namespace, text) if note.text == text), None)
+        if note is None:
+            if ctx.turn.labels:  # The mark goes first, so that a crash cannot leave the note without it.
+                await store.remember(marks_namespace(namespace), mark(text))
+            note = await store.remember(namespace, text)
         return f"Remembered as {note.id}."
 
     async def _forget(self, ctx: RunContext[Any], id: str) -> str:
@@ -100,7 +120,7 @@ class Memory(AbstractCapability[Any]):
         Args:
             id: The note's id, as a search gives it.
         """
-        if not await ctx.turn.store.forget(self._namespace, id):
+        if not await ctx.turn.store.forget(self._stored_for(ctx), id):
             raise ToolFailed(f"There is no note {id!r:.80}. Search to find its id.")
         return "Forgotten."
 

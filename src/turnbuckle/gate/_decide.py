@@ -116,6 +116,7 @@ def action_for(request: CallRequest, authority: Authority, given: Circumstances)
         labels=given.labels,
         prompts=given.prompts,
         now=given.now,
+        folder=request.folder,
     )
 
 

@@ -29,6 +29,8 @@ class CallRequest(Record, frozen=True, kw_only=True):
     """The validated arguments, which rules test."""
     sent: Mapping[str, Any] | None = None
     """The arguments as the caller sent them, before defaults and hooks. None if they are `args`."""
+    folder: str | None = None
+    """Where its shell command starts, if that is known."""
     requires_approval: bool = False
     brings_grant: bool = False
     idempotent: bool = False
@@ -46,6 +48,7 @@ class CallRequest(Record, frozen=True, kw_only=True):
             digest=digest_of(tool.name, args),
             values=tool.as_in_schema(args),
             sent=sent,
+            folder=tool.folder,
             requires_approval=tool.requires_approval,
             brings_grant=tool.brings_grant,
             idempotent=tool.idempotent,

@@ -14,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from hashlib import sha256
+from itertools import chain
 from typing import Any, Self
 
 from turnbuckle._text import canonical_json, new_id
@@ -61,6 +62,13 @@ class StandaloneLedger(Ledger):
             if intent.report_by
         )
         return [*self.state.doubts.values(), *unreported]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A tool that runs elsewhere may show its result before its report comes, or though none does."""
+        calls = self.state.calls.values()
+        unreported = (each.labels for call in calls for each in call.unfinished if each.report_by)
+        return tuple(dict.fromkeys(chain(self.state.labels, *unreported)))
 
     def closing(self, *call_ids: str) -> list[Writable]:
         """The entries that retire these calls, and end the turn if no other is open."""

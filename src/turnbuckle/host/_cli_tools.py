@@ -58,7 +58,9 @@ class StandIn:
         self._ran = False
         self.failure: Exception | None = None
         """How the runtime broke while the call ran. It is raised once the call has its receipt."""
-        self.bound = _bound_tool(tool.name, self._body, effects=tool.effects, target=self._targets)
+        self.bound = _bound_tool(
+            tool.name, self._body, effects=tool.effects, target=self._targets, folder=tool.folder
+        )
 
     def _targets(self, args: dict[str, Any]) -> Any:
         tool = self._tool

@@ -25,6 +25,7 @@ from turnbuckle.messages import (
     UserContent,
     UserPromptPart,
 )
+from turnbuckle.tools import Tool
 
 _NOT_SHOWN = "[The tool returned a file of type {}, but this runtime cannot show you files.]"
 
@@ -84,12 +85,18 @@ def untrusted_in(
     """A history that is passed in has no labels, so only results of the agent's trusted tools are trusted."""
     if not authority.heeds_labels:
         return ()
-    names = (part.tool_name for message in history for part in message.parts if type(part) is ToolReturnPart)
+    parts = (part for message in history for part in message.parts)
+    names = (part.tool_name for part in parts if isinstance(part, ToolResultPart) and part.tool_name)
+    outputs = {tool.name for tool in compiled.output.tools}
     return tuple(
         name
         for name in dict.fromkeys(names)
-        if (bound := compiled.bound_tools.get(name)) is None
-        or bound.tool.untrusted
-        or bound.tool.brings_grant  # a delegation or a script passes on what other tools gave it
-        or authority.distrusts(bound.tool.effects)
+        if name not in outputs
+        and ((bound := compiled.bound_tools.get(name)) is None or _may_relay(bound.tool, authority))
     )
+
+
+def _may_relay(tool: Tool, authority: Authority) -> bool:
+    """A delegation, a script or a search of notes passes on what other tools have read."""
+    passes_on = tool.brings_grant or "memory.read" in tool.effects
+    return passes_on or tool.untrusted or authority.distrusts(tool.effects)

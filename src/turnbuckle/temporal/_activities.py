@@ -22,6 +22,7 @@ from turnbuckle.agent import Agent
 from turnbuckle.agent._turn import resume_in, start_in
 from turnbuckle.exceptions import SessionBusyError, StoreError, TurnbuckleError, UserError
 from turnbuckle.gate._delegation import read_children
+from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.host._answers import take_answers
 from turnbuckle.host._session import Session
 from turnbuckle.runtime._builder import Snapshot
@@ -31,6 +32,7 @@ from turnbuckle.temporal._progress import ConfirmingJournal, Heartbeat
 from turnbuckle.temporal._wire import ADVANCE, CLOSE, LOOK, RECORD, Report, Turn
 from turnbuckle.turn.journal import Store
 from turnbuckle.turn.pending import Answer
+from turnbuckle.turn.people import Principal
 from turnbuckle.turn.result import AgentRunResult
 from turnbuckle.turn.session import SessionState
 from turnbuckle.usage import UsageLimits
@@ -58,6 +60,8 @@ class Activities:
                 agent = self._agent(turn)
                 session = await _open(turn, agent, heartbeat)
                 try:
+                    # This comes first, because a report would tell another tenant about the session.
+                    check_tenant(session.state, _principal(turn))
                     if report := await _ending(turn, session):
                         return report
                     await heartbeat.count_takeover(len(session.state.messages))
@@ -142,6 +146,7 @@ class Activities:
         options: Any = {"deps": await deps if isawaitable(deps) else deps, "usage_limits": self.usage_limits}
         if turn.prompt is None or (session.state.turn and reports.is_of(turn, session.state.turn)):
             return await resume_in(session, agent, None, options)
+        options["principal"] = _principal(turn)
         return await start_in(session, agent, turn.prompt, options, turn_id=turn.id)
 
     async def _hand_over(self, session: Session, running: asyncio.Task[Any]) -> None:
@@ -157,6 +162,10 @@ class Activities:
                         await asyncio.wait([running], timeout=0.01)
         finally:
             session.detach()
+
+
+def _principal(turn: Turn) -> Principal | None:
+    return msgspec.convert(turn.principal, Principal) if turn.principal else None
 
 
 async def _ending(turn: Turn, session: Session) -> Report | None:

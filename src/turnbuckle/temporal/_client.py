@@ -31,6 +31,7 @@ from turnbuckle.temporal._progress import HEARTBEAT_SECONDS
 from turnbuckle.temporal._wire import KEY_MEMO, MAX_PAYLOAD_BYTES, SUSPENDED_MEMO, Report, Status, Turn
 from turnbuckle.temporal._workflow import TurnWorkflow
 from turnbuckle.turn.pending import Answers, DeferredToolRequests, PendingCall
+from turnbuckle.turn.people import Principal
 
 _MAX_WORKFLOW_ID_BYTES = 255
 
@@ -87,23 +88,36 @@ class TemporalClient:
         return cls(temporal, task_queue=task_queue, heartbeat_timeout=heartbeat_timeout)
 
     async def submit(
-        self, agent_name: str, prompt: str, *, session_id: str | None = None, key: str | None = None
+        self,
+        agent_name: str,
+        prompt: str,
+        *,
+        session_id: str | None = None,
+        key: str | None = None,
+        principal: Principal | None = None,
     ) -> str:
         """Queue a turn and return its session's id. It does not wait for a worker.
 
-        A `key` runs once in a session; with no `session_id`, the key and the agent decide the session.
+        A `key` runs once in a session; with no `session_id`, the key, the agent and the `principal`'s
+        tenant decide the session. The turn fails if the session is another tenant's.
         Raises `SessionBusyError` if another submitted turn is running or waiting there.
         """
         if not isinstance(prompt, str):
             raise UserError(f"A submitted prompt is text, not {type(prompt).__name__}.")
         if key is not None and not (isinstance(key, str) and key):
             raise UserError(f"A key is text that is not empty, not {key!r:.80}.")
+        if not isinstance(principal, Principal | None):
+            raise UserError(f"principal= takes a Principal, such as Principal('ann'), not {principal!r:.80}.")
         _check_size("prompt", prompt)
         prompt_message(prompt, None)
+        tenant = [principal.tenant] if principal and principal.tenant else []  # two may choose the same key
         if session_id is None:
-            session_id = f"session_{_digest(agent_name, key)}" if key else new_id("session")
-        stem = f"turn_{_digest(session_id, key)}" if key else None
-        turn = Turn(agent_name, session_id, self._heartbeat_timeout, new_id(stem or "turn"), stem, prompt)
+            session_id = f"session_{_digest(agent_name, key, *tenant)}" if key else new_id("session")
+        stem = f"turn_{_digest(session_id, key, *tenant)}" if key else None
+        turn_id = new_id(stem or "turn")
+        turn = Turn(
+            agent_name, session_id, self._heartbeat_timeout, turn_id, stem, prompt, to_plain(principal)
+        )
         with calling_temporal():
             if other := await self._start(turn):
                 its_key = await (await other.describe()).memo_value(KEY_MEMO, None)

@@ -33,6 +33,8 @@ class Turn:
     key: str | None = None
     """How the id begins, for every submission with the same key."""
     prompt: str | None = None
+    principal: dict[str, Any] | None = None
+    """Who asks, as the JSON of a `Principal`."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial
+from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any, Concatenate, Generic, Self, TypeAlias, TypedDict, Unpack, overload
 from weakref import WeakKeyDictionary
@@ -46,6 +47,7 @@ class _Terms(TypedDict, total=False):
     defer_loading: bool
     effects: str | Iterable[str]
     target: Target | None
+    folder: str | None
     requires_approval: bool
     idempotent: bool
     once: bool
@@ -63,7 +65,7 @@ class ToolOptions(_Terms, total=False):
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DEFINITION_FIELDS = frozenset(ToolDefinition.__struct_fields__) - {"parameters_json_schema", "kind"}
 _FLAGS = ("requires_approval", "idempotent", "once", "untrusted")
-_GATE_FIELDS = ("max_retries", "prepare", "effects", "target", "timeout", *_FLAGS)
+_GATE_FIELDS = ("max_retries", "prepare", "effects", "target", "folder", "timeout", *_FLAGS)
 _FIELDS = _DEFINITION_FIELDS | {*_GATE_FIELDS, "brings_grant"}
 
 _PROXY_MARKS = ("__name__", "__wrapped__", "__signature__")
@@ -89,6 +91,8 @@ class Tool(Generic[P, R]):
     prepare: Prepare | None = None
     effects: tuple[str, ...] = ()
     target: Target | None = None
+    folder: str | None = None
+    """The absolute path in which its shell commands start, so that grants can cover `> out.txt`."""
     requires_approval: bool = False
     idempotent: bool = False
     once: bool = False
@@ -223,6 +227,8 @@ class Tool(Generic[P, R]):
             return "Give a whole number from 0 up, or None."
         if key in _FLAGS and not isinstance(value, bool):
             return "Give True or False."
+        if key == "folder" and not (isinstance(value, str) and PurePath(value).is_absolute()):
+            return "Give an absolute path as a string, or None."
         if key == "prepare" and not callable(value):
             return "Give a function of (ctx, tool_def)."
         if key == "target" and not callable(value) and value not in (names := self._signature.targetable):

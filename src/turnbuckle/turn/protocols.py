@@ -34,6 +34,8 @@ class BuiltinTool(Record, frozen=True):
     """Whether it can run with edited arguments. If not, a call that a hook edits is denied."""
     holds_result: bool = False
     """Whether its model learns nothing new from it before the hooks have had their say."""
+    folder: str | None = None
+    """The absolute path in which each of its shell commands starts, if the runtime keeps to one."""
 
 
 class Host(Protocol):

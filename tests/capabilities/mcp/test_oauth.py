@@ -11,17 +11,15 @@ from urllib.request import urlopen
 
 import pytest
 from mcp.client.oauth import InMemoryOAuthStore
-from msgspec.structs import replace
 
 from tests.capabilities.mcp.oauth_server import SERVICE_SECRET, serving_crm
 from tests.capabilities.workspace.driving import calling, drive, results, use
 from turnbuckle import Agent
 from turnbuckle.agent import load_agent
-from turnbuckle.capabilities import MCP, Capability, MCPOAuth
+from turnbuckle.capabilities import MCP, MCPOAuth
 from turnbuckle.cli import main
 from turnbuckle.exceptions import MCPConnectionError, MCPLoginRequiredError, UserError
 from turnbuckle.policy import Principal
-from turnbuckle.toolsets import AbstractToolset
 
 pytestmark = pytest.mark.slow
 
@@ -229,19 +227,10 @@ def test_a_wrong_secret_is_explained_and_not_shown(crm):
     assert "a-wrong-one" not in f"{raised.value} {raised.value.__context__} {oauth!r}"
 
 
-class ForTenant(AbstractToolset):
-    """A server's tools, as a turn of that tenant gets them."""
-
-    def __init__(self, mcp, tenant):
-        self._tools, self._principal = mcp.get_toolset(), Principal("someone", tenant=tenant)
-
-    async def get_tools(self, ctx):
-        await ctx.turn.enter(self._tools)
-        return await self._tools.get_tools(replace(ctx, principal=self._principal))
-
-
 def who_is(mcp, tenant):
-    return use(Capability(toolsets=[ForTenant(mcp, tenant)]), "whoami").content
+    agent = Agent(calling(WHOAMI), capabilities=[mcp])
+    (result,) = results(agent.run_sync("Go.", principal=Principal("someone", tenant=tenant)))
+    return result.content
 
 
 def test_each_tenant_has_only_its_own_login(crm):

@@ -20,6 +20,8 @@ class ToolEntry(TypedDict, total=False):
     effects: Sequence[str]
     target: str
     requires_approval: bool
+    once: bool
+    untrusted: bool
     idempotent: bool
     timeout: float
     max_retries: int

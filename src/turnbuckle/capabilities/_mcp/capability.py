@@ -221,6 +221,7 @@ class MCP(AbstractCapability[AgentDepsT]):
         texts = []
         for link, prefix in (await self._tools.links_for(ctx)).prefixes.items():
             if text := clip(await link.instructions() or "", self._tools.max_output):
+                await ctx.turn.label(f"the instructions of the MCP server {link.server.name}")
                 texts.append(noting(f"{prefix}_", text) if prefix else text)
         return "\n\n".join(texts)
 

@@ -161,6 +161,7 @@ class ServerTools(AbstractToolset[Any]):
             listed.input_schema,
             effects="mcp.call",
             target=lambda _: target,
+            untrusted=True,
             timeout=self.timeout,
             metadata={"mcp_server": server, "mcp_tool": listed.name},
         )

@@ -31,7 +31,8 @@ class WebCapability(NativeOrLocalTool[Any]):
 
     def _standby(self, tool: Tool) -> Tool:
         only_network = {NETWORK}.issuperset(tool.effects)
-        return super()._standby(tool.replace(effects=(NETWORK, *tool.effects), brings_grant=only_network))
+        effects = (NETWORK, *tool.effects)
+        return super()._standby(tool.replace(effects=effects, brings_grant=only_network, untrusted=True))
 
 
 def native_tool(native: NativeToolSource | bool, kind: type[N], **options: Any) -> NativeToolSource | bool:

@@ -103,7 +103,10 @@ class Shell(AbstractCapability[AgentDepsT]):
             "Run a shell command in the root folder, and get its output and exit code. Each starts afresh, "
             f"has no input, and is stopped after {self._timeout:g} s. Nothing keeps running after it."
         )
-        with_network = Tool(online, description=about, effects=_ONLINE, target=_never_a_host, sequential=True)
+        folder = str(self.root)
+        with_network = Tool(
+            online, description=about, effects=_ONLINE, target=_never_a_host, folder=folder, sequential=True
+        )
         if self._sandbox is None:  # nothing keeps such a command off the network, so it must say so
             return [with_network.replace(name="run_command")]
         return [
@@ -113,6 +116,7 @@ class Shell(AbstractCapability[AgentDepsT]):
                 description=f"{about} It has no network.",
                 effects="shell.execute",
                 target=_command,
+                folder=folder,
                 sequential=True,
             ),
             with_network.replace(

@@ -264,7 +264,9 @@ class ClaudeConversation(Conversation):
             reply({"behavior": "allow", "updatedInput": args})  # the gate decides when the call arrives
         elif name in self._builtins:
             args.pop("description", None)  # a caption, which a model words anew each time
-            tool = BuiltinTool(name, (self._builtins[name],), target, takes_edits=True, holds_result=True)
+            # One of the switches has Bash go back to the workspace after each command.
+            effects, folder = (self._builtins[name],), self.launch.workspace
+            tool = BuiltinTool(name, effects, target, takes_edits=True, holds_result=True, folder=folder)
             yield Asked(ToolCallPart(name, args, request["tool_use_id"]), tool, allow, deny)
         else:
             deny("This tool is not available.")

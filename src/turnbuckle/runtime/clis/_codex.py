@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from turnbuckle._cache import cache_dir
 from turnbuckle.exceptions import UserError
 from turnbuckle.messages import (
@@ -229,7 +231,8 @@ class CodexConversation(RpcConversation):
                 call = ToolCallPart(params["tool"], params["arguments"], params["callId"])
                 return [Called(call, lambda result: reply(_result(result)))]
             case "item/commandExecution/requestApproval":
-                tool, args = _SHELL, {"cmd": _script(params.get("command") or "")}
+                tool = replace(_SHELL, folder=self.launch.workspace)
+                args = {"cmd": _script(params.get("command") or "")}
                 if params.get("cwd") not in (None, self.launch.workspace):
                     args["workdir"] = params["cwd"]
                 known = args["cmd"] and params.get("kind", "command") == "command"
