@@ -2,6 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from tests.server.provider import provider  # noqa: F401
 from tests.server.shop import Shop
 from tests.server.support import TOKENS, listening
 from tests.store.postgres import postgres_server, postgres_url  # noqa: F401
@@ -20,7 +21,7 @@ async def serve():
     async with AsyncExitStack() as stack:
 
         async def start(*agents, **options):
-            app = AgentServer(agents, tokens=TOKENS.values(), **options)
+            app = AgentServer(agents, **{"tokens": TOKENS.values(), **options})
             client = await stack.enter_async_context(listening(app))
             client.app = app
             return client

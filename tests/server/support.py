@@ -60,10 +60,10 @@ class Client:
         )
 
     @asynccontextmanager
-    async def stream(self, session_id="s", last_id=None, **query):
+    async def stream(self, session_id="s", last_id=None, by="ops", **query):
         headers = {"Last-Event-ID": last_id} if last_id else {}
         params = {"session_id": session_id, **query}
-        async with self.request("GET", "/v1/events", headers=headers, params=params) as response:
+        async with self.request("GET", "/v1/events", by, headers=headers, params=params) as response:
             assert response.status == 200, await response.text()
             yield _events(response)
 

@@ -12,25 +12,27 @@ SECRET = TOKENS["ops"].secret
 
 
 @pytest.mark.slow
-async def test_every_route_but_health_needs_a_token_with_its_scope(client):
+async def test_every_route_of_the_api_needs_a_token_with_its_scope(client):
     document = await client.send("GET", "/openapi.json", by=None)
     needs = {}
-    for path, methods in document["paths"].items():
-        [(method, operation)] = methods.items()
+    operations = [(path, *each) for path, methods in document["paths"].items() for each in methods.items()]
+    for path, method, operation in operations:
         [needs[path]] = operation["security"][0]["HTTPBearer"] if "security" in operation else [None]
+        assert (needs[path] is not None) == path.startswith("/v1/")
         for name in (None, *TOKENS):
             async with client.request(method, path, by=name, json={} if method == "post" else None) as reply:
                 if needs[path] is None or (name and needs[path] in TOKENS[name].scopes):
-                    assert reply.status in (200, 422)
+                    assert reply.status in (200, 404, 422) if "{" in path else reply.status in (200, 422)
                 else:
                     assert reply.status == (403 if name else 401)
     reads = ("me", "sessions", "session", "events", "pending", "receipts", "runtimes")
-    assert needs == {
+    released = {
         "/health": None,
         **{f"/v1/{name}": "read" for name in reads},
         **{f"/v1/{name}": "run" for name in ("turns", "resume", "cancel")},
         "/v1/answers": "approve",
     }
+    assert {path: needs[path] for path in released} == released
 
 
 @pytest.mark.slow

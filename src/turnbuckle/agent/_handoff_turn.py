@@ -91,7 +91,12 @@ class ChildTurn:
         token = handed_off.set(None)
         try:
             if self.state.turn is None:
-                first: RunOptions = {**options, "message_history": self._history, "session_id": None}
+                first: RunOptions = {
+                    **options,
+                    "message_history": self._history,
+                    "session_id": None,
+                    "_admit": None,
+                }
                 result = await start_in(session, agent, prompt, first)
             else:
                 await recover(session)

@@ -32,7 +32,8 @@ async def start_turn(
         raise UserError("Pass session_id= or message_history=, not both: a session has its own history.")
     session = await open_session(agent, options.get("session_id"))
     try:
-        return await start_in(session, agent, prompt, options, is_async=is_async)
+        turn_id = await admit() if (admit := options.get("_admit")) else None
+        return await start_in(session, agent, prompt, options, is_async=is_async, turn_id=turn_id)
     finally:
         await session.close()
 

@@ -16,7 +16,7 @@ from turnbuckle.cli._serving import connect, deps_function, load_named, log_to_t
 from turnbuckle.cli._terminal import say
 from turnbuckle.exceptions import UserError
 from turnbuckle.server import AgentServer, Limits, Token
-from turnbuckle.server._access import SCOPES, read_tokens
+from turnbuckle.server._callers import SCOPES, read_tokens
 from turnbuckle.server._listening import Listener, allow_open_files, bind
 
 TOKENS_VARIABLE = "TURNBUCKLE_TOKENS"

@@ -51,7 +51,7 @@ def match_answers(
         if question is None:
             raise UserError(f"Nothing in this session waits on {key!r}. {did_you_mean(key, waiting)}")
         if earlier := taken.get(question.id) or state.answers.get(question.id):
-            if _substance(earlier) != _substance(answer):
+            if contradicts(earlier, answer):
                 raise UserError(f"{key!r} already has its answer, {type(earlier).__name__}, which stands.")
             continue
         if question.id not in waiting:
@@ -97,6 +97,11 @@ class _Questions:
         if len(callers) > 1:
             raise UserError(f"Several agents made a call {key!r}. Answer by the pending call's id.")
         return self.by_id[about[0].id]
+
+
+def find_question(state: LedgerState, key: str) -> PendingCall | None:
+    """The question that an answer with this key is for."""
+    return state.questions.get(key) or _Questions(state.questions.values()).find(key)
 
 
 async def record_answers(ledger: Ledger, entries: Sequence[AnswerEntry]) -> None:
@@ -148,6 +153,10 @@ async def copy_answers(ledger: Ledger, sources: Iterable[LedgerState]) -> None:
                 entries.append(Answered(question.id, theirs, now()))
     if entries:
         await ledger.commit(*entries)
+
+
+def contradicts(first: Answer, second: Answer) -> bool:
+    return _substance(first) != _substance(second)
 
 
 def _substance(answer: Answer) -> object:

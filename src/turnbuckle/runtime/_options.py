@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec.structs import replace
@@ -59,6 +59,8 @@ class TurnOptions(TypedDict, total=False):
 class RunOptions(TurnOptions, total=False):
     message_history: Sequence[ModelMessage] | None
     session_id: str | None
+    _admit: Callable[[], Awaitable[str]] | None
+    """For the server. It is called once the session is held, and may refuse the turn or give it its id."""
 
 
 class BuildOptions(RunOptions, total=False):

@@ -4,11 +4,12 @@ from importlib.util import find_spec
 
 from turnbuckle.exceptions import MissingExtraError
 
-if not (find_spec("fastapi") and find_spec("uvicorn")):
+if not (find_spec("fastapi") and find_spec("uvicorn") and find_spec("jwt")):
     raise MissingExtraError("The server", "server")
 
-from turnbuckle.server._access import Token
 from turnbuckle.server._app import AgentServer
+from turnbuckle.server._callers import Caller, Token
+from turnbuckle.server._oidc import OIDC
 from turnbuckle.server._service import Limits, TurnRequest
 
-__all__ = ["AgentServer", "Limits", "Token", "TurnRequest"]
+__all__ = ["OIDC", "AgentServer", "Caller", "Limits", "Token", "TurnRequest"]

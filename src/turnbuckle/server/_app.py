@@ -18,9 +18,13 @@ from starlette.types import Receive, Scope, Send
 from turnbuckle._version import __version__
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import TurnbuckleError, UserError
-from turnbuckle.server._access import Guard, Token
+from turnbuckle.server._access import Guard
+from turnbuckle.server._authentication import Authenticate, Authenticator
+from turnbuckle.server._callers import Token
+from turnbuckle.server._depends import SCHEMA_REF, SHAPES
+from turnbuckle.server._oidc import OIDC
 from turnbuckle.server._replies import Refused
-from turnbuckle.server._routes import REPLIES, SCHEMA_REF, router
+from turnbuckle.server._routes import ROUTERS
 from turnbuckle.server._service import Limits, Service, TurnRequest, refusal
 from turnbuckle.server._turns import InProcess, OnTemporal
 from turnbuckle.store import Store, open_store
@@ -34,6 +38,9 @@ _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript",
 class AgentServer:
     """An ASGI app that serves named agents. It works under any prefix.
 
+    A caller is known by one of `tokens`, by a JWT of the `oidc` provider, or by `authenticate(request)`, a
+    sync or async function that returns a `Principal`, a `Caller` or None.
+
     The agents share one store: `store`, which is assigned to each, or the one that they already have.
     `deps` is a sync or async function that makes a turn's deps, each time that one starts or goes on.
     `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address or a
@@ -44,7 +51,9 @@ class AgentServer:
         self,
         agents: Iterable[Agent[Any, Any]],
         *,
-        tokens: Iterable[Token],
+        tokens: Iterable[Token] = (),
+        oidc: OIDC | None = None,
+        authenticate: Authenticate | None = None,
         store: Store | str | os.PathLike[str] | None = None,
         deps: Callable[[TurnRequest], Any] | None = None,
         hosts: Iterable[str] = (),
@@ -60,9 +69,11 @@ class AgentServer:
             lifespan=self._lifespan,
             exception_handlers=dict.fromkeys(_EXPECTED, _explain),
         )
-        app.include_router(router)
+        for router in ROUTERS:
+            app.include_router(router)
         _add_console(app)
-        self._guard = Guard(app, tokens, hosts, limits.body_bytes)
+        app.state.authenticator = Authenticator(tokens, oidc, authenticate)
+        self._guard = Guard(app, app.state.authenticator, hosts, limits.body_bytes)
         shared = _shared(named.values(), store)
         if temporal is not None and deps:
             raise UserError("With Temporal, turns run on workers, so give deps to those.")
@@ -91,7 +102,7 @@ class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Replies are msgspec structs, which FastAPI cannot describe."""
         document = super().openapi()
-        _, schemas = msgspec.json.schema_components(REPLIES, ref_template=SCHEMA_REF)
+        _, schemas = msgspec.json.schema_components(SHAPES, ref_template=SCHEMA_REF)
         document["components"]["schemas"].update(schemas)
         return document
 

@@ -12,18 +12,22 @@ import os
 import re
 import time
 from collections import OrderedDict, deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from turnbuckle._text import to_json
 from turnbuckle.exceptions import StoreError
 from turnbuckle.messages import AgentStreamEvent, PartDeltaEvent
-from turnbuckle.server._reading import Reader
-from turnbuckle.server._replies import Session
-from turnbuckle.turn.journal import Entry, Store, ValueSet
+from turnbuckle.server._callers import Caller
+from turnbuckle.server._reader import Reader, shown_to
+from turnbuckle.server._replies import Refused, Session
+from turnbuckle.turn.journal import Store, TurnEnded, ValueSet
+from turnbuckle.turn.people import Principal
 
 EVENT_ID = r"^([0-9]{1,12})\.([0-9a-f]{8})\.([0-9]{1,12})$"
 """Entries sent, the buffer's name, and live events sent."""
@@ -39,21 +43,37 @@ class Channel:
     """What this process knows of a session beyond its journal."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.name = os.urandom(4).hex()
         self.running = False
+        self.version = 0
+        """Goes up whenever the journal may have grown."""
+        self.users = 0
+        self.listeners: set[asyncio.Event] = set()
+        self._max_bytes = max_bytes
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the turns that ran here."""
+        self.name = os.urandom(4).hex()
         self.accepted = False
         """Whether a turn was ever taken on. One may end without having written anything."""
         self.error: str | None = None
-        self.version = 0
-        """Goes up whenever the journal may have grown."""
+        self.owner: Principal | None = None
+        self.turn_id: str | None = None
+        """The turn that the latest run started, if it started one."""
         self.count = self.run_start = 0
         """Live events so far, and before the latest run."""
-        self.users = 0
-        self.listeners: set[asyncio.Event] = set()
+        self._first_turn: str | None = None
         self._buffer: deque[bytes] = deque()
-        self._room = max_bytes
+        self._room = self._max_bytes
 
-    def begin(self) -> None:
+    def is_about(self, reader: Reader) -> bool:
+        """False if the session that ran here is gone, and another has its id."""
+        return None in (self._first_turn, reader.first_turn) or self._first_turn == reader.first_turn
+
+    def begin(self, owner: Principal | None, turn_id: str | None, first_turn: str | None) -> None:
+        if self._first_turn not in (None, first_turn):
+            self.clear()
+        self.owner, self.turn_id, self._first_turn = owner, turn_id, first_turn
         self.running, self.run_start = True, self.count
         self.wake()
 
@@ -84,8 +104,10 @@ class Channel:
 class Channels:
     """The channels in use, and the latest few that were, for the clients that come late or come back."""
 
-    def __init__(self, store: Store, buffer_bytes: int) -> None:
-        self._store, self._buffer_bytes = store, buffer_bytes
+    def __init__(
+        self, store: Store, read: Callable[[Caller, str], Awaitable[Reader]], buffer_bytes: int
+    ) -> None:
+        self._store, self._read, self._buffer_bytes = store, read, buffer_bytes
         self._used: dict[str, Channel] = {}
         self._idle: OrderedDict[str, Channel] = OrderedDict()
         self._poller: asyncio.Task[None] | None = None
@@ -116,12 +138,17 @@ class Channels:
         for channel in self._used.values():
             channel.wake()
 
-    async def stream(self, session_id: str, last_id: str | None, *, follow: bool) -> AsyncGenerator[bytes]:
-        """Without `follow`, ends as soon as no turn is under way."""
+    async def stream(
+        self, caller: Caller, session_id: str, last_id: str | None, *, follow: bool
+    ) -> AsyncGenerator[bytes]:
+        """Without `follow`, ends as soon as no turn is under way.
+
+        It also ends when the caller's sign-in expires, or the session is no longer theirs to see.
+        """
         with self.use(session_id) as channel, self._listening(channel) as woken:
-            reader, cursor = Reader(self._store, session_id), _Cursor(channel, last_id)
+            cursor = _Cursor(channel, caller, last_id)
             version, shown, sent_at = -1, None, 0.0
-            while True:
+            while not caller.expired:
                 woken.clear()
                 # Noted before the journal is read, so that a turn is never said to be over too early.
                 running, error, closed = channel.running, channel.error, self._closed
@@ -129,8 +156,12 @@ class Channels:
                 view = shown
                 if version != channel.version:
                     version = channel.version
-                    frames += cursor.entries(await reader.read(), reader.position)
-                    view = reader.view(running=running, error=error)
+                    try:
+                        reader = await self._read(caller, session_id)
+                    except Refused:
+                        return
+                    view = shown_to(caller, reader.view(running=running, error=error))
+                    frames += await cursor.entries(reader)
                 frames += cursor.live()
                 if view != shown:
                     frames.append(cursor.frame("session", shown := view))
@@ -178,25 +209,33 @@ def _at_rest(session: Session) -> bool:
 class _Cursor:
     """How much one client has been sent."""
 
-    def __init__(self, channel: Channel, last_id: str | None) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, caller: Caller, last_id: str | None) -> None:
+        self._channel, self._caller, self._buffer_name = channel, caller, channel.name
+        self._journal: tuple[str | None, bool] | None = None
+        """The first turn's id and whether it was erased, by which to notice a journal that is replaced."""
         self._entries, self._live, self._lost = 0, channel.run_start, False
         if match := re.match(EVENT_ID, last_id or ""):
             self._entries = int(match[1])
             self._lost = match[2] != channel.name or int(match[3]) > channel.count
             self._live = channel.count if self._lost else int(match[3])
 
-    def entries(self, newest: list[Entry], total: int) -> Iterator[bytes]:
-        if self._entries > total:
+    async def entries(self, reader: Reader) -> list[bytes]:
+        frames, journal = [], (reader.first_turn, reader.erased)
+        if self._entries > reader.position or (self._entries and self._journal not in (None, journal)):
             self._entries = 0
-            yield self.frame("reset", {"message": "The session is shorter than that id. It starts over."})
-        for position, entry in enumerate(newest, total - len(newest) + 1):
-            if position > self._entries:
-                self._entries = position
-                if not isinstance(entry, ValueSet):  # a capability's own state
-                    yield self.frame("entry", entry)
+            frames.append(self.frame("reset", {"message": "The session was replaced. It starts over."}))
+        self._journal = journal
+        for entry in await reader.entries(self._entries):
+            self._entries += 1
+            if isinstance(entry, TurnEnded) and self._caller.sees == "own":
+                entry = replace(entry, reason="")
+            if not isinstance(entry, ValueSet):  # a capability's own state
+                frames.append(self.frame("entry", entry))
+        return frames
 
     def live(self) -> Iterator[bytes]:
+        if self._buffer_name != self._channel.name:
+            self._buffer_name, self._live = self._channel.name, 0
         events = self._channel.after(self._live)
         first = self._channel.count - len(events)
         if self._lost or first > self._live:

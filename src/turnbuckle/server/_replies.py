@@ -13,7 +13,9 @@ from starlette.responses import Response
 from turnbuckle._text import to_json
 from turnbuckle.exceptions import TurnbuckleError
 from turnbuckle.policy import Verification, redact_text
-from turnbuckle.turn.pending import PendingCall
+from turnbuckle.turn.journal import Answered
+from turnbuckle.turn.pending import EarlierAttempt, PendingCall
+from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 
 Status = Literal["empty", "running", "open", "suspended", "completed", "failed", "cancelled"]
@@ -21,23 +23,44 @@ Status = Literal["empty", "running", "open", "suspended", "completed", "failed",
 log = logging.getLogger("turnbuckle.server")
 
 
-class Problem(Struct):
+class Problem(Struct, omit_defaults=True):
     """Why a request was refused. Programs should go by `error`, and show `message`."""
 
     error: str
     message: str
+    answered: Answered | None = None
+    """The answer that came first, when that is why this one was refused."""
 
 
 class Health(Struct):
     status: Literal["ok"] = "ok"
 
 
-class Caller(Struct):
-    """The token that made the request, and the agents that are served."""
+class Caller(Struct, omit_defaults=True):
+    """Who made the request, whose sessions they see, and the agents that are served."""
 
     name: str
     scopes: list[str]
     agents: list[str]
+    tenant: str | None = None
+    roles: list[str] = []
+    sees: Literal["own", "tenant", "all"] = "all"
+
+
+class SignInMethods(Struct, kw_only=True):
+    """How the console can sign in. `application` means that a request may need no token, as with a cookie."""
+
+    token: bool
+    application: bool
+    authorization_endpoint: str | None = None
+    client_id: str | None = None
+    scope: str | None = None
+    problem: str | None = None
+    """Why the provider cannot be used just now."""
+
+
+class SignedIn(Struct):
+    token: str
 
 
 class Usage(Struct):
@@ -61,6 +84,18 @@ class Session(Struct, kw_only=True):
     error: str | None
     pending: list[PendingCall]
     usage: Usage
+    unpriced_requests: int = 0
+    """How many of the requests `usage.cost` leaves out."""
+    reason: str = ""
+    """Why the turn failed, as its journal has it. End users are not shown this."""
+    turn_id: str | None = None
+    title: str | None = None
+    owner: Principal | None = None
+    standalone: bool = False
+    """True when a `Gate` made the session, so that it has no turn to resume."""
+    erased: bool = False
+    doubts: list[EarlierAttempt] = []
+    """The attempts that may have taken effect, and that a later call repeats only if someone approves."""
 
 
 class SessionRow(Struct):
@@ -70,6 +105,21 @@ class SessionRow(Struct):
     message_count: int
     created_at: datetime
     updated_at: datetime
+    title: str | None = None
+    owner: str | None = None
+    tenant: str | None = None
+    standalone: bool = False
+    running: bool = False
+    """Whether any live process, here or elsewhere, is working on its turn."""
+    attention: list[str] = []
+    """Why it needs a person, the most urgent reason first."""
+    reason: str = ""
+    """Why its latest turn failed or was stopped."""
+    waiting: int = 0
+    usage: Usage | None = None
+    unpriced_requests: int = 0
+    erased_at: datetime | None = None
+    damage: str | None = None
 
 
 class Sessions(Struct):
@@ -77,6 +127,7 @@ class Sessions(Struct):
 
     sessions: list[SessionRow]
     more: bool
+    cursor: str | None = None
 
 
 class Waiting(Struct):
@@ -91,6 +142,7 @@ class Inbox(Struct):
 
     sessions: list[Waiting]
     more: bool
+    cursor: str | None = None
 
 
 class Chain(Struct):
@@ -102,6 +154,7 @@ class Chain(Struct):
 class Chains(Struct):
     chains: list[Chain]
     more: bool
+    cursor: str | None = None
 
 
 class Runtime(Struct):
@@ -124,14 +177,18 @@ def reply(value: Struct, status: int = 200, headers: dict[str, str] | None = Non
 
 
 class Refused(Exception):
-    def __init__(self, status: int, error: str, message: str) -> None:
+    def __init__(self, status: int, error: str, message: str, answered: Answered | None = None) -> None:
         super().__init__(message)
-        self.status, self.problem = status, Problem(error, message)
+        self.status, self.problem = status, Problem(error, message, answered)
 
     def response(self) -> Response:
         wait = {"retry-after": "1"}
         headers = {401: {"www-authenticate": "Bearer"}, 429: wait, 503: wait}.get(self.status)
         return reply(self.problem, self.status, headers)
+
+
+def no_session(session_id: str) -> Refused:
+    return Refused(404, "no_session", f"There is no session {session_id!r}.")
 
 
 def describe(error: BaseException) -> str:

@@ -16,14 +16,18 @@ from turnbuckle import sessions
 from turnbuckle._text import did_you_mean
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import AgentRunError, SessionBusyError, TurnbuckleError, TurnSuspended, UserError
+from turnbuckle.server._callers import Caller
 from turnbuckle.server._events import Channels
-from turnbuckle.server._reading import Reader
-from turnbuckle.server._replies import Refused, Session, describe, log
-from turnbuckle.server._turns import Job, Turns, receipt_key
+from turnbuckle.server._reader import Reader, Readers, shown_to
+from turnbuckle.server._replies import Refused, Session, describe, log, no_session
+from turnbuckle.server._turns import Job, Turns
+from turnbuckle.store import Filter, ListStore
 from turnbuckle.turn.journal import Store
-from turnbuckle.turn.pending import Answer, ToolApproved
+from turnbuckle.turn.people import Principal
 
 Work = Callable[[Job], Coroutine[Any, Any, None]]
+
+_LOOK_AGAIN_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +55,16 @@ class TurnRequest:
     agent: str
     session_id: str
     caller: str
-    """The name of the token."""
+    """The id of `principal`, which for a token is its name."""
     request: Request
+    principal: Principal | None = None
+    owner: Principal | None = None
+    """Whose session it is. Use this, not the caller, to choose whose data the tools reach."""
 
 
 class Service:
+    """A session has at most one task in `running`. Requests that would add one pass `arrival` in turn."""
+
     def __init__(
         self,
         agents: Mapping[str, Agent[Any, Any]],
@@ -65,49 +74,108 @@ class Service:
         deps: Callable[[TurnRequest], Any] | None,
     ) -> None:
         self.agents, self.store, self.turns = agents, store, turns
-        self.channels = Channels(store, limits.buffer_bytes)
+        self.readers = Readers(store)
+        self.channels = Channels(store, self.read, limits.buffer_bytes)
         self.running: dict[str, asyncio.Task[None]] = {}
         self._limits, self._deps = limits, deps
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._streams = 0
         self._stopping = False
 
-    async def show(self, session_id: str) -> Session:
-        channel, reader = self.channels.find(session_id), Reader(self.store, session_id)
-        running, error = (channel.running, channel.error) if channel else (False, None)
-        if not await reader.read() and not (channel and (running or channel.accepted)):
-            raise Refused(404, "no_session", f"There is no session {session_id!r}.")
-        if reader.state.status == "open" and not running and await sessions.pending(self.store, session_id):
-            await reader.read()  # it had crashed, and now asks what became of a call
-        return reader.view(running=running, error=error)
+    async def read(self, caller: Caller, session_id: str, *, new: bool = False) -> Reader:
+        """The session, or a 404 if the caller may not see it. With `new`, an id that is free is allowed."""
+        reader, channel = await self.readers.read(session_id), self.channels.find(session_id)
+        if channel and not channel.running and (reader.erased or not channel.is_about(reader)):
+            channel.clear()
+        if reader.position:
+            visible = caller.may_see(reader.state.owner)
+        elif channel and (channel.running or channel.accepted):  # Its first turn is not on record.
+            visible = caller.may_see(channel.owner) or (new and not channel.running)
+        else:
+            visible = new
+        if not visible:
+            raise no_session(session_id)
+        return reader
 
-    async def agent_for(self, session_id: str, named: str | None = None, *, new: bool = False) -> str:
+    async def show(
+        self, caller: Caller, session_id: str, *, turn_id: str | None = None, wait: bool = False
+    ) -> Session:
+        """The session with its latest turn, or as `turn_id` left it. `wait` waits until that turn rests."""
+        while True:
+            # Noted before the journal is read, so that a turn is never said to be over too early.
+            task = self.running.get(session_id)
+            reader = await self.read(caller, session_id)
+            if view := turn_id and await reader.earlier_view(turn_id):
+                return shown_to(caller, view)
+            if turn_id and turn_id == reader.turn_id and self.starting(session_id) not in (None, turn_id):
+                return shown_to(caller, reader.view(running=False, error=None))
+            if wait and task:
+                await asyncio.wait([task])
+            elif wait and await self._runs_elsewhere(reader):
+                await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+            elif task or not await self.notice_crash(reader):
+                channel = self.channels.find(session_id)
+                error = channel.error if channel else None
+                return shown_to(caller, reader.view(running=task is not None, error=error))
+
+    async def _runs_elsewhere(self, reader: Reader) -> bool:
+        if self._stopping or reader.standalone or reader.state.status != "open":
+            return False
+        position = reader.position
+        if isinstance(self.store, ListStore) and await self.store.in_use([reader.session_id]):
+            return True
+        await reader.read()  # Its writer may have finished a moment ago.
+        return reader.position != position
+
+    async def notice_crash(self, reader: Reader) -> bool:
+        """Ask about the calls that a dead process left running, and say whether that wrote anything.
+
+        This is the one write that a read can cause. It is never tried while a writer lives.
+        """
+        session_id, position = reader.session_id, reader.position
+        if not any(call.phase == "running" for call in reader.state.calls.values()):
+            return False
+        if isinstance(self.store, ListStore):
+            listed = await self.store.list_sessions(Filter(session_id=session_id, attention="crashed"))
+            if not listed.items:
+                return False
+        async with self.arrival(session_id):
+            if session_id in self.running or not await sessions.pending(self.store, session_id):
+                return False
+        await reader.read()
+        return reader.position != position
+
+    def agent_for(self, reader: Reader, named: str | None = None) -> str:
         """The agent that is named, else the session's, else the only one."""
-        if not new or await self.store.entries(session_id):
-            session = await self.show(session_id)
-            if session.caller:
-                raise Refused(409, "handoff", f"This is a handoff's session. Use {session.caller!r} instead.")
-            if session.status != "empty" and session.agent not in self.agents:
-                if session.status == "running":
-                    raise _busy(session_id)
-                raise Refused(409, "other_agent", f"This session's agent, {session.agent!r}, is not served.")
-            named = named or session.agent
+        if reader.erased:
+            raise Refused(409, "erased", "This session was erased, and cannot go on. Start another.")
+        if turn := reader.state.turn:
+            if turn.caller:
+                raise Refused(409, "handoff", f"This is a delegation's session. Use {turn.caller!r} instead.")
+            if turn.standalone or turn.agent not in self.agents:
+                raise Refused(409, "other_agent", f"This session's agent, {turn.agent!r}, is not served.")
+            named = named or turn.agent
+        elif reader.session_id in self.running:
+            raise SessionBusyError(reader.session_id)
         if named is None and len(self.agents) > 1:
             raise Refused(422, "invalid_request", f"Name an agent: {', '.join(self.agents)}.")
         if named is not None and named not in self.agents:
             raise Refused(404, "no_agent", f"No agent is named {named!r}. {did_you_mean(named, self.agents)}")
         return named or next(iter(self.agents))
 
-    async def launch(self, asked: TurnRequest, work: Work, *, wait: bool) -> Session:
-        """Do `work` in a task that outlives the request. Return once it is accepted or, with `wait`, done."""
-        # One at a time until each is on record, so that two people can answer a call each at once.
-        async with self._arrivals.setdefault(asked.session_id, asyncio.Lock()):
-            task = await self._take_on(asked, work)
-        if wait:
-            await asyncio.wait([task])
-        return await self.show(asked.session_id)
+    def arrival(self, session_id: str) -> asyncio.Lock:
+        """Hold this from reading a session until `launch` returns, so that two requests never cross."""
+        return self._arrivals.setdefault(session_id, asyncio.Lock())
 
-    async def _take_on(self, asked: TurnRequest, work: Work) -> asyncio.Task[None]:
+    def starting(self, session_id: str) -> str | None:
+        """The id of the new turn that the session's task was launched for, on record yet or not."""
+        channel = self.channels.find(session_id)
+        return channel.turn_id if channel and channel.running else None
+
+    async def launch(
+        self, asked: TurnRequest, reader: Reader, work: Work, *, turn_id: str | None = None
+    ) -> None:
+        """Do `work` in a task that outlives the request, and return once it is on record."""
         session_id = asked.session_id
         self._admit(session_id)
         deps = self._deps(asked) if self._deps else None
@@ -117,12 +185,12 @@ class Service:
 
         held = ExitStack()
         channel = held.enter_context(self.channels.use(session_id))
-        job = Job(self.agents[asked.agent], session_id, deps, channel.publish)
+        job = Job(self.agents[asked.agent], reader, asked.principal, deps, channel.publish)
 
         def ended(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
             failure = describe(error) if error and job.accepted.is_set() else None
-            if error and not isinstance(error, TurnbuckleError):
+            if error and not isinstance(error, TurnbuckleError | Refused):
                 log.error("The turn in session %r raised an error.", session_id, exc_info=error)
             elif failure:
                 log.warning("The turn in session %r failed: %r", session_id, failure)
@@ -130,7 +198,7 @@ class Service:
             channel.end(failure, accepted=job.accepted.is_set() or not error)
             held.close()
 
-        channel.begin()
+        channel.begin(asked.owner, turn_id, reader.first_turn or turn_id)
         task = self.running[session_id] = asyncio.create_task(work(job))
         task.add_done_callback(ended)
         accepted = asyncio.create_task(job.accepted.wait())
@@ -142,42 +210,12 @@ class Service:
             if task.cancelled():
                 raise Refused(409, "cancelled", "The turn was cancelled as it began.")
             if error := task.exception():
-                raise refusal(error)
-        return task
-
-    async def answer(self, job: Job, answers: Mapping[str, Answer]) -> None:
-        """Goes on only once nothing is unanswered, or the running turn would lock out the next answer.
-
-        An answer that was acted on long ago carries nothing on, since that is for the scope `run`.
-        """
-        for call in (await sessions.read(self.store, job.session_id)).pending:
-            answer = answers.get(call.id) or answers.get(call.tool_call_id)
-            if call.expired and isinstance(answer, ToolApproved):
-                raise UserError(f"It is too late to approve {call.tool_name}. Deny it, and the turn goes on.")
-        await sessions.answer(self.store, job.session_id, answers)
-        state = await sessions.read(self.store, job.session_id)
-        if state.status == "open" and any(call.live_questions for call in state.calls.values()):
-            if self.turns.local:  # otherwise not until Temporal has heard, or nothing might wake the turn
-                job.accepted.set()
-            await self.turns.resume(job)
-
-    async def cancel(self, session_id: str) -> Session:
-        if session_id not in self.running:
-            await self.agent_for(session_id)  # refuses what is not this server's to cancel
-        await self.turns.cancel(session_id)
-        if task := self.running.get(session_id):
-            task.cancel()
-            await asyncio.wait([task])
-        if (session := await self.show(session_id)).status not in ("open", "suspended"):
-            return session
-        key = receipt_key(self.agents.get(session.agent or ""))
-        await sessions.cancel(self.store, session_id, receipt_key=key)
-        return await self.show(session_id)
+                raise error if isinstance(error, SessionBusyError | Refused) else refusal(error)
 
     def _admit(self, session_id: str) -> None:
         self.check_open()
         if session_id in self.running:
-            raise _busy(session_id)
+            raise SessionBusyError(session_id)
         if len(self.running) >= self._limits.turns:
             raise Refused(
                 429, "too_many_turns", f"{len(self.running)} turns are running, which is the limit."
@@ -215,14 +253,11 @@ def refusal(error: BaseException) -> Refused:
     """The reply to an error that kept a request from being taken on."""
     match error:
         case SessionBusyError():
-            return _busy(error.session_id)
+            message = f"A turn is running in session {error.session_id!r}. Try again when it stops."
+            return Refused(409, "busy", message)
         case TurnSuspended():
             step = "Answer its pending calls" if error.pending else "Resume it"
             return Refused(409, "suspended", f"The session's last turn still waits. {step}, or cancel it.")
         case TurnbuckleError() if not isinstance(error, UserError | AgentRunError):  # the store, or Temporal
             return Refused(503, "unavailable", describe(error))
     return Refused(422, "refused", describe(error))
-
-
-def _busy(session_id: str) -> Refused:
-    return Refused(409, "busy", f"A turn is running in session {session_id!r}. Try again when it stops.")

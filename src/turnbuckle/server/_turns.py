@@ -13,10 +13,11 @@ from turnbuckle.agent import Agent
 from turnbuckle.exceptions import AgentRunError, SessionBusyError, StoreError, TurnSuspended
 from turnbuckle.messages import Emit
 from turnbuckle.policy import Policy
+from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused
 from turnbuckle.turn.context import DeliveryChannels
 from turnbuckle.turn.journal import TurnResumed, TurnStarted
-from turnbuckle.turn.session import SessionState
+from turnbuckle.turn.people import Principal
 
 if TYPE_CHECKING:
     from turnbuckle.temporal import TemporalClient
@@ -29,11 +30,24 @@ class Job:
     """One stretch of a turn, until it ends or has to wait."""
 
     agent: Agent[Any, Any]
-    session_id: str
+    reader: Reader
+    principal: Principal | None
     deps: Any
     emit: Emit
     accepted: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the request is on record. An error before that refuses it; a later one fails the turn."""
+
+    @property
+    def session_id(self) -> str:
+        return self.reader.session_id
+
+
+Admit = Callable[[], Awaitable[str]]
+"""Gives a new turn its id, or raises to refuse it. It is called as late as possible before the turn."""
+
+
+class AlreadyStarted(Exception):
+    """From an `Admit`: another request has started this very turn."""
 
 
 class Turns(Protocol):
@@ -42,7 +56,7 @@ class Turns(Protocol):
     local: bool
     """Whether turns stop when this process does."""
 
-    async def start(self, job: Job, prompt: str) -> None: ...
+    async def start(self, job: Job, prompt: str, admit: Admit) -> None: ...
 
     async def resume(self, job: Job) -> None: ...
 
@@ -57,8 +71,10 @@ def receipt_key(agent: Agent[Any, Any] | None) -> bytes | None:
 class InProcess:
     local = True
 
-    async def start(self, job: Job, prompt: str) -> None:
-        await self._run(job, partial(job.agent.run, prompt, session_id=job.session_id))
+    async def start(self, job: Job, prompt: str, admit: Admit) -> None:
+        run = partial(job.agent.run, prompt, session_id=job.session_id, principal=job.principal, _admit=admit)
+        with suppress(AlreadyStarted):
+            await self._run(job, run)
 
     async def resume(self, job: Job) -> None:
         await self._run(job, partial(job.agent.resume, job.session_id))
@@ -67,8 +83,7 @@ class InProcess:
         """The job is the turn, so there is nothing else to stop."""
 
     async def _run(self, job: Job, run: Callable[..., Awaitable[object]]) -> None:
-        store = job.agent.store
-        before = len(await store.entries(job.session_id))
+        store, before = job.agent.store, job.reader.position
 
         async def look() -> None:
             entries = await store.entries(job.session_id, start=before)
@@ -85,7 +100,7 @@ class InProcess:
         watching = asyncio.create_task(watch())
         try:
             await run(deps=job.deps, delivery=DeliveryChannels(callbacks=[job.emit], enable_streaming=True))
-        except SessionBusyError:  # whatever began meanwhile was the other writer's
+        except (SessionBusyError, AlreadyStarted, Refused):  # whatever began meanwhile was the other writer's
             raise
         except Exception:
             await look()
@@ -104,12 +119,15 @@ class OnTemporal:
 
         self._client, self._connect = client, TemporalClient.connect
 
-    async def start(self, job: Job, prompt: str) -> None:
-        if pending := SessionState(await job.agent.store.entries(job.session_id)).pending:
-            raise TurnSuspended(job.session_id, pending)
-        await (await self._connected()).submit(str(job.agent.name), prompt, session_id=job.session_id)
-        job.accepted.set()
-        await self._wait(job)
+    async def start(self, job: Job, prompt: str, admit: Admit) -> None:
+        client = await self._connected()
+        with suppress(AlreadyStarted):
+            turn_id = await admit()
+            if pending := job.reader.state.pending:
+                raise TurnSuspended(job.session_id, pending)
+            await client._submit(str(job.agent.name), prompt, job.session_id, turn_id, turn_id, job.principal)
+            job.accepted.set()
+            await self._wait(job)
 
     async def resume(self, job: Job) -> None:
         client = await self._connected()

@@ -53,6 +53,8 @@ class Filter(Record, frozen=True, kw_only=True):
     """For sessions."""
     question_id: OneOf = None
     """For waiting calls."""
+    served_by: OneOf = None
+    """Sessions and waiting calls of these agents, and those of any `Gate`, which need no agent."""
 
 
 class Page(Record, Generic[T], frozen=True, omit_defaults=False):

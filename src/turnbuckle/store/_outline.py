@@ -240,7 +240,7 @@ class Outline:
         if type(message) is ModelRequest:
             self._close([*self._calls, *self._running])
             if self.details.title is None:
-                self.details.title = _title(message)
+                self.details.title = title_of(message)
             return
         self._close([_REPLY])
         # Responses that come before the first turn were copied in as history, and cost nothing here.
@@ -351,7 +351,7 @@ def people(receipt: Receipt) -> list[str]:
     return [name for name in (receipt.requested_by, *receipt.answered_by, *approvers) if name]
 
 
-def _title(request: ModelRequest) -> str | None:
+def title_of(request: ModelRequest) -> str | None:
     for part in request.parts:
         if isinstance(part, UserPromptPart) and (words := part.text[: 10 * MAX_TITLE].split()):
             title = " ".join(words)

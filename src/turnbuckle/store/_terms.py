@@ -40,6 +40,7 @@ class List(StrEnum):
 
 
 _COMMON_FIELDS = ("agent", "owner", "tenant", "tool", "target", "person", "status", "session_id")
+_STANDALONE = ("standalone", "True")
 _OWN_FIELDS = {
     "attention": List.SESSIONS,
     "parent_id": List.SESSIONS,
@@ -87,6 +88,7 @@ def of_session(session_id: str, parent_id: str | None, outline: Outline) -> str:
         ("parent_id", parent_id),
         ("erased", str(details.erased_at is not None)),
         ("person", summary.owner),
+        *[_STANDALONE] * summary.standalone,
         *(("attention", reason) for reason in details.attention),
         *outline.recent,
     ]
@@ -99,6 +101,7 @@ def of_question(session_id: str, outline: Outline, question: PendingCall) -> str
     asker = question.requester.id if question.requester else summary.owner
     fields = [
         ("question_id", question.id),
+        *[_STANDALONE] * summary.standalone,
         ("status", question.kind),
         *[("status", "in_doubt")] * asks_about_doubt(question),
         ("tool", question.tool_name),
@@ -161,6 +164,9 @@ def query(table: List, where: Filter, cursor: str | None = None, oldest_first: b
                 raise UserError(f"This list cannot be filtered by {field}.")
             values = [str(bool(given))] if field == "erased" else _one_of(table, field, given)
             clauses.append([term(field, value) for value in values])
+    if where.served_by is not None:
+        agents = _one_of(table, "served_by", where.served_by)
+        clauses.append([*(term("agent", agent) for agent in agents), term(*_STANDALONE)])
     if table is List.SESSIONS and where.parent_id is None and where.session_id is None:
         clauses.append([term("parent_id", None)])
     if where.text and where.text.strip():

@@ -108,13 +108,25 @@ class TemporalClient:
             raise UserError(f"A key is text that is not empty, not {key!r:.80}.")
         if not isinstance(principal, Principal | None):
             raise UserError(f"principal= takes a Principal, such as Principal('ann'), not {principal!r:.80}.")
-        _check_size("prompt", prompt)
-        prompt_message(prompt, None)
         tenant = [principal.tenant] if principal and principal.tenant else []  # two may choose the same key
         if session_id is None:
             session_id = f"session_{_digest(agent_name, key, *tenant)}" if key else new_id("session")
         stem = f"turn_{_digest(session_id, key, *tenant)}" if key else None
-        turn_id = new_id(stem or "turn")
+        await self._submit(agent_name, prompt, session_id, new_id(stem or "turn"), stem, principal)
+        return session_id
+
+    async def _submit(
+        self,
+        agent_name: str,
+        prompt: str,
+        session_id: str,
+        turn_id: str,
+        stem: str | None,
+        principal: Principal | None,
+    ) -> None:
+        """Submissions with one `stem`, which is how their `turn_id` begins, run once."""
+        _check_size("prompt", prompt)
+        prompt_message(prompt, None)
         turn = Turn(
             agent_name, session_id, self._heartbeat_timeout, turn_id, stem, prompt, to_plain(principal)
         )
@@ -123,7 +135,6 @@ class TemporalClient:
                 its_key = await (await other.describe()).memo_value(KEY_MEMO, None)
                 if stem is None or its_key != stem:
                     raise SessionBusyError(session_id)
-        return session_id
 
     async def resume(self, agent_name: str, session_id: str) -> None:
         """Carry on the session's latest turn, even one that failed, was cancelled or began elsewhere.

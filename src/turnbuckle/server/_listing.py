@@ -1,0 +1,169 @@
+"""Pages of the store's lists, cut down to what a caller sees."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec.structs import asdict, replace
+
+from turnbuckle.exceptions import UserError
+from turnbuckle.server import _replies as replies
+from turnbuckle.server._callers import Caller, narrowed
+from turnbuckle.server._service import Service
+from turnbuckle.store import ATTENTION, Filter, ListedCall, ListedSession, ListStore, Page, Store
+from turnbuckle.store._outline import asks_about_doubt
+
+T = TypeVar("T")
+
+_MAX_READS = 12
+"""Of the store, for one page. After that the page is sent short, with its cursor."""
+_CRASHES_AT_ONCE = 20
+
+
+class _Part(NamedTuple, Generic[T]):
+    """One stretch of a list that is made of several. `keeps` leaves out the rows of earlier stretches."""
+
+    where: Filter
+    oldest_first: bool
+    keeps: Callable[[T], bool] = lambda _: True
+
+
+def lists_of(store: Store) -> ListStore:
+    if not isinstance(store, ListStore):
+        raise UserError(f"This needs a store with lists, and a {type(store).__name__} is not a ListStore.")
+    return store
+
+
+async def sessions(
+    service: Service,
+    caller: Caller,
+    where: Filter,
+    cursor: str | None,
+    limit: int,
+    oldest_first: bool = False,
+) -> Page[ListedSession]:
+    store, where = service.store, narrowed(where, caller)
+    is_plain = where == Filter(status=where.status, parent_id=where.parent_id) and not oldest_first
+    if is_plain and not isinstance(store, ListStore):
+        return await _scan(store, where, cursor, limit)
+    return await lists_of(store).list_sessions(where, cursor=cursor, limit=limit, oldest_first=oldest_first)
+
+
+async def _scan(store: Store, where: Filter, cursor: str | None, limit: int) -> Page[ListedSession]:
+    """For a store with no lists of its own. The cursor counts the rows before it."""
+    if not ((cursor := cursor or "0").isdecimal() and len(cursor) < 20):
+        raise _bad_cursor(cursor)
+    parent_id = where.parent_id if isinstance(where.parent_id, str) else None
+    rows = [
+        ListedSession(**asdict(info))
+        for info in await store.sessions(parent_id=parent_id)
+        if info.parent_id == parent_id and (where.status is None or info.status in where.status)
+    ]
+    end = int(cursor) + limit
+    return Page(rows[int(cursor) : end], str(end) if end < len(rows) else None)
+
+
+async def needing_attention(
+    service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
+) -> Page[ListedSession]:
+    """Each session comes once, under its most urgent reason."""
+    reasons = [reason for reason in ATTENTION if where.attention is None or reason in where.attention]
+
+    def part(reason: str) -> _Part[ListedSession]:
+        more_urgent = set(reasons[: reasons.index(reason)])  # type: ignore[arg-type]
+        return _Part(
+            replace(narrowed(where, caller), attention=reason),
+            oldest_first=reason in ("waiting", "answered"),
+            keeps=lambda row: more_urgent.isdisjoint(row.attention),
+        )
+
+    return await _joined(lists_of(service.store).list_sessions, [*map(part, reasons)], cursor, limit)
+
+
+async def waiting_sessions(
+    service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
+) -> Page[ListedSession]:
+    """Longest first. From a store with no lists, those that may be waiting."""
+    if not isinstance(service.store, ListStore):
+        everyone = await sessions(service, caller, replace(where, status=["open", "suspended"]), None, 2**62)
+        served = [row for row in everyone.items if row.standalone or row.agent in service.agents]
+        return Page(served[::-1])
+    where = await _answerable(service, caller, where, cursor)
+    return await service.store.list_sessions(
+        replace(where, attention="waiting"), cursor=cursor, limit=limit, oldest_first=True
+    )
+
+
+async def waiting_calls(
+    service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
+) -> tuple[Page[ListedCall], int]:
+    """Calls about a doubt, then the others, each longest first. With how many there are in all."""
+    store, where = lists_of(service.store), await _answerable(service, caller, where, cursor)
+    parts: list[_Part[ListedCall]] = [_Part(where, True)]
+    if where.status is None:
+        parts = [
+            _Part(replace(where, status="in_doubt"), True),
+            _Part(where, True, lambda row: not (row.call and asks_about_doubt(row.call))),
+        ]
+    return await _joined(store.list_waiting, parts, cursor, limit), await store.count_waiting(where)
+
+
+async def _answerable(service: Service, caller: Caller, where: Filter, cursor: str | None) -> Filter:
+    """The filter for what this server can answer. A first page also finds the calls that crashes left."""
+    mine = narrowed(Filter(served_by=list(service.agents)), caller)
+    if cursor is None:
+        crashed = replace(mine, attention="crashed", status="open")
+        for row in (await lists_of(service.store).list_sessions(crashed, limit=_CRASHES_AT_ONCE)).items:
+            if not row.damage:
+                await service.notice_crash(await service.readers.read(row.id))
+    return replace(narrowed(where, caller), served_by=mine.served_by)
+
+
+async def _joined(
+    read: Callable[..., Awaitable[Page[T]]], parts: Sequence[_Part[T]], cursor: str | None, limit: int
+) -> Page[T]:
+    """The parts, one after another. A cursor is a part's number, a dot, and the store's cursor in it."""
+    number, _, inner = (cursor or "0.").partition(".")
+    if number not in map(str, range(len(parts))):
+        raise _bad_cursor(cursor)
+    index, items = int(number), list[T]()
+    for _ in range(_MAX_READS):
+        part, room = parts[index], limit - len(items)
+        page = await read(part.where, cursor=inner or None, limit=room or 1, oldest_first=part.oldest_first)
+        kept = [row for row in page.items if part.keeps(row)]
+        if kept and not room:  # The page is full, and that read only showed that there is more.
+            break
+        items += kept
+        index, inner = (index, page.cursor) if page.cursor else (index + 1, "")
+        if index == len(parts):
+            return Page(items)
+    return Page(items, f"{index}.{inner}")
+
+
+def _bad_cursor(cursor: str | None) -> UserError:
+    return UserError(f"{cursor!r:.80} is not a cursor. Pass the one that came with the last page.")
+
+
+def row_of(service: Service, caller: Caller, session: ListedSession) -> replies.SessionRow:
+    running, usage = session.id in service.running, session.usage
+    return replies.SessionRow(
+        session.id,
+        "running" if running else session.status,
+        session.agent,
+        session.message_count,
+        session.created_at,
+        session.updated_at,
+        title=session.title,
+        owner=session.owner,
+        tenant=session.tenant,
+        standalone=session.standalone,
+        running=running or session.running,
+        attention=[each for each in session.attention if not (running and each in ("crashed", "answered"))],
+        reason="" if caller.sees == "own" else session.reason,
+        waiting=session.waiting,
+        usage=replies.Usage(usage.requests, usage.input_tokens, usage.output_tokens, usage.cost),
+        unpriced_requests=usage.unpriced_requests,
+        erased_at=session.erased_at,
+        damage=session.damage,
+    )

@@ -1,0 +1,15 @@
+"""The HTTP API. Each module has one router, made by `new_router` and listed here.
+
+A session's id is always in the query or the body, never in the path: ids may hold slashes and dots, which
+proxies and browsers rewrite in a path however they are escaped.
+"""
+
+from turnbuckle.server._routes import about, events, lists, sign_in, turns
+
+ROUTERS = (
+    about.router,
+    sign_in.router,
+    turns.router,
+    events.router,
+    lists.router,
+)
