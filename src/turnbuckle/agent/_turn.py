@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from turnbuckle.exceptions import UserError
 from turnbuckle.gate._answers import copy_answers, record_answers
 from turnbuckle.gate._recovery import recover
-from turnbuckle.host._answers import check_approvals, take_answers
+from turnbuckle.host._answers import check_approvals, missing_capabilities, take_answers
 from turnbuckle.host._run import result_of, run_turn
 from turnbuckle.host._session import Session, check_may_use
 from turnbuckle.host._turn import Turn
@@ -94,7 +93,7 @@ async def resume_in(
     if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
         take_answers(state, answers)
         return result_of(session, compiled.output.restore(state.ended.output), usage, state.runtime)
-    if missing := Counter(state.turn.capabilities) - Counter(compiled.names):
+    if missing := missing_capabilities(state.turn, compiled):
         raise UserError(
             f"The turn in session {session.id!r} began with {', '.join(missing)}, which this agent lacks. "
             "Pass each again with resume(..., capabilities=[...]), or give the turn up with sessions.cancel."

@@ -66,6 +66,8 @@ class Contribution(Record, frozen=True, kw_only=True):
     """Hides what must not be stored in the reason that a turn failed."""
     growing: tuple[Sized, ...] = ()
     """Collections that decorators may still add to. When one grows, the agent compiles again."""
+    needed_to_resume: bool = True
+    """False for one that belongs to whoever runs the turn now, as the command's questions do."""
 
     @property
     def waits_for(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from turnbuckle.host._replies import check_reply
 from turnbuckle.host._session import open_calls
 from turnbuckle.messages import ModelResponse
 from turnbuckle.tools import Tool
-from turnbuckle.turn.journal import Answered
+from turnbuckle.turn.journal import Answered, TurnStarted
 from turnbuckle.turn.pending import Answers, PendingCall, ToolApproved, ToolOutcome
 from turnbuckle.turn.session import SessionState
 
@@ -56,6 +57,11 @@ def check_approvals(state: SessionState, entries: Sequence[AnswerEntry], compile
                 f"The override_args for {question.tool_name} replace all its arguments, and are not valid. "
                 f"{problem}"
             )
+
+
+def missing_capabilities(turn: TurnStarted, compiled: CompiledAgent) -> list[str]:
+    """The capabilities that the turn began with and this agent lacks. One of them may be a guard."""
+    return list(Counter(turn.capabilities) - Counter(compiled.names))
 
 
 def waiting_calls(state: SessionState) -> list[tuple[PendingCall, Any]]:

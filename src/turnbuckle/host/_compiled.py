@@ -105,7 +105,7 @@ class CompiledAgent:
         self.config = config
         parts = [part for each in config.capabilities for part in each._contributions()]
         self.parts = in_order(parts) if parts else parts
-        self.names = tuple(part.name for part in self.parts)
+        self.names = tuple(part.name for part in self.parts if part.needed_to_resume)
         """What a turn must have again to be resumed."""
         if config.event_stream_handler:
             self.parts[:0] = ProcessEventStream(config.event_stream_handler)._contributions()
