@@ -32,7 +32,6 @@ from turnbuckle.exceptions import (
 from turnbuckle.host._session import open_calls
 from turnbuckle.host._turn import Turn
 from turnbuckle.messages import ModelMessage, ToolCallPart
-from turnbuckle.models import Model
 from turnbuckle.runtime._builder import Prompt
 from turnbuckle.runtime._options import TurnOptions
 from turnbuckle.tools import Tool
@@ -123,7 +122,7 @@ class Handoff:
             idempotent=True,
         ).replace(brings_grant=True)
 
-    async def _run(self, ctx: RunContext[Any], task: Any, model: Model | None = None) -> Any:
+    async def _run(self, ctx: RunContext[Any], task: Any, inherited: TurnOptions | None = None) -> Any:
         """The target's output. A limit is reported to the model; any other error ends the caller's turn."""
         caller = Turn.running(ctx)
         chain = tuple(turn.agent for each in reversed(caller.session.lineage) if (turn := each.state.turn))
@@ -133,7 +132,7 @@ class Handoff:
         deadline = asyncio.timeout(self.timeout_seconds)
         try:
             async with deadline:
-                return await self._in_child(ctx, task, chain, model)
+                return await self._in_child(ctx, task, chain, {**(inherited or {})})
         except Signal:
             raise
         except Exception as error:
@@ -153,9 +152,8 @@ class Handoff:
         return None
 
     async def _in_child(
-        self, ctx: RunContext[Any], task: Any, chain: tuple[str | None, ...], model: Model | None
+        self, ctx: RunContext[Any], task: Any, chain: tuple[str | None, ...], options: TurnOptions
     ) -> Any:
-        options: TurnOptions = {"model": model}
         if self.blocked_tools:
             self._check_blocked()
             options["capabilities"] = [BlockedTools(self.blocked_tools)]

@@ -12,7 +12,10 @@ from turnbuckle._text import to_json
 from turnbuckle.agent._handoff import HandoffEntry, as_handoff
 from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits, clip
 from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.host._turn import Turn
+from turnbuckle.runtime._options import TurnOptions
 from turnbuckle.tools import Tool
 from turnbuckle.toolsets import FunctionToolset
 from turnbuckle.turn.run_context import RunContext, TurnServices
@@ -22,7 +25,7 @@ class SubAgents(AbstractCapability[Any]):
     """Gives the tool `delegate_task(agent, task)`. Calls in one response run at the same time.
 
     A member sees only its task. Give a `Handoff` for callbacks, limits and blocked tools. A member with
-    no model and no runtime of its own uses its caller's model.
+    no model and no runtime of its own uses its caller's.
     """
 
     description = "Give tasks to other agents."
@@ -60,7 +63,7 @@ class SubAgents(AbstractCapability[Any]):
             member = self._members[agent]
             inherits = member.agent.model is None and member.agent.runtime is None
             async with self._places.setdefault(ctx.turn, asyncio.Semaphore(self._max_concurrent)):
-                answer = await member._run(ctx, task, ctx.model if inherits else None)
+                answer = await member._run(ctx, task, _like_the_caller(ctx) if inherits else None)
             text = answer if isinstance(answer, str) else to_json(answer).decode()
             return answer if len(text) <= self._max_output else clip(text, self._max_output)
 
@@ -72,3 +75,15 @@ class SubAgents(AbstractCapability[Any]):
         )
         tool = Tool(delegate_task, description="\n".join([summary, *roster]), idempotent=True)
         return FunctionToolset([tool.replace(brings_grant=True)])
+
+
+def _like_the_caller(ctx: RunContext[Any]) -> TurnOptions:
+    """The caller's model, and its runtime if that has the model. A default could be another vendor's."""
+    if ctx.model is not None:
+        return {"model": ctx.model}
+    caller = Turn.running(ctx)
+    runtime = caller.setup.runtime_choice
+    if isinstance(runtime, RuntimeConfig):
+        metadata = {**runtime.metadata, "builtin_tools": None}  # a member has only the tools it was given
+        runtime = RuntimeConfig(preferred_runtime=caller.runner.id, fallback_allowed=False, metadata=metadata)
+    return {"model": caller.context.model_ref.model_id, "runtime": runtime}

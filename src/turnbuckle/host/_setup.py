@@ -41,6 +41,8 @@ class TurnSetup(Record, frozen=True, kw_only=True):
 
     compiled: CompiledAgent
     runner: Runner
+    runtime_choice: Any = None
+    """The `RuntimeConfig` or runtime object that `runner` was selected from."""
     resolve_model: Callable[[PreparedTurnContext, bool], Model]
     """Given the context, and whether the model is worth caching for its session."""
     policy: Policy

@@ -122,6 +122,7 @@ class DefaultTurnContextBuilder:
         setup = TurnSetup(
             compiled=compiled,
             runner=runner,
+            runtime_choice=choice,
             resolve_model=partial(_resolve_model, model, source),
             policy=source.policy,
             store=source.store,

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from turnbuckle._text import to_json
+from turnbuckle._text import new_id, to_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.messages import FinishReason, SystemPromptPart, ToolCallPart, ToolResultPart
-from turnbuckle.runtime.clis._claude_history import session_file, split_history
+from turnbuckle.runtime.clis._claude_history import files_seen, session_file, split_history
 from turnbuckle.runtime.clis._conversation import (
     Asked,
     Conversation,
@@ -124,6 +124,10 @@ class ClaudeConversation(Conversation):
         system = [p.content for m in launch.messages for p in m.parts if isinstance(p, SystemPromptPart)]
         request = {"subtype": "initialize", "systemPrompt": [launch.instructions, *system], "hooks": hooks}
         self.process.send({"type": "control_request", "request_id": "initialize", "request": request})
+        # It edits only files that it has read, and a restart makes it forget which those are.
+        for path, seen_at in files_seen(launch.messages if self._builtins else ()).items():
+            seed = {"subtype": "seed_read_state", "path": launch.absolute(path), "mtime": seen_at}
+            self.process.send({"type": "control_request", "request_id": new_id("seed"), "request": seed})
         self._say()
 
     def can_carry(self, result: ToolResultPart) -> bool:

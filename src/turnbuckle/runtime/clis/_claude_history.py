@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from uuid import uuid4
 
 from turnbuckle._text import new_id, to_json
@@ -58,6 +58,22 @@ def session_file(turns: list[Json]) -> bytes:
         to_json({**shared, "type": turn["role"], "message": turn, "parentUuid": parent, "uuid": id}) + b"\n"
         for turn, parent, id in zip(turns, ids, ids[1:], strict=False)
     )
+
+
+def files_seen(messages: Iterable[ModelMessage]) -> dict[str, int]:
+    """The files that its own tools read or wrote, and when they last did, in milliseconds since 1970.
+
+    Claude Code compares that with each file's time, so one that has changed since must be read again.
+    """
+    paths: dict[str, str] = {}
+    seen = {}
+    for message in messages:
+        for part in message.parts:
+            if isinstance(part, ToolCallPart) and part.tool_name in ("Read", "Write", "Edit"):
+                paths[part.tool_call_id] = str(part.args_as_dict().get("file_path"))
+            elif isinstance(part, ToolReturnPart) and part.tool_call_id in paths and not is_failure(part):
+                seen[paths[part.tool_call_id]] = int(message.timestamp.timestamp() * 1000)
+    return seen
 
 
 def _blocks(message: ModelMessage, tool_name: Callable[[str], str]) -> Iterator[Json]:
