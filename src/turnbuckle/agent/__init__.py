@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from turnbuckle.agent._agent import Agent
     from turnbuckle.agent._handoff import Handoff, handoff
     from turnbuckle.agent._handoff_context import HandoffInputData
-    from turnbuckle.agent._stream import AgentEventStream, StreamedRunResult
     from turnbuckle.agent.spec import AgentSpec, load_agent
+    from turnbuckle.result import AgentEventStream, StreamedRunResult
     from turnbuckle.turn.result import AgentRunResult
 else:
     __getattr__ = lazy_exports(
@@ -18,7 +18,7 @@ else:
             "turnbuckle.agent._agent": "Agent",
             "turnbuckle.agent._handoff": "Handoff handoff",
             "turnbuckle.agent._handoff_context": "HandoffInputData",
-            "turnbuckle.agent._stream": "AgentEventStream StreamedRunResult",
+            "turnbuckle.result": "AgentEventStream StreamedRunResult",
             "turnbuckle.agent.spec": "AgentSpec load_agent",
             "turnbuckle.turn.result": "AgentRunResult",
         },

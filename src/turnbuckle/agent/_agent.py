@@ -5,33 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
 
-from msgspec.structs import replace
 from typing_extensions import TypeVar
 
-from turnbuckle._sync import run_sync
-from turnbuckle._text import did_you_mean, new_id
-from turnbuckle.agent._handoff_turn import handed_off
-from turnbuckle.agent._stream import AgentEventStream, Start, StreamedRunResult
-from turnbuckle.agent._turn import resume_turn, start_turn
-from turnbuckle.capabilities._composite import AgentCapability, as_capability
+from turnbuckle._text import did_you_mean
+from turnbuckle.agent._runnable import DepsT, Runnable
 from turnbuckle.capabilities.abstract import AbstractCapability, Instruction, Instructions, as_instructions
+from turnbuckle.capabilities.combined import AgentCapability, as_capability
 from turnbuckle.config import RuntimeConfig
-from turnbuckle.exceptions import TurnSuspended, UserError
+from turnbuckle.exceptions import UserError
 from turnbuckle.gate._session_gate import check_store
 from turnbuckle.host._compiled import AgentConfig, CompiledAgent
-from turnbuckle.host._output import Output
-from turnbuckle.messages import Emit, MessageList
+from turnbuckle.messages import MessageList
 from turnbuckle.models import Model
 from turnbuckle.policy import Policy
-from turnbuckle.runtime._builder import Prompt, Snapshot, check, reference_to
+from turnbuckle.runtime._builder import Snapshot, check, reference_to
 from turnbuckle.runtime._options import (
     Retries,
-    RunOptions,
-    TurnOptions,
     check_kind,
-    check_options,
     retry_limits,
 )
 from turnbuckle.runtime._selection import RuntimeChoice, RuntimeParam, normalise, select, with_declared
@@ -39,12 +31,8 @@ from turnbuckle.settings import ModelSettings, merge_settings
 from turnbuckle.store import open_store
 from turnbuckle.tools import Tool
 from turnbuckle.toolsets import ToolDecorators
-from turnbuckle.turn.context import DeliveryChannels
 from turnbuckle.turn.journal import Store
-from turnbuckle.turn.pending import Answers
-from turnbuckle.turn.result import AgentRunResult, OutputT
-from turnbuckle.turn.run_context import AgentDepsT
-from turnbuckle.usage import RunUsage
+from turnbuckle.turn.result import OutputT
 
 if TYPE_CHECKING:
     from turnbuckle.agent._handoff import Handoff
@@ -96,7 +84,7 @@ class InstructionText(str):
         return function
 
 
-class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
+class Agent(Runnable[DepsT, OutputT], ToolDecorators):
     """An agent. One serves many `run` calls at once, and its attributes are read afresh at each turn.
 
     Making one does no I/O and needs no key. It raises `CapabilityValidationError` if its runtime lacks
@@ -109,7 +97,7 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         model: Model | str | None = None,
         *,
         output_type: Callable[..., Awaitable[OutputT] | OutputT] = ...,
-        deps_type: type[AgentDepsT] | None = None,
+        deps_type: type[DepsT] | None = None,
         **parts: Unpack[_Parts],
     ) -> None: ...
     @overload
@@ -266,82 +254,6 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
         self._validators += (function,)
         return function
 
-    async def run(
-        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
-    ) -> AgentRunResult[OutputT]:
-        """Run one turn: by itself, after `message_history`, or in the stored session `session_id`."""
-        check_options(options, RunOptions)
-        return await start_turn(self._snapshot(), user_prompt, options)
-
-    def run_sync(
-        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
-    ) -> AgentRunResult[OutputT]:
-        check_options(options, RunOptions)
-        return run_sync(start_turn(self._snapshot(), user_prompt, options, is_async=False))
-
-    def run_stream(
-        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
-    ) -> StreamedRunResult[OutputT]:
-        """Use with `async with`. Leaving the block early cancels the turn."""
-        agent = replace(self._snapshot(), needs_deltas=True)
-        usage = options["usage"] = options.get("usage") or RunUsage()
-
-        def output() -> Output:
-            return Output(options["output_type"]) if options.get("output_type") else agent.compiled.output
-
-        return StreamedRunResult(_heard(agent, user_prompt, options), output, usage)
-
-    def run_stream_events(
-        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
-    ) -> AgentEventStream[OutputT]:
-        return AgentEventStream(_heard(self._snapshot(), user_prompt, options))
-
-    async def resume(
-        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
-    ) -> AgentRunResult[OutputT]:
-        """Carry on a turn that was suspended, crashed or failed. For a completed one, return its result."""
-        check_options(options, TurnOptions)
-        return self._noted(await resume_turn(self._snapshot(), session_id, answers, options))
-
-    def resume_sync(
-        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
-    ) -> AgentRunResult[OutputT]:
-        check_options(options, TurnOptions)
-        return self._noted(
-            run_sync(resume_turn(self._snapshot(), session_id, answers, options, is_async=False))
-        )
-
-    async def achat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
-        """Add a turn to the agent's own conversation and return its output, or raise `TurnSuspended`.
-
-        Handoffs call this too, and then the turn is in a session of its own.
-        """
-        check_options(options, TurnOptions)
-        if (child := handed_off.get()) and child.agent is self:
-            return await child.achat(prompt, options)  # type: ignore[no-any-return]
-        return self._output_of(await self.run(prompt, session_id=self.session_id, **options))
-
-    def chat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
-        check_options(options, TurnOptions)
-        return self._output_of(self.run_sync(prompt, session_id=self.session_id, **options))
-
-    start = chat
-
-    @cached_property
-    def session_id(self) -> str:
-        """The session that holds the agent's own conversation. Assign another to switch or start afresh."""
-        return new_id("chat")
-
-    def _noted(self, result: AgentRunResult[OutputT]) -> AgentRunResult[OutputT]:
-        if result.session_id == self.session_id:
-            self._history = result.messages
-        return result
-
-    def _output_of(self, result: AgentRunResult[OutputT]) -> OutputT:
-        if self._noted(result).status == "suspended":
-            raise TurnSuspended(self.session_id, result.pending)
-        return result.output
-
     @cached_property
     def _own_memory(self) -> Store:
         return open_store("memory")
@@ -393,15 +305,3 @@ class Agent(ToolDecorators, Generic[AgentDepsT, OutputT]):
 
     def __repr__(self) -> str:
         return f"Agent({self._model!r}, name={self.name!r})"
-
-
-def _heard(agent: Snapshot, prompt: Prompt | None, options: RunOptions) -> Start:
-    """Starts the turn, streaming, with one more listener."""
-    check_options(options, RunOptions)
-
-    def start(listener: Emit) -> Any:
-        given = options.get("delivery") or DeliveryChannels()
-        delivery = replace(given, callbacks=(*given.callbacks, listener), enable_streaming=True)
-        return start_turn(agent, prompt, {**options, "delivery": delivery})
-
-    return start

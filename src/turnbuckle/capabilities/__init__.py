@@ -10,14 +10,11 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._capability import Capability
     from turnbuckle.capabilities._code_execution import CodeExecution
     from turnbuckle.capabilities._compaction import Compaction
-    from turnbuckle.capabilities._composite import CombinedCapability, DynamicCapability, WrapperCapability
     from turnbuckle.capabilities._guardrails import Guardrails
-    from turnbuckle.capabilities._hooks import Hooks
     from turnbuckle.capabilities._instrumentation import Instrumentation
     from turnbuckle.capabilities._mcp.capability import MCP
     from turnbuckle.capabilities._mcp.oauth import MCPOAuth
     from turnbuckle.capabilities._memory import Memory
-    from turnbuckle.capabilities._native import NativeOrLocalTool, NativeTool
     from turnbuckle.capabilities._ordering import CapabilityOrdering
     from turnbuckle.capabilities._prefix_tools import PrefixTools
     from turnbuckle.capabilities._prepare import PrepareOutputTools, PrepareTools, SetToolMetadata
@@ -35,6 +32,10 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._workspace.file_system import FileSystem
     from turnbuckle.capabilities._workspace.shell import Shell
     from turnbuckle.capabilities.abstract import AbstractCapability
+    from turnbuckle.capabilities.combined import CombinedCapability, DynamicCapability
+    from turnbuckle.capabilities.hooks import Hooks
+    from turnbuckle.capabilities.native_or_local import NativeOrLocalTool, NativeTool
+    from turnbuckle.capabilities.wrapper import WrapperCapability
     from turnbuckle.exceptions import HookTimeoutError
     from turnbuckle.hooks._methods import (
         RawOutput,
@@ -59,14 +60,14 @@ else:
             "turnbuckle.capabilities._capability": "Capability",
             "turnbuckle.capabilities._code_execution": "CodeExecution",
             "turnbuckle.capabilities._compaction": "Compaction",
-            "turnbuckle.capabilities._composite": "CombinedCapability DynamicCapability WrapperCapability",
+            "turnbuckle.capabilities.combined": "CombinedCapability DynamicCapability",
             "turnbuckle.capabilities._guardrails": "Guardrails",
-            "turnbuckle.capabilities._hooks": "Hooks",
+            "turnbuckle.capabilities.hooks": "Hooks",
             "turnbuckle.capabilities._instrumentation": "Instrumentation",
             "turnbuckle.capabilities._mcp.capability": "MCP",
             "turnbuckle.capabilities._mcp.oauth": "MCPOAuth",
             "turnbuckle.capabilities._memory": "Memory",
-            "turnbuckle.capabilities._native": "NativeOrLocalTool NativeTool",
+            "turnbuckle.capabilities.native_or_local": "NativeOrLocalTool NativeTool",
             "turnbuckle.capabilities._ordering": "CapabilityOrdering",
             "turnbuckle.capabilities._prefix_tools": "PrefixTools",
             "turnbuckle.capabilities._prepare": "PrepareOutputTools PrepareTools SetToolMetadata",
@@ -84,6 +85,7 @@ else:
             "turnbuckle.capabilities._workspace.file_system": "FileSystem",
             "turnbuckle.capabilities._workspace.shell": "Shell",
             "turnbuckle.capabilities.abstract": "AbstractCapability",
+            "turnbuckle.capabilities.wrapper": "WrapperCapability",
             "turnbuckle.exceptions": "HookTimeoutError",
             "turnbuckle.hooks._methods": "RawOutput RawToolArgs ValidatedToolArgs WrapModelRequestHandler "
             "WrapNodeRunHandler WrapOutputProcessHandler "

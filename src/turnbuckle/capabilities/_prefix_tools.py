@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnbuckle.capabilities._calling import given_context, value_of
-from turnbuckle.capabilities._composite import WrapperCapability
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution, Instruction, Instructions
+from turnbuckle.capabilities.wrapper import WrapperCapability
 from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._hook import Hook
 from turnbuckle.turn.run_context import AgentDepsT, RunContext

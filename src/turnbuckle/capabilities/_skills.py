@@ -14,9 +14,9 @@ from turnbuckle._record import Record
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits
 from turnbuckle.capabilities._capability import Capability
-from turnbuckle.capabilities._composite import CombinedCapability
 from turnbuckle.capabilities._text_file import read_text
 from turnbuckle.capabilities._workspace.root import Root, existing_folder, page, shown
+from turnbuckle.capabilities.combined import CombinedCapability
 from turnbuckle.exceptions import ToolFailed, TurnbuckleWarning, UserError
 from turnbuckle.tools import Tool
 from turnbuckle.toolsets import AbstractToolset, FunctionToolset

@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities import MCP
-from turnbuckle.capabilities._composite import as_capability
+from turnbuckle.capabilities.combined import as_capability
 from turnbuckle.cli._options import load
 from turnbuckle.cli._terminal import exact, say
 from turnbuckle.exceptions import UserError

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._capability import Capability
-from turnbuckle.capabilities._composite import AgentCapability, as_capability
 from turnbuckle.capabilities.abstract import Instructions, as_instructions
+from turnbuckle.capabilities.combined import AgentCapability, as_capability
 from turnbuckle.exceptions import UserError
 from turnbuckle.host._compiled import AgentConfig
 from turnbuckle.settings import ModelSettings, merge_settings
@@ -29,10 +29,9 @@ if TYPE_CHECKING:
 Retries = int | Mapping[str, int]
 
 
-class TurnOptions(TypedDict, total=False):
-    """Keywords for any call that runs a turn. None is the same as leaving one out."""
+class TurnKeywords(TypedDict, total=False):
+    """Keywords for any call that runs a turn, apart from `deps`. None is the same as leaving one out."""
 
-    deps: Any
     principal: Principal | None
     """Who asks. The first turn's principal owns the session, and later turns default to that one."""
     model: Model | str | None
@@ -56,11 +55,19 @@ class TurnOptions(TypedDict, total=False):
     trace_metadata: Mapping[str, Any] | None
 
 
-class RunOptions(TurnOptions, total=False):
+class RunKeywords(TurnKeywords, total=False):
     message_history: Sequence[ModelMessage] | None
     session_id: str | None
     _admit: Callable[[], Awaitable[str]] | None
     """For the server. It is called once the session is held, and may refuse the turn or give it its id."""
+
+
+class TurnOptions(TurnKeywords, total=False):
+    deps: Any
+
+
+class RunOptions(RunKeywords, TurnOptions, total=False):
+    pass
 
 
 class BuildOptions(RunOptions, total=False):

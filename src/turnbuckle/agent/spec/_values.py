@@ -12,8 +12,8 @@ from turnbuckle._documents.values import NotThis, Reader
 from turnbuckle.agent._agent import Agent
 from turnbuckle.agent.spec._capabilities import Catalogue, signature_of
 from turnbuckle.agent.spec._references import locate, resolve, split
-from turnbuckle.capabilities._composite import as_capability
 from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.capabilities.combined import as_capability
 
 
 @dataclass(frozen=True)

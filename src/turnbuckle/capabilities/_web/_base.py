@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
-from turnbuckle.capabilities._native import NativeOrLocalTool
 from turnbuckle.capabilities.abstract import AbstractCapability, NativeToolSource
+from turnbuckle.capabilities.native_or_local import NativeOrLocalTool
 from turnbuckle.exceptions import MissingExtraError, ToolFailed, UserError
 from turnbuckle.messages import ToolCallPart
 from turnbuckle.native_tools import AbstractNativeTool

@@ -19,6 +19,8 @@ from turnbuckle.toolsets import AbstractToolset, FunctionToolset
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
+__all__ = ["NativeOrLocalTool", "NativeTool"]
+
 Local: TypeAlias = Callable[..., Any] | AbstractToolset[Any]
 
 

@@ -27,6 +27,8 @@ from turnbuckle.messages import (
 from turnbuckle.turn.result import AgentRunResult, AgentRunResultEvent, OutputT
 from turnbuckle.usage import RunUsage
 
+__all__ = ["AgentEventStream", "StreamedRunResult"]
+
 Start = Callable[[Emit], Coroutine[Any, Any, AgentRunResult[Any]]]
 
 

@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._ordering import CapabilityOrdering
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import HookTimeoutError, UserError
 from turnbuckle.hooks._hook import Hook, register
 from turnbuckle.hooks._table import POINTS, Point
 from turnbuckle.turn.run_context import AgentDepsT
 
 if TYPE_CHECKING:
     from turnbuckle.hooks._signatures import On
+
+__all__ = ["HookTimeoutError", "Hooks"]
 
 
 class Hooks(AbstractCapability[AgentDepsT]):

@@ -1,0 +1,192 @@
+"""The ways to run an agent. Each takes a snapshot of the agent, and starts or resumes one turn with it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, Generic, Unpack, overload
+
+from msgspec.structs import replace
+from typing_extensions import TypeVar
+
+from turnbuckle._sync import run_sync
+from turnbuckle._text import new_id
+from turnbuckle.agent._handoff_turn import handed_off
+from turnbuckle.agent._turn import resume_turn, start_turn
+from turnbuckle.exceptions import TurnSuspended
+from turnbuckle.host._output import Output
+from turnbuckle.messages import Emit, MessageList
+from turnbuckle.result import AgentEventStream, Start, StreamedRunResult
+from turnbuckle.runtime._builder import Prompt, Snapshot
+from turnbuckle.runtime._options import RunKeywords, RunOptions, TurnKeywords, TurnOptions, check_options
+from turnbuckle.turn.context import DeliveryChannels
+from turnbuckle.turn.pending import Answers
+from turnbuckle.turn.result import AgentRunResult, OutputT
+from turnbuckle.usage import RunUsage
+
+DepsT = TypeVar("DepsT", default=Any, contravariant=True)
+
+
+class Runnable(ABC, Generic[DepsT, OutputT]):
+    """The half of `Agent` that runs turns.
+
+    Each method has two overloads, so that type checkers ask for `deps` unless None would do.
+    """
+
+    _history: MessageList
+    """The agent's own conversation, as of its latest turn."""
+
+    @abstractmethod
+    def _snapshot(self) -> Snapshot: ...
+
+    @overload
+    async def run(
+        self, user_prompt: Prompt | None = None, *, deps: DepsT, **options: Unpack[RunKeywords]
+    ) -> AgentRunResult[OutputT]: ...
+    @overload
+    async def run(
+        self: Runnable[None, OutputT], user_prompt: Prompt | None = None, **options: Unpack[RunKeywords]
+    ) -> AgentRunResult[OutputT]: ...
+    async def run(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> AgentRunResult[OutputT]:
+        """Run one turn: by itself, after `message_history`, or in the stored session `session_id`."""
+        check_options(options, RunOptions)
+        return await start_turn(self._snapshot(), user_prompt, options)
+
+    @overload
+    def run_sync(
+        self, user_prompt: Prompt | None = None, *, deps: DepsT, **options: Unpack[RunKeywords]
+    ) -> AgentRunResult[OutputT]: ...
+    @overload
+    def run_sync(
+        self: Runnable[None, OutputT], user_prompt: Prompt | None = None, **options: Unpack[RunKeywords]
+    ) -> AgentRunResult[OutputT]: ...
+    def run_sync(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> AgentRunResult[OutputT]:
+        check_options(options, RunOptions)
+        return run_sync(start_turn(self._snapshot(), user_prompt, options, is_async=False))
+
+    @overload
+    def run_stream(
+        self, user_prompt: Prompt | None = None, *, deps: DepsT, **options: Unpack[RunKeywords]
+    ) -> StreamedRunResult[OutputT]: ...
+    @overload
+    def run_stream(
+        self: Runnable[None, OutputT], user_prompt: Prompt | None = None, **options: Unpack[RunKeywords]
+    ) -> StreamedRunResult[OutputT]: ...
+    def run_stream(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> StreamedRunResult[OutputT]:
+        """Use with `async with`. Leaving the block early cancels the turn."""
+        agent = replace(self._snapshot(), needs_deltas=True)
+        usage = options["usage"] = options.get("usage") or RunUsage()
+
+        def output() -> Output:
+            return Output(options["output_type"]) if options.get("output_type") else agent.compiled.output
+
+        return StreamedRunResult(_heard(agent, user_prompt, options), output, usage)
+
+    @overload
+    def run_stream_events(
+        self, user_prompt: Prompt | None = None, *, deps: DepsT, **options: Unpack[RunKeywords]
+    ) -> AgentEventStream[OutputT]: ...
+    @overload
+    def run_stream_events(
+        self: Runnable[None, OutputT], user_prompt: Prompt | None = None, **options: Unpack[RunKeywords]
+    ) -> AgentEventStream[OutputT]: ...
+    def run_stream_events(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> AgentEventStream[OutputT]:
+        return AgentEventStream(_heard(self._snapshot(), user_prompt, options))
+
+    @overload
+    async def resume(
+        self, session_id: str, answers: Answers | None = None, *, deps: DepsT, **options: Unpack[TurnKeywords]
+    ) -> AgentRunResult[OutputT]: ...
+    @overload
+    async def resume(
+        self: Runnable[None, OutputT],
+        session_id: str,
+        answers: Answers | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> AgentRunResult[OutputT]: ...
+    async def resume(
+        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
+    ) -> AgentRunResult[OutputT]:
+        """Carry on a turn that was suspended, crashed or failed. For a completed one, return its result."""
+        check_options(options, TurnOptions)
+        return self._noted(await resume_turn(self._snapshot(), session_id, answers, options))
+
+    @overload
+    def resume_sync(
+        self, session_id: str, answers: Answers | None = None, *, deps: DepsT, **options: Unpack[TurnKeywords]
+    ) -> AgentRunResult[OutputT]: ...
+    @overload
+    def resume_sync(
+        self: Runnable[None, OutputT],
+        session_id: str,
+        answers: Answers | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> AgentRunResult[OutputT]: ...
+    def resume_sync(
+        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
+    ) -> AgentRunResult[OutputT]:
+        check_options(options, TurnOptions)
+        return self._noted(
+            run_sync(resume_turn(self._snapshot(), session_id, answers, options, is_async=False))
+        )
+
+    @overload
+    async def achat(self, prompt: Prompt, *, deps: DepsT, **options: Unpack[TurnKeywords]) -> OutputT: ...
+    @overload
+    async def achat(
+        self: Runnable[None, OutputT], prompt: Prompt, **options: Unpack[TurnKeywords]
+    ) -> OutputT: ...
+    async def achat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
+        """Add a turn to the agent's own conversation and return its output, or raise `TurnSuspended`.
+
+        Handoffs call this too, and then the turn is in a session of its own.
+        """
+        check_options(options, TurnOptions)
+        if (child := handed_off.get()) and child.agent is self:
+            return await child.achat(prompt, options)  # type: ignore[no-any-return]
+        return self._output_of(await self.run(prompt, session_id=self.session_id, **options))
+
+    @overload
+    def chat(self, prompt: Prompt, *, deps: DepsT, **options: Unpack[TurnKeywords]) -> OutputT: ...
+    @overload
+    def chat(self: Runnable[None, OutputT], prompt: Prompt, **options: Unpack[TurnKeywords]) -> OutputT: ...
+    def chat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
+        check_options(options, TurnOptions)
+        return self._output_of(self.run_sync(prompt, session_id=self.session_id, **options))
+
+    start = chat
+
+    @cached_property
+    def session_id(self) -> str:
+        """The session that holds the agent's own conversation. Assign another to switch or start afresh."""
+        return new_id("chat")
+
+    def _noted(self, result: AgentRunResult[OutputT]) -> AgentRunResult[OutputT]:
+        if result.session_id == self.session_id:
+            self._history = result.messages
+        return result
+
+    def _output_of(self, result: AgentRunResult[OutputT]) -> OutputT:
+        if self._noted(result).status == "suspended":
+            raise TurnSuspended(self.session_id, result.pending)
+        return result.output
+
+
+def _heard(agent: Snapshot, prompt: Prompt | None, options: RunOptions) -> Start:
+    """Starts the turn, streaming, with one more listener."""
+    check_options(options, RunOptions)
+
+    def start(listener: Emit) -> Any:
+        given = options.get("delivery") or DeliveryChannels()
+        delivery = replace(given, callbacks=(*given.callbacks, listener), enable_streaming=True)
+        return start_turn(agent, prompt, {**options, "delivery": delivery})
+
+    return start
