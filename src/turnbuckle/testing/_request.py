@@ -22,7 +22,7 @@ class Request:
 
     @property
     def model(self) -> str:
-        if self.format == "google":
+        if self.format == "google" or "/publishers/anthropic/" in self.path:
             return self.path.partition("?")[0].rpartition("/")[2].rpartition(":")[0]
         return str(self.body.get("model", ""))
 

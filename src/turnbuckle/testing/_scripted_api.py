@@ -15,6 +15,7 @@ from typing import Self
 from turnbuckle.exceptions import UserError
 from turnbuckle.schema.example import example
 from turnbuckle.testing._request import Request
+from turnbuckle.testing._rules import violation
 from turnbuckle.testing._script import Call, Error, Reply
 from turnbuckle.testing._server import Outcome, Server
 
@@ -48,10 +49,21 @@ class ScriptedAPI:
 
     A function may block. An async one runs on the event loop that supplied it, if there is one, so it can
     wait for that loop's events. What a function raises is raised again when the block ends.
+
+    With `strict=True`, a request that its provider is known to refuse gets a 400 and takes no step. The
+    reason is added to `violations`, and any that are still there when the block ends raise `AssertionError`.
     """
 
-    def __init__(self, script: Iterable[Step] | Responder | None = None) -> None:
+    strict = False
+    """The default for every instance."""
+
+    def __init__(
+        self, script: Iterable[Step] | Responder | None = None, *, strict: bool | None = None
+    ) -> None:
+        if strict is not None:
+            self.strict = strict
         self.requests: list[Request] = []
+        self.violations: list[str] = []
         self._steps: deque[Step] = deque()
         self._otherwise: Responder = _improvise
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -105,14 +117,20 @@ class ScriptedAPI:
             self._server.close()
         if self._faults:
             raise self._faults[0]
+        if self.violations:  # a client may have recovered from the 400, which would hide them
+            raise AssertionError("\n".join(["A provider would have refused these:", *self.violations]))
 
     def _note_loop(self) -> None:
         with suppress(RuntimeError):
             self._loop = asyncio.get_running_loop()
 
     def _answer(self, request: Request) -> Outcome:
+        problem = violation(request) if self.strict else None
         with self._lock:
             self.requests.append(request)
+            if problem:
+                self.violations.append(f"Request {len(self.requests)}, to {request.model}: {problem}")
+                return Error(400, problem, headers={"x-should-retry": "false"})
             step = self._steps.popleft() if self._steps else self._otherwise
         try:
             answer = step(request) if callable(step) else step

@@ -33,6 +33,8 @@ _ENDINGS = {
     "/chat/completions": "openai-chat",
     "/responses": "openai-responses",
     "/messages": "anthropic",
+    ":rawPredict": "anthropic",  # Claude on Vertex
+    ":streamRawPredict": "anthropic",
     ":generateContent": "google",
     ":streamGenerateContent": "google",
 }
