@@ -16,6 +16,7 @@ from turnbuckle.capabilities._calling import given_context
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.hooks._compiler import Chains
 from turnbuckle.messages import ToolCallPart
+from turnbuckle.models._answers import json_in
 from turnbuckle.output import (
     NativeOutput,
     OutputContext,
@@ -30,8 +31,6 @@ from turnbuckle.turn.definitions import OutputObjectDefinition, ToolDefinition
 from turnbuckle.turn.frozen import freeze
 from turnbuckle.turn.pending import DeferredToolRequests
 from turnbuckle.turn.run_context import RunContext
-
-_FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL)
 
 
 class _Shape(Record, frozen=True):
@@ -147,8 +146,7 @@ class Output:
                 return text
             about = OutputContext("text", str, has_function=function is not None, allows_text=True)
             return await self._process(text, function, about, ctx, chains)
-        fenced = _FENCED.search(text) if not text.lstrip().startswith("{") else None
-        raw = fenced[1] if fenced else text
+        raw = json_in(text)
         # Small models often write the tool's arguments as text. With one tool, the meaning is clear.
         if self.object is None and not (len(self._shapes) == 1 and raw.lstrip().startswith("{")):
             raise ModelRetry(

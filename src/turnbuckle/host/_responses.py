@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from turnbuckle.exceptions import (
     ContentFilterError,
     ModelEmptyResponseError,
     ModelRetry,
+    TurnbuckleWarning,
     UnexpectedModelBehavior,
 )
 from turnbuckle.host._cli_tools import is_marked, settle_orphaned_call
@@ -25,6 +27,7 @@ from turnbuckle.messages import (
     ToolResultPart,
     ToolReturnPart,
 )
+from turnbuckle.models._answers import mistake_in
 from turnbuckle.turn.nodes import End, FinalResult
 from turnbuckle.turn.run_context import RunContext
 
@@ -48,7 +51,7 @@ async def respond(turn: Turn, builtin: BoundTool | None = None) -> End | None:
     elif response.finish_reason == "paused":
         turn.events.release(response)
     else:
-        await _respond_to_text(turn, response)
+        await _respond_to_text(turn, response, plan)
     if turn.events.listening:
         if turn.end:
             turn.events.emit(FinalResultEvent(turn.end.data.tool_name, turn.end.data.tool_call_id))
@@ -56,10 +59,13 @@ async def respond(turn: Turn, builtin: BoundTool | None = None) -> End | None:
     return turn.end
 
 
-async def _respond_to_text(turn: Turn, response: ModelResponse) -> None:
+async def _respond_to_text(turn: Turn, response: ModelResponse, plan: StepPlan) -> None:
     text = response.text or ""
     if response.finish_reason == "content_filter":
         raise ContentFilterError(f"{response.model_name or 'The model'} withheld its answer. {text}".strip())
+    if mistake := mistake_in(response, plan.parameters):
+        await send_back(turn, ModelRetry(mistake))
+        return
     if (not text or text.isspace()) and not response.files:
         problem = "reasoning only, and no answer" if response.thinking else "an empty response"
         if response.finish_reason == "length":
@@ -75,6 +81,13 @@ async def _respond_to_text(turn: Turn, response: ModelResponse) -> None:
     except ModelRetry as retry:
         await send_back(turn, retry)
         return
+    if response.finish_reason == "length":
+        warnings.warn(
+            f"The answer of {response.model_name or 'the model'} was cut off at its output limit, "
+            "so result.truncated is True. Raise max_tokens.",
+            TurnbuckleWarning,
+            stacklevel=2,
+        )
     if isinstance(output, str) or not turn.active.holds_stream:  # a check may have changed a typed output
         turn.events.release(response, output if isinstance(output, str) else None)
     turn.end = End(FinalResult(output))

@@ -34,6 +34,7 @@ from turnbuckle.messages import (
     ToolCallPart,
     ToolCallPartDelta,
 )
+from turnbuckle.models._answers import MISTAKE
 from turnbuckle.usage import RequestUsage
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ class Reader(ABC):
 
     def note_mistake(self, mistake: str) -> None:
         """The provider found the response invalid. The host tells the model why, and asks again."""
-        self.finish_reason, self.details["mistake"] = "error", mistake
+        self.finish_reason, self.details[MISTAKE] = "error", mistake
 
     @property
     def complete(self) -> bool:

@@ -54,6 +54,12 @@ class AgentRunResult(Editable, Generic[OutputT]):
         """The model's latest response."""
         return next((m for m in reversed(self.messages) if isinstance(m, ModelResponse)), None)
 
+    @property
+    def truncated(self) -> bool:
+        """Whether the answer was cut off at the model's output limit."""
+        response = self.response
+        return response is not None and response.finish_reason == "length" and not response.tool_calls
+
     def __repr__(self) -> str:
         if self.status == "suspended":
             return f"AgentRunResult(status='suspended', pending={list(self.pending)!r})"
