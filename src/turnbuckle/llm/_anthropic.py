@@ -82,8 +82,12 @@ class AnthropicWire(Wire):
         headers = {"content-type": "application/json", "anthropic-version": "2023-06-01"}
         if key:
             headers["x-api-key"] = key
-        if "mcp_servers" in self.fitted(parameters).derive(self._fixed)[1]:
-            headers["anthropic-beta"] = "mcp-client-2025-11-20"
+        has_servers = "mcp_servers" in self.fitted(parameters).derive(self._fixed)[1]
+        betas = ["mcp-client-2025-11-20"] if has_servers else []
+        if self.profile["drop_stale_thinking"]:
+            betas.append("thinking-binding-controls-2026-08-01")
+        if betas:
+            headers["anthropic-beta"] = ",".join(betas)
         return headers
 
     def wrap(self, from_model: bool, blocks: bytes) -> bytes:
@@ -108,7 +112,11 @@ class AnthropicWire(Wire):
             fields["system"] = [*system[:-1], system[-1] | _CACHED] if cache else system
         if parameters.tools:
             self._add_tool_choice(fields, settings, parameters)
+        drops_stale = self.profile["drop_stale_thinking"] and self.thinks(settings)
         self._add_thinking(fields, settings)
+        if drops_stale:
+            binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+            fields["thinking"] = fields.get("thinking", {"type": "adaptive"}) | binding
         fields |= take(settings, _NAMES)
         if stream:
             fields["stream"] = True

@@ -27,7 +27,7 @@ _TOO_LONG = (
     r"|input token count.{0,40}exceeds|request_too_large|no user (query|message)"
     r"|reduce the length of the messages|input tokens exceed"
 )
-_OUT_OF_CREDIT = (
+OUT_OF_CREDIT = (
     r"(?i)insufficient.(quota|balance|credits)|billing_hard_limit|spend_limit|credit.balance"
     r"|usage_limit_(exceeded|reached)|exceeded_current_quota_error|credits are depleted|spending (cap|limit)"
 )
@@ -136,13 +136,13 @@ def _classified(status: int, body: str, lead: str) -> Failure:
     kind, retryable = ModelHTTPError, status in (408, 409, 429) or (status >= 500 and status != 501)
     if status == 429:
         kind = ModelRateLimitError
-    elif status == 403 and any(re.search(cause, body) for cause in (MODERATED, _BAD_REGION, _OUT_OF_CREDIT)):
+    elif status == 403 and any(re.search(cause, body) for cause in (MODERATED, _BAD_REGION, OUT_OF_CREDIT)):
         pass  # the key is good
     elif status in (401, 403) or re.search(_BAD_KEY, body):
         kind = ModelAuthenticationError
     elif re.search(_TOO_LONG, body):
         kind, retryable = ModelContextWindowExceededError, False
-    if re.search(_OUT_OF_CREDIT, body):
+    if re.search(OUT_OF_CREDIT, body):
         retryable = False
     explanation = _explanation(_parsed(body)) or body or "no explanation"
     is_mistake = status == 400 and re.search(_BAD_CALL, body)

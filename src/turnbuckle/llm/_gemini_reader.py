@@ -116,6 +116,8 @@ class GeminiReader(Reader):
         super().__init__(provider, model, emit)
         self._counts = [_Usage()]
         """Of each request, where a response took several."""
+        self._token: str | None = None
+        """The latest continuation token. A stream may send it before its stop reason."""
         self._queries: set[str] = set()
         self._native_id = ""
         self._reported: dict[str, tuple[Any, Any]] = {}
@@ -155,15 +157,16 @@ class GeminiReader(Reader):
             )
         if candidate.url_context_metadata:
             self._reported["web_fetch"] = (None, candidate.url_context_metadata)
+        self._token = candidate.continuation_token or self._token
         if (reason := candidate.finish_reason) and reason != "FINISH_REASON_UNSPECIFIED":
-            self._read_finish(reason, candidate.continuation_token)
+            self._read_finish(reason)
 
-    def _read_finish(self, reason: str, continuation: str | None) -> None:
+    def _read_finish(self, reason: str) -> None:
         if reason == "STOP":
             self.finish_reason = "stop"
         elif reason in ("MAX_TOKENS", "CONTINUATION"):
             self.finish_reason = "length"
-            self.continuation = continuation if reason == "CONTINUATION" else None
+            self.continuation = self._token if reason == "CONTINUATION" else None
         elif reason.endswith(_WITHHELD):
             self.finish_reason, self.details["finish_reason"] = "content_filter", reason
         elif reason == "UNEXPECTED_TOOL_CALL":
@@ -178,6 +181,7 @@ class GeminiReader(Reader):
     def expect_continuation(self) -> None:
         super().expect_continuation()
         self._counts.append(_Usage())
+        self._token = None
 
     def _read_part(self, part: _Part) -> Slot | None:
         if part.text:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from turnbuckle._text import canonical_json
-from turnbuckle.llm._encoding import file_note
+from turnbuckle.llm._encoding import as_text, file_note
 from turnbuckle.messages import (
     FilePart,
     Media,
@@ -25,7 +25,9 @@ from turnbuckle.messages import (
     NativeToolCallPart,
     NativeToolReturnPart,
     RetryPromptPart,
+    TextPart,
     ThinkingPart,
+    ToolCallPart,
     ToolReturnPart,
     UserPromptPart,
 )
@@ -33,9 +35,9 @@ from turnbuckle.messages import (
 LEFT_OUT = "left_out"
 """The entry of a response's `provider_details` that lists the keys."""
 
-_RESULT_NOTE = "[Outcome: {}. The provider refused this result, of {:,} characters, so it is left out.]"
+_NOTE = "[The provider refused this {}, of {:,} characters, so it is left out.]"
 
-
+Removable: TypeAlias = Media | ModelRequestPart | ModelResponsePart
 _Calls: TypeAlias = tuple[NativeToolCallPart, ...]
 
 
@@ -57,16 +59,15 @@ class History:
     def sendable(self, messages: MessageList) -> MessageList:
         return messages.fold(self._extended, _NOTHING).messages
 
-    def key(self, item: Media | ToolReturnPart | ModelResponsePart) -> str:
-        """Another model may take a file or a result that this one refused. Signed state stays stale."""
-        import hashlib
-
+    def key(self, item: Removable) -> str:
+        """Names what `item` says. Another model may take what this one refused."""
+        # A provider's state does not count, so that the key is the same once that has been left out.
         identity: object = item
-        if isinstance(item, ToolReturnPart):
-            identity = [self._model, item.tool_call_id]
-        elif isinstance(item, Media | FilePart):
-            identity = [self._model, item]
-        return hashlib.sha256(canonical_json(identity)).hexdigest()[:16]
+        if isinstance(item, ToolReturnPart | ToolCallPart):
+            identity = item.tool_call_id
+        elif isinstance(item, UserPromptPart | TextPart):
+            identity = item.text if isinstance(item, UserPromptPart) else item.content
+        return _digest([self._model, type(item).__name__, identity])
 
     def without(self, messages: MessageList, keys_at: Mapping[int, Collection[str]]) -> MessageList:
         """Each set of keys applies to the messages before its position, so a file can be sent anew."""
@@ -90,18 +91,27 @@ class History:
         for message in new:
             keys: list[str] = []
             if unanswered and (abandoned := _abandoned(unanswered, message)):
-                keys += map(self.key, abandoned)
+                keys += map(state_key, abandoned)
                 unanswered = tuple(call for call in unanswered if call not in abandoned)
             if isinstance(message, ModelResponse):
                 keys += (message.provider_details or {}).get(LEFT_OUT, ())
+                if orphans := _orphans(unanswered, message):
+                    keys_at[len(messages) + 1] = list(map(state_key, orphans))
                 unanswered = _unanswered(unanswered, message)
             if keys:
-                keys_at[len(messages)] = keys
+                keys_at.setdefault(len(messages), []).extend(keys)
             messages = messages.appended(message)
         return _Sendable(self.without(messages, keys_at) if keys_at else messages, unanswered)
 
     def _response_part(self, keys: Collection[str], part: ModelResponsePart) -> ModelResponsePart | None:
-        if part.provider_name is None or self.key(part) not in keys:
+        if self.key(part) in keys:
+            if isinstance(part, ToolCallPart):  # the call stays, lest the model make it again
+                part = replace(part, args=None)
+            elif isinstance(part, FilePart):
+                return TextPart(as_text(part))
+            elif isinstance(part, TextPart):
+                return replace(part, content=_NOTE.format("answer", len(part.content)), provider_details=None)
+        if part.provider_name is None or state_key(part) not in keys:
             return part
         if isinstance(part, ThinkingPart | NativeToolCallPart):
             return None
@@ -109,20 +119,37 @@ class History:
         return replace(part, provider_name=None, provider_details=None)
 
     def _request_part(self, keys: Collection[str], part: ModelRequestPart) -> ModelRequestPart:
+        if isinstance(part, RetryPromptPart) and self.key(part) in keys:
+            return replace(part, content=_NOTE.format("error message", len(part.content)))
         if isinstance(part, UserPromptPart):
+            if self.key(part) in keys:
+                return UserPromptPart(_NOTE.format("prompt", len(part.text)))
             items = [
                 file_note(i) if not isinstance(i, str) and self.key(i) in keys else i for i in part.items
             ]
-            return part if tuple(items) == part.items else UserPromptPart(items)
+            if tuple(items) == part.items:
+                return part
+            return self._request_part(keys, UserPromptPart(items))  # its key has changed with its text
         if not isinstance(part, ToolReturnPart):
             return part
         if self.key(part) in keys:
-            note = _RESULT_NOTE.format(part.outcome, len(part.model_response_str()))
+            note = f"Outcome: {part.outcome}. {_NOTE.format('result', len(part.model_response_str()))}"
             return replace(part, content=note, files=())
         if refused := [file for file in part.files if self.key(file) in keys]:
             content = "\n".join([part.model_response_str(), *map(file_note, refused)])
             return replace(part, content=content, files=tuple(f for f in part.files if f not in refused))
         return part
+
+
+def state_key(part: ModelResponsePart) -> str:
+    """Names the provider's own state on `part`, which stays stale whichever model is asked."""
+    return _digest(part.tool_call_id if type(part) is ToolCallPart else part)
+
+
+def _digest(value: object) -> str:
+    import hashlib
+
+    return hashlib.sha256(canonical_json(value)).hexdigest()[:16]
 
 
 def _unanswered(earlier: _Calls, response: ModelResponse) -> _Calls:
@@ -133,6 +160,19 @@ def _unanswered(earlier: _Calls, response: ModelResponse) -> _Calls:
         elif type(part) is NativeToolReturnPart:
             calls = tuple(call for call in calls if call.tool_call_id != part.tool_call_id)
     return calls
+
+
+def _orphans(earlier: _Calls, response: ModelResponse) -> list[NativeToolReturnPart]:
+    """Results of Anthropic's own tools whose calls are gone, as after a compaction. It refuses these too."""
+    open_calls, orphans = {call.tool_call_id for call in earlier}, []
+    for part in response.parts:
+        if type(part) is NativeToolCallPart:
+            open_calls.add(part.tool_call_id)
+        elif type(part) is NativeToolReturnPart and "block" in (part.provider_details or ()):
+            if part.tool_call_id not in open_calls:
+                orphans.append(part)
+            open_calls.discard(part.tool_call_id)
+    return orphans
 
 
 def _abandoned(calls: _Calls, message: ModelMessage) -> _Calls:

@@ -45,6 +45,7 @@ _DEFAULTS: ModelProfile = {
     "max_image_bytes": None,
     "default_max_tokens": 16_384,
     "strict_schemas": True,
+    "drop_stale_thinking": False,
     "mixed_tools": True,
     "tools_need_responses": False,
     "encrypted_reasoning": "always",
@@ -191,6 +192,8 @@ def checked_profile(profile: ModelProfile) -> Overrides:
     for setting in checked.get("unsupported_settings", ()):
         if setting not in (known := ModelSettings.__optional_keys__):
             raise UserError(f"Unknown setting {setting!r} in the profile. {did_you_mean(setting, known)}")
+    if checked.get("default_max_tokens", 1) < 1:
+        raise UserError("The profile key 'default_max_tokens' must be at least 1.")
     if "efforts" in checked:
         checked["efforts"] = tuple(effort for effort in (*EFFORTS, "max") if effort in checked["efforts"])
     return tuple(checked.items())

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from turnbuckle._text import to_json
 from turnbuckle.exceptions import ModelAuthenticationError, ModelContextWindowExceededError
 from turnbuckle.llm._encoding import kind_of, nearest
-from turnbuckle.llm._failures import MODERATED, NEEDS_RESPONSES, Failure
+from turnbuckle.llm._failures import MODERATED, NEEDS_RESPONSES, OUT_OF_CREDIT, Failure
+from turnbuckle.llm._history import Removable, state_key
 from turnbuckle.messages import (
     BinaryContent,
     FilePart,
@@ -22,7 +23,10 @@ from turnbuckle.messages import (
     ModelMessage,
     ModelResponse,
     ModelResponsePart,
+    RetryPromptPart,
+    TextPart,
     ThinkingPart,
+    ToolCallPart,
     ToolReturnPart,
     UserPromptPart,
 )
@@ -50,8 +54,13 @@ _STALE_REASONING = (
 )
 _STALE_TOOL_BLOCKS = r"srvtoolu_|mcptoolu_|invalid .?encrypted_(content|index).? in"
 _ABOUT_FILES = (
-    r"image|audio|video|\bpdf\b|\bfile|document|media.?type|mime|multimodal|vision|inline.?data|download"
+    r"image|audio|video|\bpdf\b|\bfile|document(?!ation)|media.?type|mime|multimodal|\bvision|inline.?data"
+    r"|download"
 )
+_ABOUT_TEXT = r"special token|\b(messages|input|contents)(\.\d|\.?\[\d)"
+_ABOUT_SETUP = r"schema|\btools\b|tokens|thinking|reasoning"
+_SHORT = 1000
+"""Bytes. Leaving out less than this does not make a request fit."""
 _ABOUT_THINKING = r"thinking|reasoning|effort"
 # A value that is out of range is the user's mistake, and says nothing of what the model takes.
 _OUT_OF_RANGE = r"range|(less|greater) than|between \d|m(in|ax)imum|at (most|least)|[<>]=|(above|below)_m"
@@ -81,7 +90,7 @@ def repairs_for(failure: Failure, request: Negotiation) -> Iterator[Repair]:
         if not re.search(r"schema|signature", said):  # a tool's parameter may share a setting's name
             yield from _setting_repairs(said, request)
     yield from _file_repairs(failure, said, request)
-    yield from _result_repairs(failure, said, request)
+    yield from _unanswered_repairs(failure, said, request)
 
 
 def _format_repairs(failure: Failure, said: str, request: Negotiation) -> Iterator[Repair]:
@@ -136,6 +145,8 @@ def _field_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
         for field in ("max_completion_tokens", "max_tokens"):
             warning = f"refused the name of its output limit, so it is asked again with {field}."
             yield Repair("the limit's name", warning, {"max_tokens_field": field})
+    if re.search(r"block.binding|binding.controls", said):
+        yield _refused("to drop stale thinking itself", drop_stale_thinking=False)
     if "stream_options" in said:
         yield _refused("stream_options", option="dialect", stream_usage=False)
     if re.search(r"reasoning_content.{0,80}(passed back|missing)|missing.{0,20}reasoning_content", said):
@@ -177,17 +188,23 @@ def _state_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
     if re.search(_STALE_REASONING, said):
         signed = [part for part in parts if _holds_reasoning(part)]
         warning = "refused its earlier reasoning, so it is asked again without."
+        # Instructions that change at every step would otherwise have every request refused once.
+        lesson = {"drop_stale_thinking": True} if "prefix_mismatch_behavior" in said else {}
         # Anthropic names the first stale block. The blocks before it are still good, and no later one is.
         if place := _place_named(said, request.body):
             named = to_json(place)
             starts = (i for i, part in enumerate(signed) if _signature(part) in named)
             if (first := next(starts, None)) is not None:
-                yield _without(request, "stale reasoning", warning, signed[first:], nothing_ran=True)
-        yield _without(request, "all reasoning", warning, signed, nothing_ran=True)
+                yield _without_state("stale reasoning", warning, signed[first:])._replace(overrides=lesson)
+        yield _without_state("all reasoning", warning, signed)
     elif re.search(_STALE_TOOL_BLOCKS, said):
         blocks = [part for part in parts if {"block", "citations"} & (part.provider_details or {}).keys()]
         warning = "refused the earlier results of its own tools, so it is asked again without."
-        yield _without(request, "its own tools' blocks", warning, blocks, nothing_ran=True)
+        yield _without_state("its own tools' blocks", warning, blocks)
+
+
+def _without_state(name: str, warning: str, parts: Iterable[ModelResponsePart]) -> Repair:
+    return Repair(name, warning, leave_out=frozenset(map(state_key, parts)), nothing_ran=True)
 
 
 def _holds_reasoning(part: ModelResponsePart) -> bool:
@@ -230,28 +247,46 @@ def _without_files(
     return _without(request, name, warning, files, nothing_ran)
 
 
-def _result_repairs(failure: Failure, said: str, request: Negotiation) -> Iterator[Repair]:
-    """Results that ended the last turn would end every later one too.
+def _unanswered_repairs(failure: Failure, said: str, request: Negotiation) -> Iterator[Repair]:
+    """Whatever ended the last turn is still in the history, and would end every later turn too.
 
-    They are left out only once a new prompt follows. Until then the error is raised, so that `Compaction`
-    or the user can deal with it.
+    The suspects are what the provider has never accepted: its last response, and all that followed. They are
+    left out only once a new prompt follows. Until then the error is raised, so that `Compaction` or the user
+    can deal with it.
     """
-    _, unseen, prompt = _split(request.messages)
-    too_long = failure.kind is ModelContextWindowExceededError or "string_above_max_length" in said
-    if not prompt or not (too_long or re.search(MODERATED, said)):
+    seen, unseen, prompt = _split(request.messages)
+    if not (unseen and prompt) or re.search(OUT_OF_CREDIT, said):
         return
-    results = [part for message in unseen for part in message.parts if isinstance(part, ToolReturnPart)]
-    warning = "refused the last turn's tool results, so it is asked again with a note in their place."
-    if too_long:
-        results = [part for part in results if part.files or len(part.model_response_str()) > 1000]
-    yield _without(request, "results", warning, results)
+    parts = [part for message in unseen for part in message.parts]
+    results = [part for part in parts if isinstance(part, ToolReturnPart | RetryPromptPart)]
+    # A prompt that the user has just sent again has the same key, and must not be left out.
+    current = [part.text for part in prompt[0].parts if isinstance(part, UserPromptPart)]
+    prompts = [part for part in parts if isinstance(part, UserPromptPart) and part.text not in current]
+    response = [part for m in seen[-1:] for part in m.parts if isinstance(part, TextPart | ToolCallPart)]
+    suspects: Mapping[str, Sequence[Removable]] = {
+        "results": results,
+        "prompt": prompts,
+        "response": response,
+    }
+    too_long = failure.kind is ModelContextWindowExceededError or "string_above_max_length" in said
+    if too_long or failure.status == 413:
+        suspects = {what: [p for p in found if len(to_json(p)) > _SHORT] for what, found in suspects.items()}
+    elif failure.status not in (400, 403, 422):
+        return
+    elif not re.search(MODERATED, said) and not re.search(_ABOUT_TEXT, said):
+        # Nothing says that the history is at fault, so there is one guess, and it spares the user's words.
+        names_other_cause = any(re.search(word, said) for word in (_ABOUT_SETUP, *_DROPPABLE.values()))
+        suspects = {"calls and results": response + results} if results and not names_other_cause else {}
+    for what, found in suspects.items():
+        warning = f"refused the last turn's {what}, so it is asked again with a note in that place."
+        yield _without(request, what, warning, found)
 
 
 def _without(
     request: Negotiation,
     name: str,
     warning: str,
-    items: Iterable[Media | ToolReturnPart | ModelResponsePart],
+    items: Iterable[Removable],
     nothing_ran: bool = False,
 ) -> Repair:
     keys = frozenset(map(request.wire.history.key, items))

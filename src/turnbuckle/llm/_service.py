@@ -104,6 +104,7 @@ class Service:
                 raise refusal
         except Failure as failure:
             failure.detail, failure.body = without(secrets, failure.detail), without(secrets, failure.body)
+            failure.mistake = without(secrets, failure.mistake)
             raise
 
     async def _prepare_in_time(self, draft: Draft, secrets: set[str], patience: Patience) -> Request:

@@ -164,14 +164,16 @@ class LLM(Model):
                 await self._attempt(request, reader, patience)
                 break
             except Failure as failure:
-                pause: float | None = 0 if request.repair(failure) else None
-                if pause is None and retried < retries:
-                    pause = _pause(failure, retried, patience.deadline)
+                # A fault that may pass is retried first, so that nothing is given up because of it.
+                pause = _pause(failure, retried, patience.deadline) if retried < retries else None
+                if pause is not None:
                     retried += 1
-                if pause is None and failure.mistake:
+                elif request.repair(failure):
+                    pause = 0
+                elif failure.mistake and not has_remote_effects(parameters):
                     reader.note_mistake(failure.mistake)
                     break
-                if pause is None:
+                else:
                     raise
                 if emit and reader.started:
                     emit(StreamResetEvent(str(self._error(failure, settings, parameters))))

@@ -32,6 +32,8 @@ class ModelProfile(TypedDict, total=False):
     """The output limit that Anthropic's format, which requires one, is sent when the settings have none."""
     strict_schemas: bool
     """Whether Claude can enforce a schema."""
+    drop_stale_thinking: bool
+    """True has Anthropic drop thinking from before the tools or instructions changed, and not refuse it."""
     mixed_tools: bool
     """Whether Gemini takes function tools beside its own tools or native structured output."""
     tools_need_responses: bool

@@ -38,6 +38,12 @@ def test_a_choice_picks_one_model_from_a_repository(choice, chosen):
     assert choose_files("o/r", FILES, choice) == chosen
 
 
+def test_weights_that_are_there_both_whole_and_split_are_fetched_once():
+    shards = ["m-q4_k_m-00001-of-00002.gguf", "m-q4_k_m-00002-of-00002.gguf"]
+    assert choose_files("o/r", [*shards, "m-q4_k_m.gguf"], None) == ["m-q4_k_m.gguf"]
+    assert choose_files("o/r", [*shards, "m-q4_k_m.gguf"], shards[0]) == shards
+
+
 def test_a_repositorys_only_model_needs_no_choice():
     assert choose_files("o/r", ["README.md", "m-F16.gguf"], None) == ["m-F16.gguf"]
 
