@@ -37,6 +37,14 @@ def _clean_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _providers_rules():
+    """Every scripted API refuses what a provider would, unless a test says `strict=False`."""
+    from turnbuckle.testing import ScriptedAPI
+
+    ScriptedAPI.strict = True
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

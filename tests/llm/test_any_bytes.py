@@ -93,6 +93,7 @@ def body(model, rng):
 
 @pytest.mark.parametrize("model", EVENTS)
 async def test_any_reply_gives_a_response_or_a_typed_error(api, model):
+    api.strict = False  # calls go back with no results
     rng, answered = random.Random(model), 0
     api.respond(lambda request: "ok")
     for _ in range(ROUNDS):

@@ -97,6 +97,7 @@ async def test_a_conversation_moves_to_another_format_and_back(api, first, secon
 @pytest.mark.slow
 @pytest.mark.parametrize("model", FORMATS)
 async def test_the_judge_can_fail(api, model):
+    api.strict = False
     await ask(model, settings={"extra_body": {"tools": [{"type": "function", "nmae": "a"}]}})
     with pytest.raises((AssertionError, ValueError)):
         judge(api.requests[0])
@@ -105,6 +106,7 @@ async def test_the_judge_can_fail(api, model):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", FORMATS)
 async def test_a_request_with_everything_in_it(api, model):
+    api.strict = model != CHAT  # where this model refuses tools while it thinks
     turn = said(m.ToolCallPart("stock", {"sku": "K1"}, "a"), m.ToolCallPart("stock", "{", "b"))
     answers = [m.ToolReturnPart("stock", {"n": 7}, "a", files=[PNG]), m.RetryPromptPart("Bad.", "stock", "b")]
     notes = m.BinaryContent("bin 7".encode("utf-16"), "text/csv", "notes.csv")
@@ -216,6 +218,7 @@ EVERY_SETTING = {
     "model", [*FORMATS, "gpt-4o", "o3", "claude-opus-5-5", "gemini-2.0-flash", "ollama:a", "xai:grok-4"]
 )
 async def test_a_setting_is_sent_or_reported(api, model):
+    api.strict = model != CHAT  # where this model refuses tools while it thinks
     await ask(model, function_tools=[STOCK])
     for name, value in EVERY_SETTING.items():
         with warnings.catch_warnings(record=True) as caught:

@@ -105,7 +105,8 @@ async def test_a_call_that_the_limit_cut_does_not_look_whole(api):
 )
 async def test_at_most_four_cache_breakpoints(api, settings, count):
     history = [*["Hi", said(TextPart("Yes"))] * 5, "Last"]
-    await ask(ANTHROPIC, *history, settings=settings, instructions="Be brief.", function_tools=[STOCK] * 2)
+    tools = [STOCK, replace(STOCK, name="price")]
+    await ask(ANTHROPIC, *history, settings=settings, instructions="Be brief.", function_tools=tools)
     body = api.requests[0].body
     assert json.dumps(body).count("cache_control") == count
     assert ("cache_control" in body["messages"][-1]["content"][-1]) == (count == 4)
@@ -128,6 +129,7 @@ def kinds(request):
 
 
 async def test_encrypted_reasoning_is_asked_for_and_kept_with_its_follower(api):
+    api.strict = False  # calls go back with no results
     api.add(Reply(reasoning="hm", calls=[Call("stock"), Call("stock")]))
     api.respond(lambda request: "ok")
     response = await stream(RESPONSES)
