@@ -11,7 +11,13 @@ from tests.llm.judges import judge
 from tests.llm.support import ANTHROPIC, CHAT, RESPONSES, STOCK, VLLM, ask, results, said, user, whole
 from tests.llm.test_any_bytes import EVENTS, body
 from turnbuckle import Agent
-from turnbuckle.exceptions import ModelHTTPError, TurnbuckleError, TurnbuckleWarning, UserError
+from turnbuckle.exceptions import (
+    ContentFilterError,
+    ModelHTTPError,
+    TurnbuckleError,
+    TurnbuckleWarning,
+    UserError,
+)
 from turnbuckle.llm import LLM
 from turnbuckle.messages import BinaryContent, ImageUrl, ModelMessagesTypeAdapter, TextPart, ToolReturn
 from turnbuckle.store import MemoryStore
@@ -176,6 +182,44 @@ async def test_a_refused_prompt_is_left_out_once_another_follows(api, error):
             await agent.run(POISON, session_id="s")
     with pytest.warns(TurnbuckleWarning, match="last turn's prompt"):
         assert (await agent.run("Never mind.", session_id="s")).output == "ok"
+
+
+WITHHELD = Reply(finish="content_filter")
+
+
+@pytest.mark.parametrize(
+    ("model", "withheld", "failed_turns"),
+    [
+        (ANTHROPIC, WITHHELD, 1),
+        (GEMINI, whole({"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}}), 1),
+        *[(model, WITHHELD, 2) for model in (CHAT, RESPONSES, GEMINI)],
+    ],
+)
+@pytest.mark.parametrize("cause", ["prompt", "result", "arguments"])
+async def test_what_a_filter_keeps_catching_is_left_out(api, recwarn, model, withheld, failed_turns, cause):
+    prompt, result, note = (
+        POISON if cause == each else "Look." for each in ("prompt", "result", "arguments")
+    )
+    refuse(api, POISON, withheld, *[Call("look", {"note": note})] * (cause != "prompt"))
+    agent = returning(model, result)
+    for _ in range(failed_turns + (cause == "arguments")):
+        with pytest.raises(ContentFilterError):
+            await agent.run(prompt, session_id="s")
+        prompt = "Go on."
+    assert (await agent.run("Go on.", session_id="s")).output == "ok"
+    last = api.requests[-1]
+    assert (holds(last, "Go on."), len(last.tool_calls)) == (True, cause != "prompt")
+    assert all(text.startswith("Outcome: success.") for text in last.tool_results)
+    assert "withheld its answer" in str(recwarn.pop(TurnbuckleWarning).message)
+
+
+async def test_one_filtered_answer_costs_nothing_of_the_history(api):
+    api.add(Call("look"), WITHHELD, "ok")
+    agent = returning(CHAT, "7")
+    with pytest.raises(ContentFilterError):
+        await agent.run("Look.", session_id="s")
+    await agent.run("In your own words.", session_id="s")
+    assert (holds(api.requests[-1], "Look."), api.requests[-1].tool_results) == (True, ["7"])
 
 
 @pytest.mark.parametrize("message", ["Your credit balance is too low.", "tools.0: the schema is invalid"])

@@ -148,6 +148,7 @@ class AnthropicReader(Reader):
             self.note_mistake(_OFF_SCHEMA)
         elif message.stop_reason in _FINISH:
             self.finish_reason = _FINISH[message.stop_reason]
+            self.blames_request = message.stop_reason == "refusal"
         elif message.stop_reason:
             raise unknown_stop(message.stop_reason)
 

@@ -141,6 +141,7 @@ class GeminiReader(Reader):
         self._counts[-1] = response.usage_metadata or self._counts[-1]
         if response.prompt_feedback and (reason := response.prompt_feedback.block_reason):
             self.finish_reason, self.details["finish_reason"] = "content_filter", reason
+            self.blames_request = True
         if not response.candidates:
             return
         candidate = response.candidates[0]

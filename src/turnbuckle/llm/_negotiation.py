@@ -90,6 +90,19 @@ class Negotiation:
             return True
         return False
 
+    def note_withheld(self, blames_request: bool) -> None:
+        """The provider withheld its answer. Keep the cause out of later requests, but do not ask again."""
+        from turnbuckle.llm._repairs import causes_of_withholding
+
+        if causes := causes_of_withholding(self.messages, blames_request):
+            self._left_out.update(map(self.wire.history.key, causes))
+            warnings.warn(
+                f"{self.route.model} withheld its answer, so later requests have a note in place of the "
+                "prompts and results that it did not answer.",
+                TurnbuckleWarning,
+                stacklevel=2,
+            )
+
     def accepted(self, response: ModelResponse) -> ModelResponse:
         """Keep the changes that led to `response`."""
         route = self.route

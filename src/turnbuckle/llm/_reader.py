@@ -93,6 +93,8 @@ class Reader(ABC):
         self.details: dict[str, Any] = {}
         self.continuation: str | None = None
         """A token with which the same request gives the rest of this response."""
+        self.blames_request = False
+        """Whether the provider withheld its answer for what it was sent, and so would do so again."""
         self._begin_body()
 
     def _begin_body(self) -> None:

@@ -282,6 +282,22 @@ def _unanswered_repairs(failure: Failure, said: str, request: Negotiation) -> It
         yield _without(request, what, warning, found)
 
 
+def causes_of_withholding(messages: Sequence[ModelMessage], blames_request: bool) -> list[Removable]:
+    """What to leave out after a provider withheld its answer to `messages`. More goes each time in a row.
+
+    A filter on the answer alone may pass the next one, so that costs nothing the first time. After that, all
+    that followed the last answer goes, and then that answer too.
+    """
+    responses = [(i, message) for i, message in enumerate(messages) if isinstance(message, ModelResponse)]
+    answered = max((i for i, each in responses if each.finish_reason != "content_filter"), default=-1)
+    repeats = sum(i > answered for i, _ in responses) + blames_request
+    if not repeats:
+        return []
+    start = answered + 1 if repeats == 1 else max(answered, 0)
+    kinds = UserPromptPart | ToolReturnPart | RetryPromptPart | TextPart | ToolCallPart
+    return [part for message in list(messages)[start:] for part in message.parts if isinstance(part, kinds)]
+
+
 def _without(
     request: Negotiation,
     name: str,

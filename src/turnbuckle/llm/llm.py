@@ -182,6 +182,8 @@ class LLM(Model):
         if not self._service.hosted:
             read = response.usage.input_tokens
             _window.warn_if_cut(self.model, read, len(request.body), request.messages, parameters)
+        if response.finish_reason == "content_filter":
+            request.note_withheld(reader.blames_request)
         return request.accepted(response)
 
     async def _attempt(self, request: Negotiation, reader: Reader, patience: Patience) -> None:
