@@ -67,6 +67,7 @@ async def test_a_stop_that_is_no_success_raises(api, agent, ran, model, body, er
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*withheld its answer")
 async def test_every_stop_reason_in_the_vendors_sdks_is_known(api):
     from typing import get_args
 

@@ -12,7 +12,7 @@ import pytest
 from tests.runtimes.clis.rig import MODELS, PROGRAMS, agent_on, on
 from turnbuckle import Agent, tool
 from turnbuckle.capabilities import Capability, Hooks
-from turnbuckle.exceptions import ModelRetry, UnsupportedSettingWarning, UsageLimitExceeded
+from turnbuckle.exceptions import ModelRetry, TurnbuckleWarning, UnsupportedSettingWarning, UsageLimitExceeded
 from turnbuckle.messages import BinaryContent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from turnbuckle.policy import Grant, Policy
 from turnbuckle.testing import Call, Drop, Reply, Usage
@@ -272,7 +272,9 @@ async def test_turns_run_side_by_side_from_a_first_start(rig):
 @on("claude-code")
 async def test_an_answer_that_is_cut_off_comes_back_as_on_native(rig):
     rig.api.add(Reply("The first half", finish="length"), "and the second.")
-    result = await rig.agent().run("Go.")
+    with pytest.warns(TurnbuckleWarning, match="cut off"):
+        result = await rig.agent().run("Go.")
+    assert result.truncated
     assert (result.output, result.all_messages()[-1].finish_reason) == ("The first half", "length")
 
 
