@@ -107,8 +107,8 @@ class NativeOrLocalTool(AbstractCapability[AgentDepsT]):
         return None if self.local is None else FunctionToolset([self._standby(Tool.of(self.local))])
 
     async def _chosen(self, ctx: RunContext[Any]) -> AbstractNativeTool | None:
-        """The native tool, if this step's model has it."""
-        if ctx.model is None:
+        """The native tool, if this step's model has it. Only the local one can ask after untrusted text."""
+        if ctx.model is None or ctx.turn.after_untrusted:
             return None
         tool = await _settled(self.native(ctx)) if callable(self.native) else self.native
         return tool if tool is not None and ctx.model.supports_native_tool(tool) else None

@@ -7,6 +7,8 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from turnbuckle.exceptions import ModelAPIError, ModelRetry
 from turnbuckle.gate._session_gate import SessionGate
 from turnbuckle.host._compiled import ActiveCapabilities
@@ -60,9 +62,14 @@ class ModelStep:
             self._limits.check_before_request(ctx.usage)
             gate.check_model(model, parameters, streaming=emit is not None)
             attached = plan.parameters.native_tools  # one that a hook adds brings no grant
-            permits = []
+            permits, kept = [], []
             for tool in parameters.native_tools:
-                permits.append(await gate.admit(model, tool, attached=tool in attached))
+                if permit := await gate.admit(model, tool, attached=tool in attached):
+                    permits.append(permit)
+                    kept.append(tool)
+            if len(kept) < len(parameters.native_tools):
+                narrowed = replace(parameters, native_tools=tuple(kept))
+                request = replace(request, model_request_parameters=narrowed)
             if emit and received is not None:
                 emit(StreamResetEvent("A hook asked the model again."))
             try:

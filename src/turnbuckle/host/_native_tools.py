@@ -20,7 +20,9 @@ from turnbuckle.models import Model
 from turnbuckle.native_tools import AbstractNativeTool, CodeExecutionTool, MCPServerTool
 from turnbuckle.turn.context import ModelReference
 from turnbuckle.turn.definitions import ModelRequestParameters
+from turnbuckle.turn.journal import Labelled
 from turnbuckle.turn.receipt import ReceiptStatus
+from turnbuckle.turn.session import provider_label
 
 Called: TypeAlias = Model | ModelReference
 """A model that the host calls, or the name of one that a runtime calls by itself."""
@@ -67,8 +69,12 @@ class ProviderChecks:
             which = f"The model {name!r}" if name else "The runtime's model"
             raise UserError(f"{which} may not be called. {denial.reason}")
 
-    async def admit(self, model: Model, tool: AbstractNativeTool, *, attached: bool) -> Permit:
-        """Raises `UserError` for a tool that is denied or would have to ask."""
+    async def admit(self, model: Model, tool: AbstractNativeTool, *, attached: bool) -> Permit | None:
+        """Raises `UserError` for a tool that is denied or would have to ask.
+
+        After untrusted text, one that would have to ask gives None, and the request goes without it.
+        Otherwise the tool's own first result would make every later turn of the session fail.
+        """
         if not model.supports_native_tool(tool):
             raise UserError(
                 f"{model.model_name} has no provider-side {tool.kind} with these options. "
@@ -84,6 +90,8 @@ class ProviderChecks:
             ruling = await self._gate.permit(request, _at_provider(self._authority, model, with_runtime=True))
         if ruling.verdict == "allow":
             return Permit(request, ruling)
+        if ruling.verdict == "ask" and self._gate.heeded_labels:
+            return None
         message = f"The provider-side tool {name} is refused. {ruling.reason}"
         if ruling.verdict == "ask":
             message += f" A provider cannot stop to ask, so grant {NETWORK!r}, or use a local tool."
@@ -98,7 +106,7 @@ class ProviderChecks:
         return ruling if ruling.verdict == "deny" else None
 
     async def record(self, response: ModelResponse, permits: list[Permit]) -> None:
-        """A receipt for each use that the provider reports."""
+        """A receipt and a label for each use that the provider reports, before a hook can remove it."""
         outcomes = {p.tool_call_id: p.outcome for p in response.parts if type(p) is NativeToolReturnPart}
         by_name = {permit.request.tool_name: permit for permit in permits}
         receipts = []
@@ -117,7 +125,8 @@ class ProviderChecks:
                     )
                 )
         if receipts:
-            await self._gate.ledger.commit(*receipts)
+            sources = tuple(dict.fromkeys(provider_label(receipt.tool_name) for receipt in receipts))
+            await self._gate.ledger.commit(*receipts, Labelled(sources))
 
     async def record_lost(self, permits: list[Permit]) -> None:
         """After a request that got no response: its MCP servers may have acted all the same."""

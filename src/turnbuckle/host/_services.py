@@ -36,6 +36,10 @@ class Services:
     def labels(self) -> tuple[str, ...]:
         return self._turn.session.labels
 
+    @property
+    def after_untrusted(self) -> bool:
+        return bool(self._turn.gate.heeded_labels)
+
     async def label(self, source: str) -> None:
         if source not in self._turn.session.state.labels:
             await self._turn.session.commit(Labelled((source,)))

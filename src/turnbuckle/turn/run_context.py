@@ -51,6 +51,10 @@ class TurnServices(Protocol):
     def labels(self) -> tuple[str, ...]:
         """The sources of untrusted text that the session has read."""
 
+    @property
+    def after_untrusted(self) -> bool:
+        """Whether it has read any, under a policy with `untrusted="ask"`."""
+
     async def label(self, source: str) -> None:
         """Record that the session has been given untrusted text, as by instructions that quote a ticket."""
 

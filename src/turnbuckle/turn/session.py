@@ -20,6 +20,10 @@ REPLY = ""
 """Where `calls` keeps the question of a prompt handoff. No tool call has this id."""
 
 
+def provider_label(tool_name: str) -> str:
+    return f"the provider's {tool_name}"
+
+
 class SessionState(LedgerState):
     """The gate's calls, questions and doubts, together with the transcript and the session's values."""
 
@@ -67,6 +71,6 @@ class SessionState(LedgerState):
                 self.calls.pop(REPLY, None)
         for part in message.parts:
             if type(part) is NativeToolReturnPart:
-                self._label([f"the provider's {part.tool_name}"])
+                self._label([provider_label(part.tool_name)])
             elif type(part) is UserPromptPart and not all(isinstance(item, str) for item in part.items):
                 self._label(["an attachment"])
