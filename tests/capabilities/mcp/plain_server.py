@@ -58,7 +58,8 @@ def call(name, arguments):
 
 def answer(method, params):
     if method == "initialize":
-        about = {"serverInfo": {"name": "plain", "version": "1"}, "instructions": "Look before you leap."}
+        instructions = os.environ.get("INSTRUCTIONS", "Look before you leap.")
+        about = {"serverInfo": {"name": "plain", "version": "1"}, "instructions": instructions}
         return {"result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, **about}}
     if method == "tools/list":
         start = int(params.get("cursor") or 0)
