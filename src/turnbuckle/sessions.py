@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, TurnbuckleWarning, UserError
 from turnbuckle.gate._answers import record_answers
 from turnbuckle.gate._delegation import read_children
@@ -14,16 +15,19 @@ from turnbuckle.gate._recovery import closing_entries, never_run, recovery_quest
 from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.gate._standalone import StandaloneLedger
 from turnbuckle.host._answers import take_answers
+from turnbuckle.host._queue import addressed, check_sender, queue_of
 from turnbuckle.host._session import Session
+from turnbuckle.messages import UserContent
 from turnbuckle.policy import Policy
 from turnbuckle.store._lists import Filter, ListStore
+from turnbuckle.turn.envelope import Envelope, Priority
 from turnbuckle.turn.journal import Receipted, Store, TurnEnded
 from turnbuckle.turn.pending import Answers, DeferredToolRequests
 from turnbuckle.turn.people import Principal
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.session import SessionState
 
-__all__ = ["SessionState", "answer", "cancel", "pending", "read", "receipts"]
+__all__ = ["SessionState", "answer", "cancel", "enqueue", "pending", "read", "receipts"]
 
 
 async def read(store: Store, session_id: str, *, principal: Principal | None = None) -> SessionState:
@@ -69,6 +73,26 @@ async def answer(store: Store, session_id: str, answers: Answers) -> DeferredToo
                 await ledger.commit(*asked)
         await record_answers(ledger, take_answers(ledger.state, answers))
         return ledger.state.pending
+
+
+async def enqueue(
+    store: Store,
+    session_id: str,
+    prompt: str | Sequence[UserContent],
+    *,
+    principal: Principal | None = None,
+    priority: Priority = "asap",
+) -> str:
+    """Store a message for the session's turn to read at its next step, and return the message's id.
+
+    With "when_idle" it is read once the turn would otherwise end. If no turn reads it, it goes before the
+    session's next prompt. It passes the input guardrails when it is read, and is never an approval.
+    """
+    envelope = Envelope(new_id("message"), priority=priority)
+    message, state = addressed(prompt, envelope), await read(store, session_id)
+    check_sender(state, principal)
+    await queue_of(store).enqueue(session_id, message, principal=principal)
+    return envelope.id
 
 
 async def cancel(

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
@@ -91,12 +91,7 @@ class ChildTurn:
         token = handed_off.set(None)
         try:
             if self.state.turn is None:
-                first: RunOptions = {
-                    **options,
-                    "message_history": self._history,
-                    "session_id": None,
-                    "_admit": None,
-                }
+                first = cast("RunOptions", {**options, "message_history": self._history})
                 result = await start_in(session, agent, prompt, first)
             else:
                 await recover(session)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Generic, Unpack, overload
 
 from msgspec.structs import replace
@@ -12,7 +13,8 @@ from typing_extensions import TypeVar
 from turnbuckle._sync import run_sync
 from turnbuckle._text import new_id
 from turnbuckle.agent._handoff_turn import handed_off
-from turnbuckle.agent._turn import resume_turn, start_turn
+from turnbuckle.agent._talk import send
+from turnbuckle.agent._turn import resume_turn
 from turnbuckle.exceptions import TurnSuspended
 from turnbuckle.host._output import Output
 from turnbuckle.messages import Emit, MessageList
@@ -52,7 +54,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     ) -> AgentRunResult[OutputT]:
         """Run one turn: by itself, after `message_history`, or in the stored session `session_id`."""
         check_options(options, RunOptions)
-        return await start_turn(self._snapshot(), user_prompt, options)
+        return await send(self._snapshot(), user_prompt, options)
 
     @overload
     def run_sync(
@@ -66,7 +68,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
         self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
     ) -> AgentRunResult[OutputT]:
         check_options(options, RunOptions)
-        return run_sync(start_turn(self._snapshot(), user_prompt, options, is_async=False))
+        return run_sync(send(self._snapshot(), user_prompt, options, is_async=False))
 
     @overload
     def run_stream(
@@ -80,13 +82,9 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
         self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
     ) -> StreamedRunResult[OutputT]:
         """Use with `async with`. Leaving the block early cancels the turn."""
+        check_options(options, RunOptions)
         agent = replace(self._snapshot(), needs_deltas=True)
-        usage = options["usage"] = options.get("usage") or RunUsage()
-
-        def output() -> Output:
-            return Output(options["output_type"]) if options.get("output_type") else agent.compiled.output
-
-        return StreamedRunResult(_heard(agent, user_prompt, options), output, usage)
+        return _streamed(partial(send, agent, user_prompt), options, agent)
 
     @overload
     def run_stream_events(
@@ -99,7 +97,8 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     def run_stream_events(
         self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
     ) -> AgentEventStream[OutputT]:
-        return AgentEventStream(_heard(self._snapshot(), user_prompt, options))
+        check_options(options, RunOptions)
+        return AgentEventStream(_heard(partial(send, self._snapshot(), user_prompt), options))
 
     @overload
     async def resume(
@@ -117,7 +116,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     ) -> AgentRunResult[OutputT]:
         """Carry on a turn that was suspended, crashed or failed. For a completed one, return its result."""
         check_options(options, TurnOptions)
-        return self._noted(await resume_turn(self._snapshot(), session_id, answers, options))
+        return await self._resume(self._snapshot(), session_id, answers, options)
 
     @overload
     def resume_sync(
@@ -137,6 +136,42 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
         return self._noted(
             run_sync(resume_turn(self._snapshot(), session_id, answers, options, is_async=False))
         )
+
+    @overload
+    def resume_stream(
+        self, session_id: str, answers: Answers | None = None, *, deps: DepsT, **options: Unpack[TurnKeywords]
+    ) -> StreamedRunResult[OutputT]: ...
+    @overload
+    def resume_stream(
+        self: Runnable[None, OutputT],
+        session_id: str,
+        answers: Answers | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> StreamedRunResult[OutputT]: ...
+    def resume_stream(
+        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
+    ) -> StreamedRunResult[OutputT]:
+        """`resume`, in the form of `run_stream`. It streams only what happens from now on."""
+        check_options(options, TurnOptions)
+        agent = replace(self._snapshot(), needs_deltas=True)
+        return _streamed(partial(self._resume, agent, session_id, answers), options, agent)
+
+    @overload
+    def resume_stream_events(
+        self, session_id: str, answers: Answers | None = None, *, deps: DepsT, **options: Unpack[TurnKeywords]
+    ) -> AgentEventStream[OutputT]: ...
+    @overload
+    def resume_stream_events(
+        self: Runnable[None, OutputT],
+        session_id: str,
+        answers: Answers | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> AgentEventStream[OutputT]: ...
+    def resume_stream_events(
+        self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
+    ) -> AgentEventStream[OutputT]:
+        check_options(options, TurnOptions)
+        return AgentEventStream(_heard(partial(self._resume, self._snapshot(), session_id, answers), options))
 
     @overload
     async def achat(self, prompt: Prompt, *, deps: DepsT, **options: Unpack[TurnKeywords]) -> OutputT: ...
@@ -169,6 +204,11 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
         """The session that holds the agent's own conversation. Assign another to switch or start afresh."""
         return new_id("chat")
 
+    async def _resume(
+        self, agent: Snapshot, session_id: str, answers: Answers | None, options: TurnOptions
+    ) -> AgentRunResult[OutputT]:
+        return self._noted(await resume_turn(agent, session_id, answers, options))
+
     def _noted(self, result: AgentRunResult[OutputT]) -> AgentRunResult[OutputT]:
         if result.session_id == self.session_id:
             self._history = result.messages
@@ -180,13 +220,21 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
         return result.output
 
 
-def _heard(agent: Snapshot, prompt: Prompt | None, options: RunOptions) -> Start:
-    """Starts the turn, streaming, with one more listener."""
-    check_options(options, RunOptions)
+def _heard(run: Callable[[Any], Any], options: TurnOptions) -> Start:
+    """Starts `run(options)`, streaming, with one more listener."""
 
     def start(listener: Emit) -> Any:
         given = options.get("delivery") or DeliveryChannels()
         delivery = replace(given, callbacks=(*given.callbacks, listener), enable_streaming=True)
-        return start_turn(agent, prompt, {**options, "delivery": delivery})
+        return run({**options, "delivery": delivery})
 
     return start
+
+
+def _streamed(run: Callable[[Any], Any], options: TurnOptions, agent: Snapshot) -> StreamedRunResult[Any]:
+    usage = options["usage"] = options.get("usage") or RunUsage()
+
+    def output() -> Output:
+        return Output(options["output_type"]) if options.get("output_type") else agent.compiled.output
+
+    return StreamedRunResult(_heard(run, options), output, usage)

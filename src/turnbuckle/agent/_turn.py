@@ -65,7 +65,7 @@ async def start_in(
 ) -> AgentRunResult[Any]:
     check_may_use(session, options.get("principal"))
     await session.close_previous_turn()
-    context = _prepare(session, agent, prompt, options, is_async, turn_id)
+    context = prepare(session, agent, prompt, options, is_async, turn_id)
     return await run_turn(context, session)
 
 
@@ -86,7 +86,7 @@ async def resume_in(
         options["runtime"] = _the_asker(agent, state.calls[REPLY].asked[-1].tool_name)
     if state.status != "completed":
         agent = replace(agent, begun_on=state.runtime)
-    context = _prepare(session, agent, None, options, is_async, state.turn.turn_id)
+    context = prepare(session, agent, None, options, is_async, state.turn.turn_id)
     compiled = Turn.of(context).setup.compiled
     if not session.parent:  # a child's share is in its caller's total
         catch_up(usage, session)
@@ -111,7 +111,7 @@ def _the_asker(agent: Snapshot, runtime: str) -> RuntimeParam:
     return None if select(agent.runtime, reference_to(agent.model)).id == runtime else runtime
 
 
-def _prepare(
+def prepare(
     session: Session,
     agent: Snapshot,
     prompt: Prompt | None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, StoreError, UserError
@@ -18,6 +18,9 @@ from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.session import SessionState
 from turnbuckle.turn.shared import Change, Conflict
+
+if TYPE_CHECKING:
+    from turnbuckle.store._queue import Dequeue
 
 MAX_SESSION_ID = 400
 
@@ -137,7 +140,7 @@ class Ledger:
         last = self.state.last_receipt
         return self._key is None and last is not None and last.keyed
 
-    async def commit(self, *entries: Writable, spend: Sequence[Change] = ()) -> None:
+    async def commit(self, *entries: Writable, spend: Sequence[Change | Dequeue] = ()) -> None:
         """Write the entries and the changes as one. Raises `Conflict` if another writer got there first."""
         async with self._lock:
             try:

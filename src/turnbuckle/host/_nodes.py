@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from turnbuckle.exceptions import UserError
 from turnbuckle.gate._ledger import now
+from turnbuckle.host import _queue
 from turnbuckle.host._history import prompt_message, untrusted_in
 from turnbuckle.messages import ModelRequest
 from turnbuckle.turn.journal import Entry, Labelled, MessageAdded, TurnStarted
@@ -67,7 +68,7 @@ async def _accept(turn: Turn, request: ModelRequest) -> None:
 
 
 async def _commit_start(turn: Turn, node: UserPromptNode) -> None:
-    """Store the history that was passed in, the turn's start and its prompt, as one."""
+    """Store the history that was passed in or left in the queue, the turn's start and its prompt, as one."""
     setup, session, planned = turn.setup, turn.session, turn.context.transcript.messages
     prompts = [planned[-1]] if setup.has_prompt else []
     history = [] if session.state.messages else list(islice(planned, len(planned) - len(prompts)))
@@ -86,6 +87,7 @@ async def _commit_start(turn: Turn, node: UserPromptNode) -> None:
         turn.ctx.principal,
         keyed=session.has_key,
     )
+    left = await _queue.before_prompt(turn)
     early: tuple[Entry, ...] = turn.model_step.early
     if (
         history
@@ -94,7 +96,10 @@ async def _commit_start(turn: Turn, node: UserPromptNode) -> None:
     ):
         early += (Labelled(sources),)
     turn.phase = "running"
-    await session.commit(*map(MessageAdded, history), started, *map(MessageAdded, prompts), *early)
+    entries = (*map(MessageAdded, history), *left.entries, started, *map(MessageAdded, prompts), *early)
+    await session.commit(*entries, spend=left.spend)
+    turn.queue_read_at = 0 if left.spend else len(session.state.messages)
+    _queue.announce(turn, left)
     await turn.catch_up()
 
 

@@ -126,8 +126,9 @@ async def _drive(turn: Turn) -> Any:
         # What was left half done is the host's to finish: a runtime always starts from a request.
         while isinstance(node, CallToolsNode | UserPromptNode):
             node = await turn.advance(node)
-        while turn.end is None:
+        while turn.end is None or (turn.phase == "running" and await turn.deliver_queued()):
             if not turn.runner.uses_host_model:  # its requests do not pass the model step
+                await turn.deliver_queued()
                 ProviderChecks(turn.gate).check_model(
                     turn.context.model_ref, await turn.prepare_step(), streaming=turn.events.streaming
                 )
@@ -173,6 +174,8 @@ async def _finish(turn: Turn, output: Any, began: float) -> AgentRunResult[Any]:
         counts = usage.requests, usage.tool_calls, usage.input_tokens, usage.output_tokens
         turn.events.emit(TurnMetricsEvent(time.perf_counter() - began, *counts))
     await turn.events.close()
+    if session.unsent and turn.phase != "prompting":
+        await session.send_unsent()
     if session.state.waiting:  # whatever the run hooks made of it
         session.kept = True
         return _result(turn, None)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from turnbuckle._text import new_id, to_plain
 from turnbuckle.exceptions import UserError
-from turnbuckle.messages import MessageList, ModelResponse, ToolCallPart, ToolResultPart
+from turnbuckle.host._queue import addressed, queue_of
+from turnbuckle.messages import MessageList, ModelResponse, ToolCallPart, ToolResultPart, UserContent
 from turnbuckle.models import Model
 from turnbuckle.turn.definitions import ModelRequestParameters, ToolDefinition
+from turnbuckle.turn.envelope import Envelope, Priority
 from turnbuckle.turn.journal import Labelled, Store, ValueSet
 from turnbuckle.turn.run_context import Observer, RunContext
 
@@ -50,6 +52,11 @@ class Services:
 
     async def set_value(self, key: str, value: Any, *, builtin: bool = False) -> None:
         await self._turn.session.commit(ValueSet(key, to_plain(value), "turnbuckle" if builtin else "user"))
+
+    def enqueue(self, content: Sequence[UserContent], priority: Priority) -> None:
+        queue_of(self.store)
+        prompt = content[0] if len(content) == 1 and isinstance(content[0], str) else content
+        self._turn.session.unsent.append(addressed(prompt, Envelope(new_id("message"), "agent", priority)))
 
     async def ask_model(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters

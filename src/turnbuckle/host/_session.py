@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from turnbuckle._cancellation import finish
 from turnbuckle.exceptions import SessionBusyError, TurnSuspended, UserError
@@ -14,12 +15,30 @@ from turnbuckle.gate._recovery import closing_entries, doubt_finished_calls, rec
 from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.host._results import closing_result
 from turnbuckle.messages import ModelRequest, ModelResponse, ToolCallPart, UserPromptPart
+from turnbuckle.store._queue import QueuedMessage, QueueStore
 from turnbuckle.turn import journal
+from turnbuckle.turn.envelope import is_from_agent
 from turnbuckle.turn.people import Principal
 from turnbuckle.turn.session import SessionState
 
 
 class Session(Ledger):
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.unsent: deque[ModelRequest] = deque()
+        """What `ctx.enqueue` was given, on any thread, and the store's queue does not have yet."""
+        self._has_sent = False
+
+    async def send_unsent(self) -> None:
+        while self.unsent:
+            await cast("QueueStore", self.store).enqueue(self.id, self.unsent.popleft())
+            self._has_sent = True
+
+    async def queued(self) -> list[QueuedMessage]:
+        await self.send_unsent()
+        is_reachable = self._has_sent or (self.kept and not self.parent)
+        return await self.store.queued(self.id) if is_reachable and isinstance(self.store, QueueStore) else []
+
     async def close_previous_turn(self) -> None:
         """Get ready for a new prompt, or raise `TurnSuspended` if the last turn still waits."""
         state = self.state
@@ -73,7 +92,7 @@ class Session(Ledger):
         """What the user has written. A delegate's prompt is a model's words, so it does not count."""
         for message in self.lineage[-1].state.messages:
             for part in message.parts:
-                if type(part) is UserPromptPart:
+                if type(part) is UserPromptPart and not is_from_agent(message):
                     yield from (item for item in part.items if isinstance(item, str))
 
 

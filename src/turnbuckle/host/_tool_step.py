@@ -216,6 +216,8 @@ class ToolStep:
         anything else that the call may have done.
         """
         session, call = self._session, call or GatedCall(self._gate, result.tool_call_id or "")
+        if session.unsent:  # so that a crash cannot keep the result and lose what the tool enqueued
+            await session.send_unsent()
         doubts = call.in_doubt(delivered=delivered)
         if doubts and not (delivered and call.succeeded):
             result = with_doubts(result, doubts)

@@ -11,7 +11,7 @@ from turnbuckle.capabilities._deferred import Load, loads_in
 from turnbuckle.exceptions import UserError
 from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._session_gate import SessionGate
-from turnbuckle.host import _nodes, _responses
+from turnbuckle.host import _nodes, _queue, _responses
 from turnbuckle.host._cli_tools import StandIn, carry_approval, marked
 from turnbuckle.host._compiled import CompiledAgent
 from turnbuckle.host._events import Events
@@ -100,6 +100,8 @@ class Turn:
         self.planner = StepPlanner(compiled, self.setup.compiled, context)
         self.plan: StepPlan | None = None
         """The plan of the latest step."""
+        self.queue_read_at = 0
+        """The length of the transcript when the session's queue was last read."""
         self._plan_is_current = False
         self._loaded: tuple[Load, ...] = ()
         self._scanned = 0
@@ -208,6 +210,7 @@ class Turn:
             self.ctx = replace(self.ctx, model=self.setup.resolve_model(self.context, self.session.named))
         while True:
             self._expect_response()
+            await _queue.deliver(self)
             plan = await self.plan_step()
             self.setup.limits.check_before_request(self.ctx.usage, self.ctx.run_step - 1)
             try:
@@ -217,6 +220,10 @@ class Turn:
                 await _responses.send_back(self, rejected.retry, unsent)
             else:
                 return await self._record(response)
+
+    async def deliver_queued(self) -> bool:
+        self._check_going()
+        return await _queue.deliver(self)
 
     def emit(self, event: AgentStreamEvent) -> None:
         self._check_open()

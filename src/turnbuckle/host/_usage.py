@@ -1,6 +1,7 @@
 """Reading from the journal what a turn has used, so that its totals and limits hold across resumes.
 
 A response in the transcript carries its own usage. Any other request is kept as a value of the session.
+A reply that was given while a call waited has limits of its own, so talk cannot use up the turn's.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import msgspec
 from turnbuckle._text import new_id, to_plain
 from turnbuckle.host._session import Session
 from turnbuckle.messages import ModelResponse
+from turnbuckle.turn.envelope import envelope_of
 from turnbuckle.turn.journal import ValueSet
 from turnbuckle.turn.session import SessionState
 from turnbuckle.usage import RequestUsage, RunUsage
@@ -44,7 +46,7 @@ def catch_up(usage: RunUsage, session: Session) -> None:
     usage._turns.add(session.turn.turn_id)
     for state in (session.state, *session.children.values()):
         for message in state.messages[state.turn_start :]:
-            if isinstance(message, ModelResponse):
+            if isinstance(message, ModelResponse) and not envelope_of(message):
                 usage.add(*request_of(message))
         for request in _side_requests(state):
             usage.add(*request)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from turnbuckle._record import Record
-from turnbuckle.messages._parts import ModelResponsePart, ToolCallPart, ToolResultPart
+from turnbuckle.messages._parts import ModelRequest, ModelResponsePart, ToolCallPart, ToolResultPart
 
 
 class TextPartDelta(Record, frozen=True, gc=False, tag="text", tag_field="part_delta_kind"):
@@ -95,6 +95,14 @@ class ToolsChangedEvent(Event, frozen=True, tag="tools_changed"):
     removed: tuple[str, ...]
 
 
+class QueuedMessageEvent(Event, frozen=True, tag="queued_message"):
+    """A queued message has entered the transcript as `message`, or has been dropped with a `refusal`."""
+
+    message_id: str
+    message: ModelRequest | None = None
+    refusal: str | None = None
+
+
 class TurnMetricsEvent(Event, frozen=True, tag="turn_metrics"):
     """The last event of a turn whose delivery has `enable_metrics`."""
 
@@ -115,6 +123,7 @@ AgentStreamEvent: TypeAlias = (
     | FunctionToolResultEvent
     | GateDecisionEvent
     | ToolsChangedEvent
+    | QueuedMessageEvent
     | TurnMetricsEvent
 )
 Emit: TypeAlias = Callable[[AgentStreamEvent], None]

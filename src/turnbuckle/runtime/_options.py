@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from msgspec.structs import replace
 
@@ -58,6 +58,10 @@ class TurnKeywords(TypedDict, total=False):
 class RunKeywords(TurnKeywords, total=False):
     message_history: Sequence[ModelMessage] | None
     session_id: str | None
+    if_busy: Literal["raise", "queue"] | None
+    """With "queue", a turn that is running in the session reads the prompt at its next step."""
+    if_waiting: Literal["raise", "reply"] | None
+    """With "reply", the agent answers in words while the session's turn goes on waiting."""
     _admit: Callable[[], Awaitable[str]] | None
     """For the server. It is called once the session is held, and may refuse the turn or give it its id."""
 

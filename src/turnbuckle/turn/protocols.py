@@ -83,6 +83,13 @@ class Host(Protocol):
         left it. Raises `Suspension` if the call has to wait; an approval then holds for its repetition.
         """
 
+    async def deliver_queued(self) -> bool:
+        """Add the messages that were sent while the turn ran to the transcript, and say if there were any.
+
+        `request_model` does this itself. Any other runtime may call it once it has read a step's results,
+        and is otherwise run again with those messages when it has given its output.
+        """
+
     async def advance(self, node: AgentNode) -> NodeResult:
         """Take one of the steps above, through the node hooks."""
 

@@ -35,6 +35,8 @@ class AgentRunResult(Editable, Generic[OutputT]):
     run_id: str | None = None
     messages: MessageList = MessageList()
     turn_start: int = 0
+    reply: str | None = None
+    """With `if_waiting="reply"`: what the agent said to a message that came while its turn waits."""
 
     def all_messages(self) -> MessageList:
         return self.messages

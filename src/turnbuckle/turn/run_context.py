@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from turnbuckle.messages import GateDecisionEvent
     from turnbuckle.models import ModelRequestContext
     from turnbuckle.turn.definitions import ModelRequestParameters, ToolDefinition
+    from turnbuckle.turn.envelope import Priority
     from turnbuckle.turn.journal import Store
 
 AgentDepsT = TypeVar("AgentDepsT", default=Any)
@@ -65,6 +66,9 @@ class TurnServices(Protocol):
         """
 
     async def set_value(self, key: str, value: Any, *, builtin: bool = False) -> None: ...
+
+    def enqueue(self, content: Sequence[UserContent], priority: Priority) -> None:
+        """See `RunContext.enqueue`."""
 
     def observe(self, observer: Observer) -> None:
         """Tell `observer` about the rest of this run."""
@@ -116,6 +120,13 @@ class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
     """True in a hook or tool that belongs to a capability."""
 
     turn: TurnServices = None  # type: ignore[assignment]  # None only in a context that a test builds
+
+    def enqueue(self, *content: UserContent, priority: Priority = "asap") -> None:
+        """Give the model a message at its next step, or with "when_idle" once it would otherwise end.
+
+        It passes the input guardrails. From a tool, it is stored before the tool's result is.
+        """
+        self.turn.enqueue(content, priority)
 
     @property
     def last_attempt(self) -> bool:

@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 
 from turnbuckle.exceptions import UsageLimitExceeded, UserError
 from turnbuckle.hooks._methods import WrapRunHandler
+from turnbuckle.messages import ModelMessage, ModelResponse
+from turnbuckle.turn.envelope import envelope_of
 from turnbuckle.turn.result import AgentRunResult
 from turnbuckle.turn.run_context import RunContext, TurnServices
 from turnbuckle.usage import RequestUsage, request_cost
@@ -57,13 +59,23 @@ class Budget:
         _check_priced(meter)
         for scope, spent, limit in (
             ("turn", meter.turn, self._turn),
-            ("session", meter.session, self._session),
+            ("session", meter.session + self._replies(ctx), self._session),
         ):
             if limit is not None and spent >= limit:
                 raise UsageLimitExceeded(
                     f"This {scope} has cost ${spent:.4f}, which uses up its max_{scope}_cost of ${limit}. "
                     "Raise that to go on."
                 )
+
+    def _replies(self, ctx: RunContext[Any]) -> Decimal:
+        """The cost of what was said while a call waited. Those runs store nothing but their messages."""
+        return ctx.messages.fold(self._add_replies, Decimal(0))
+
+    def _add_replies(self, total: Decimal, messages: list[ModelMessage]) -> Decimal:
+        for each in messages:
+            if isinstance(each, ModelResponse) and envelope_of(each):
+                total += self._cost(each.provider_name, each.model_name, each.usage) or 0
+        return total
 
     async def _count(self, ctx: RunContext[Any]) -> _Meter:
         meter = self._meters.get(ctx.turn) or self._meters.setdefault(ctx.turn, _Meter(ctx, 0))

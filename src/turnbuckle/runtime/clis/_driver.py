@@ -253,5 +253,7 @@ class Driver:
                 self._misled = True
 
     async def _check_current(self, waited: float = 0) -> None:
+        if await self._host.deliver_queued():
+            raise _Stale
         if self._misled or waited > self._cli.patience or await self._host.prepare_step() != self._offer:
             raise _Stale
