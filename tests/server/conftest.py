@@ -2,6 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from tests.server.people import People, authenticate
 from tests.server.provider import provider  # noqa: F401
 from tests.server.shop import Shop
 from tests.server.support import TOKENS, listening
@@ -32,3 +33,21 @@ async def serve():
 @pytest.fixture
 async def client(serve, shop):
     return await serve(shop.agent)
+
+
+@pytest.fixture
+def serve_people(serve):
+    """As `serve`, with the callers of `people.py`."""
+
+    async def start(*agents, **options):
+        client = await serve(*agents, authenticate=authenticate, **options)
+        people = People(client.http, client.url)
+        people.app = client.app
+        return people
+
+    return start
+
+
+@pytest.fixture
+async def people(serve_people, shop):
+    return await serve_people(shop.agent)

@@ -114,6 +114,7 @@ async def test_schemathesis_finds_no_server_error(tmp_path):
             "body.prompt" = { dictionary = "prompts", probability = 0.5 }
             "query.follow" = false
         """)
+        paths = (await client.send("GET", "/openapi.json"))["paths"]
         checks = (
             "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
         )
@@ -127,4 +128,4 @@ async def test_schemathesis_finds_no_server_error(tmp_path):
         report = (await fuzzer.communicate())[0].decode()
     print(report)
     assert fuzzer.returncode == 0
-    assert "Tested: 12" in report
+    assert f"Tested: {sum(map(len, paths.values()))}" in report

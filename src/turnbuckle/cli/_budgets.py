@@ -12,7 +12,6 @@ from turnbuckle.cli._rulings import PolicyArgument, Rules
 from turnbuckle.cli._terminal import say, write_json, write_table
 from turnbuckle.policy import Budget
 from turnbuckle.policy._arguments import number_to_json, show
-from turnbuckle.policy._budget import _EXACT
 from turnbuckle.store import Account
 
 _AMOUNTS = ("spent", "limit", "left")
@@ -53,7 +52,7 @@ async def budgets(
 def _line(budget: Budget, account: Account, total: Decimal) -> dict[str, Any]:
     terms = {"id": budget.id, "effect": budget.effect, "sum": budget.sum, "per": budget.per}
     holder = {"tenant": account.tenant, "scope": account.scope, "period": account.period}
-    left = max(_EXACT.subtract(budget.limit, total), Decimal(0))
+    left = budget.left_after(total)
     return terms | holder | {"spent": total, "limit": budget.limit, "left": left}
 
 

@@ -117,6 +117,9 @@ class Budget(Rule):
             moment.astimezone(self._zone).isoformat()[: _PERIOD_LENGTHS[self.period]] if self.period else ""
         )
 
+    def left_after(self, spent: Decimal) -> Decimal:
+        return max(_EXACT.subtract(self.limit, spent), Decimal(0))
+
     def _charges(self, action: Action, arguments: Arguments, now: datetime) -> list[BudgetCharge]:
         amount, period = self._amount(arguments), self.period_at(now)
         tenant = action.principal.tenant if action.principal and self.per != "store" else None
@@ -172,7 +175,7 @@ class BudgetCharge(Record, frozen=True):
     def explain(self, total: Decimal) -> str:
         """How the budget stands for this call, if the account holds `total` before it."""
         budget = self.budget
-        left = max(_EXACT.subtract(budget.limit, total), Decimal(0))
+        left = budget.left_after(total)
         whole = f"{_PERIOD_WORDS[budget.period]} {show(budget.limit)}"
         if budget.sum is None:
             whole += " call" if budget.limit == 1 else " calls"

@@ -66,6 +66,12 @@ class Caller:
         return self.sees == "all" or self.principal.tenant == (owner.tenant if owner else None)
 
 
+def for_staff(caller: Caller) -> Caller:
+    if caller.sees == "own":
+        raise Refused(403, "staff_only", "This is for staff, and an end user sees only their own sessions.")
+    return caller
+
+
 def tenant_seen_by(caller: Caller, asked: str | None = None) -> str | None:
     """The tenant to ask a store for. None is every tenant, and "" is the sessions that have none."""
     if caller.sees == "all":

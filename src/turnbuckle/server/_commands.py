@@ -14,13 +14,14 @@ from turnbuckle import sessions
 from turnbuckle._text import new_id, to_json
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.gate._answers import contradicts, find_question
-from turnbuckle.server._callers import Caller
+from turnbuckle.host._answers import check_approvals, take_answers
+from turnbuckle.server._callers import Caller, for_staff
 from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused, Session
 from turnbuckle.server._service import Service, TurnRequest
 from turnbuckle.server._turns import AlreadyStarted, Job, receipt_key
 from turnbuckle.store import RequestKey, RequestStore
-from turnbuckle.turn.pending import Answer, ToolApproved, ToolDenied, ToolOutcome
+from turnbuckle.turn.pending import AlwaysAllow, Answer, ToolApproved, ToolDenied, ToolOutcome
 
 _BUSY_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6)
 """Seconds between tries at a session that another process holds, perhaps only to record an answer."""
@@ -115,6 +116,13 @@ async def _take_answers(
     signed = {key: replace(each, principal=principal, by=principal.id) for key, each in answers.items()}
     asked = None if reader.standalone else _turn_request(caller, request, reader, service.agent_for(reader))
     is_news = _check_answers(reader, signed)
+    approvals = [each for each in signed.values() if isinstance(each, ToolApproved)]
+    if any(isinstance(each.always, AlwaysAllow) and each.always.scope == "tenant" for each in approvals):
+        for_staff(caller)
+    if asked and any(each.override_args is not None for each in approvals):
+        # The first answer stands, so an edit that the tool would refuse must not be recorded.
+        compiled = service.agents[asked.agent]._compiled()
+        check_approvals(reader.state, take_answers(reader.state, signed), compiled)
     try:
         if asked is None:
             await sessions.answer(service.store, reader.session_id, signed)

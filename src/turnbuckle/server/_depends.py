@@ -5,6 +5,7 @@ whose `principal` came from the request's credentials. It reaches a session only
 `Service.show` or `_commands`, since those answer 404 for a session that the caller may not see.
 """
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +13,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response, Security
 from fastapi.security import HTTPBearer, SecurityScopes
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
+from turnbuckle.exceptions import StoreError
 from turnbuckle.gate._ledger import MAX_SESSION_ID
 from turnbuckle.server._callers import Caller
 from turnbuckle.server._replies import Problem, Refused
@@ -64,6 +66,8 @@ _AnyOf = Annotated[
 
 
 async def _where(
+    request: Request,
+    service: Served,
     agent: _AnyOf = None,
     tool: _AnyOf = None,
     target: _AnyOf = None,
@@ -75,6 +79,9 @@ async def _where(
     since: Moment | None = None,
     until: Moment | None = None,
 ) -> Filter:
+    if session_id is not None:
+        with suppress(StoreError):  # A list can still show a session whose journal is damaged.
+            await service.read(request.auth, session_id)
     return Filter(
         agent=agent,
         tool=tool,
@@ -97,15 +104,19 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-def _json(shape: type[msgspec.Struct], description: str) -> dict[str, Any]:
+def _json(
+    shape: type[msgspec.Struct], description: str, media_type: str = "application/json"
+) -> dict[str, Any]:
     SHAPES.append(shape)
     schema = {"$ref": SCHEMA_REF.format(name=shape.__name__)}
-    return {"description": description, "content": {"application/json": {"schema": schema}}}
+    return {"description": description, "content": {media_type: {"schema": schema}}}
 
 
-def gives(shape: type[msgspec.Struct]) -> dict[int | str, dict[str, Any]]:
+def gives(
+    shape: type[msgspec.Struct], media_type: str = "application/json"
+) -> dict[int | str, dict[str, Any]]:
     """A route's `responses`."""
-    return {200: _json(shape, "Done.")}
+    return {200: _json(shape, "Done.", media_type)}
 
 
 def new_router() -> APIRouter:

@@ -132,6 +132,12 @@ class Channels:
                 if len(self._idle) > _IDLE_CHANNELS:
                     self._idle.popitem(last=False)
 
+    def forget_idle(self) -> None:
+        """A channel that is in use is woken, and its streams then notice what has changed."""
+        self._idle.clear()
+        for channel in self._used.values():
+            channel.wake()
+
     def close(self) -> None:
         """End every stream, once it has sent what there is."""
         self._closed = True

@@ -51,15 +51,20 @@ async def sessions(
 
 
 async def _scan(store: Store, where: Filter, cursor: str | None, limit: int) -> Page[ListedSession]:
-    """For a store with no lists of its own. The cursor counts the rows before it."""
-    if not ((cursor := cursor or "0").isdecimal() and len(cursor) < 20):
-        raise _bad_cursor(cursor)
+    """For a store with no lists of its own."""
     parent_id = where.parent_id if isinstance(where.parent_id, str) else None
     rows = [
         ListedSession(**asdict(info))
         for info in await store.sessions(parent_id=parent_id)
         if info.parent_id == parent_id and (where.status is None or info.status in where.status)
     ]
+    return slice_of(rows, cursor, limit)
+
+
+def slice_of(rows: list[T], cursor: str | None, limit: int) -> Page[T]:
+    """A page of a list that is read whole. The cursor counts the rows before it."""
+    if not ((cursor := cursor or "0").isdecimal() and len(cursor) < 20):
+        raise _bad_cursor(cursor)
     end = int(cursor) + limit
     return Page(rows[int(cursor) : end], str(end) if end < len(rows) else None)
 

@@ -10,6 +10,7 @@ from turnbuckle.host._usage import read_side_request, request_of
 from turnbuckle.messages import ModelRequest, ModelResponse
 from turnbuckle.server import _replies as replies
 from turnbuckle.server._callers import Caller
+from turnbuckle.server._sequels import Sequels
 from turnbuckle.store._outline import title_of
 from turnbuckle.turn.journal import (
     SIDE_REQUEST,
@@ -44,6 +45,7 @@ class Reader:
         self.first_turn: str | None = None
         self.answered: dict[str, Answered] = {}
         """By the id of each question."""
+        self.sequels = Sequels()
         self.turns: dict[str, int] = {}
         """Where each turn starts in the journal, by its id."""
         self.title: str | None = None
@@ -104,6 +106,7 @@ class Reader:
         if isinstance(entry, TurnStarted | MessageAdded | Receipted):
             self._anchor = self.position
         self.state.apply(entry)
+        self.sequels.apply(entry)
         self._latest.append(entry)
         self.position += 1
 

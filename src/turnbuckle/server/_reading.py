@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
-from turnbuckle.agent import Agent
 from turnbuckle.exceptions import RuntimeUnavailableError, StoreError
+from turnbuckle.gate._delegation import child_id
 from turnbuckle.messages import UserPromptPart
-from turnbuckle.policy import verify
+from turnbuckle.policy import Verification, verify
 from turnbuckle.runtime._declarations import declarations
 from turnbuckle.runtime._registry import runtime_names
 from turnbuckle.runtime._selection import Selected
 from turnbuckle.server import _replies as replies
 from turnbuckle.server._callers import Caller
+from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused
 from turnbuckle.server._service import Service
 from turnbuckle.server._turns import receipt_key
-from turnbuckle.store import ListedSession
-from turnbuckle.turn.journal import Receipted, Store
+from turnbuckle.store import ListedReceipt, ListedSession
+from turnbuckle.turn.journal import Answered, Asked, Entry, Intent, LateOutcome, Receipted, Store, TurnStarted
+from turnbuckle.turn.pending import PendingCall, ToolOutcome
+from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.session import SessionState
 
 _PROMPT_SHOWN = 500
@@ -49,19 +53,116 @@ def _prompt(state: SessionState) -> str | None:
     return None
 
 
-async def chains(store: Store, session_id: str, agents: Mapping[str, Agent[Any, Any]]) -> list[replies.Chain]:
-    """The chains of a session and its handoffs, each checked with its agent's key."""
+async def chains(service: Service, session_id: str) -> list[replies.Chain]:
+    """The chains of a session and its delegations, each checked with its agent's key."""
     found, family = [], [session_id]
     for member in family:
-        entries = await store.entries(member)
-        if receipts := [entry.receipt for entry in entries if isinstance(entry, Receipted)]:
-            turn = SessionState(entries).turn
-            if turn and turn.caller:  # a handoff signs with its caller's key
-                turn = SessionState(await store.entries(turn.caller)).turn
-            verification = verify(receipts, receipt_key(agents.get(turn.agent or "") if turn else None))
-            found.append(replies.Chain(member, verification, receipts))
-        family += (child.id for child in await store.sessions(parent_id=member))
+        try:
+            found += await _chain(service, member)
+        except StoreError as error:
+            if not await service.store.sessions(limit=1):  # This raises too if the whole store is away.
+                raise
+            message = replies.describe(error)
+            damaged = Verification(ok=False, count=0, message=message, problem="altered", session_id=member)
+            found.append(replies.Chain(member, damaged, []))
+        family += (child.id for child in await service.store.sessions(parent_id=member))
     return found
+
+
+async def _chain(service: Service, session_id: str) -> list[replies.Chain]:
+    entries = await service.store.entries(session_id)
+    if not (receipts := [entry.receipt for entry in entries if isinstance(entry, Receipted)]):
+        return []
+    turn = SessionState(entries).turn
+    if turn and turn.caller:  # a delegation signs with its caller's key
+        turn = (await service.readers.read(turn.caller)).state.turn
+    verification = verify(receipts, receipt_key(service.agents.get(turn.agent or "") if turn else None))
+    return [replies.Chain(session_id, verification, receipts, _reports(entries))]
+
+
+def _reports(entries: Sequence[Entry]) -> list[replies.Report]:
+    """A report may be stored before the receipt that it is about, or after it."""
+    receipts: dict[tuple[str, int], int] = {}
+    asked_about: dict[str, tuple[str, int]] = {}
+    latest: dict[str, Intent] = {}
+    learnt: dict[tuple[str, int], dict[str, Any]] = {}
+    facts: dict[str, Any]
+    for entry in entries:
+        match entry:
+            case Intent():
+                latest[entry.tool_call_id] = entry
+            case Receipted(receipt=Receipt(status="unknown") as receipt) if receipt.tool_call_id in latest:
+                receipts[receipt.tool_call_id, latest[receipt.tool_call_id].attempt] = receipt.sequence
+            case Asked(questions=[PendingCall(kind="outcome_unknown", path=()) as question]):
+                if intent := latest.get(question.tool_call_id):
+                    asked_about[question.id] = intent.tool_call_id, intent.attempt
+            case Answered(answer=ToolOutcome() as outcome) if entry.question_id in asked_about:
+                status = "failed" if outcome.failed else "passed"
+                facts = {"status": status, "by": outcome.by, "reported_at": entry.answered_at}
+                learnt.setdefault(asked_about[entry.question_id], facts)
+            case LateOutcome():
+                facts = {"status": entry.status, "by": None, "reported_at": entry.ended_at, "late": True}
+                learnt[entry.tool_call_id, entry.attempt] = facts
+    return [
+        replies.Report(sequence=number, **learnt[key]) for key, number in receipts.items() if key in learnt
+    ]
+
+
+async def receipt_rows(store: Store, listed: Sequence[ListedReceipt]) -> list[replies.ReceiptRow]:
+    reports: dict[tuple[str, int], replies.Report] = {}
+    for id in {row.session_id for row in listed if row.receipt and row.receipt.status == "unknown"}:
+        with suppress(StoreError):  # Verifying reports a damaged journal.
+            reports |= {(id, report.sequence): report for report in _reports(await store.entries(id))}
+    return [
+        replies.ReceiptRow(
+            row.session_id,
+            row.position,
+            row.receipt,
+            row.damage,
+            reports.get((row.session_id, row.receipt.sequence)) if row.receipt else None,
+        )
+        for row in listed
+    ]
+
+
+async def total_usage(service: Service, top: Reader) -> replies.TotalUsage:
+    delegations, family = [], [top]
+    for parent in family:
+        children = await service.store.sessions(parent_id=parent.session_id)
+        calls = _calls_by_child(await parent.entries(0)) if children else {}
+        for info in reversed(children):
+            family.append(await service.readers.read(info.id))
+            view = family[-1].view(running=False, error=None)
+            delegations.append(
+                replies.Delegation(
+                    session_id=info.id,
+                    parent_id=parent.session_id,
+                    tool_call_id=calls.get(info.id),
+                    agent=view.agent,
+                    status=view.status,
+                    usage=view.usage,
+                    unpriced_requests=view.unpriced_requests,
+                )
+            )
+    parts: list[replies.Session | replies.Delegation] = [top.view(running=False, error=None), *delegations]
+    costs = [part.usage.cost for part in parts if part.usage.cost is not None]
+    usage = replies.Usage(
+        sum(part.usage.requests for part in parts),
+        sum(part.usage.input_tokens for part in parts),
+        sum(part.usage.output_tokens for part in parts),
+        sum(costs, Decimal()) if costs else None,
+    )
+    return replies.TotalUsage(usage, sum(part.unpriced_requests for part in parts), delegations)
+
+
+def _calls_by_child(entries: Sequence[Entry]) -> dict[str, str]:
+    calls, turn = {}, None
+    for entry in entries:
+        if isinstance(entry, TurnStarted):
+            turn = entry
+        elif turn and isinstance(entry, Intent):
+            calls[child_id(turn, entry.tool_call_id)] = entry.tool_call_id
+    return calls
 
 
 def runtimes() -> replies.Runtimes:

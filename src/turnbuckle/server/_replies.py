@@ -64,7 +64,7 @@ class SignedIn(Struct):
 
 
 class Usage(Struct):
-    """Of a whole session, without its handoffs. `cost` is in US dollars, where a price is known."""
+    """Of a whole session, without its delegations. `cost` is in US dollars, where a price is known."""
 
     requests: int = 0
     input_tokens: int = 0
@@ -145,10 +145,57 @@ class Inbox(Struct):
     cursor: str | None = None
 
 
+class Report(Struct, kw_only=True):
+    """What was learnt later about an attempt whose receipt says "unknown". No hash covers it."""
+
+    sequence: int
+    """Of that receipt."""
+    status: Literal["passed", "failed"]
+    by: str | None
+    reported_at: datetime
+    late: bool = False
+    """True if no person reported it, and the tool itself ended after it had been given up on."""
+
+
 class Chain(Struct):
     session_id: str
     verification: Verification
     receipts: list[Receipt]
+    reports: list[Report] = []
+
+
+class ReceiptRow(Struct):
+    session_id: str
+    position: int
+    receipt: Receipt | None
+    """None if the entry is damaged."""
+    damage: str | None
+    report: Report | None
+
+
+class Receipts(Struct):
+    receipts: list[ReceiptRow]
+    more: bool
+    cursor: str | None
+
+
+class Delegation(Struct, kw_only=True):
+    session_id: str
+    parent_id: str
+    tool_call_id: str | None
+    """The call in the parent that began it."""
+    agent: str | None
+    status: Status
+    usage: Usage
+    unpriced_requests: int
+
+
+class TotalUsage(Struct):
+    """Of a session together with its delegations at any depth, which are also given one by one."""
+
+    usage: Usage
+    unpriced_requests: int
+    delegations: list[Delegation]
 
 
 class Chains(Struct):

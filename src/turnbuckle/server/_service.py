@@ -16,6 +16,7 @@ from turnbuckle import sessions
 from turnbuckle._text import did_you_mean
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import AgentRunError, SessionBusyError, TurnbuckleError, TurnSuspended, UserError
+from turnbuckle.policy import Policy
 from turnbuckle.server._callers import Caller
 from turnbuckle.server._events import Channels
 from turnbuckle.server._reader import Reader, Readers, shown_to
@@ -163,6 +164,25 @@ class Service:
             raise Refused(404, "no_agent", f"No agent is named {named!r}. {did_you_mean(named, self.agents)}")
         return named or next(iter(self.agents))
 
+    @property
+    def policies(self) -> dict[str, Policy]:
+        return {name: agent.policy or Policy() for name, agent in self.agents.items()}
+
+    def policy_of(self, agent: str | None, *, standalone: bool) -> Policy | None:
+        """The policy that a session runs under, if this server knows it."""
+        return None if standalone or agent not in self.agents else self.agents[agent or ""].policy
+
+    @property
+    def receipt_keys(self) -> list[bytes | None]:
+        """Each policy's, and the environment's. None stands for no key, which only a policy can allow."""
+        keys = [policy.receipt_key for policy in self.policies.values()]
+        return list(dict.fromkeys([*keys, *filter(None, [Policy().receipt_key])]))
+
+    def forget_idle(self) -> None:
+        """Drop the text that this process holds of sessions, as after an erasure."""
+        self.readers.clear()
+        self.channels.forget_idle()
+
     def arrival(self, session_id: str) -> asyncio.Lock:
         """Hold this from reading a session until `launch` returns, so that two requests never cross."""
         return self._arrivals.setdefault(session_id, asyncio.Lock())
@@ -185,7 +205,7 @@ class Service:
 
         held = ExitStack()
         channel = held.enter_context(self.channels.use(session_id))
-        job = Job(self.agents[asked.agent], reader, asked.principal, deps, channel.publish)
+        job = Job(self.agents[asked.agent], reader, asked.principal, deps, channel.publish, turn_id)
 
         def ended(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()

@@ -34,6 +34,8 @@ class Job:
     principal: Principal | None
     deps: Any
     emit: Emit
+    turn_id: str | None = None
+    """The id of the turn that it starts, if it starts one."""
     accepted: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the request is on record. An error before that refuses it; a later one fails the turn."""
 
@@ -87,7 +89,9 @@ class InProcess:
 
         async def look() -> None:
             entries = await store.entries(job.session_id, start=before)
-            if any(isinstance(entry, TurnStarted | TurnResumed) for entry in entries):
+            started = [entry.turn_id for entry in entries if isinstance(entry, TurnStarted)]
+            resumed = any(isinstance(entry, TurnResumed) for entry in entries)
+            if job.turn_id in started if job.turn_id else resumed:
                 job.accepted.set()
 
         async def watch() -> None:

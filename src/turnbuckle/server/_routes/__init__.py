@@ -4,7 +4,7 @@ A session's id is always in the query or the body, never in the path: ids may ho
 proxies and browsers rewrite in a path however they are escaped.
 """
 
-from turnbuckle.server._routes import about, events, lists, sign_in, turns
+from turnbuckle.server._routes import about, audit, calls, events, lists, policy, sign_in, turns
 
 ROUTERS = (
     about.router,
@@ -12,4 +12,7 @@ ROUTERS = (
     turns.router,
     events.router,
     lists.router,
+    calls.router,
+    policy.router,
+    audit.router,
 )

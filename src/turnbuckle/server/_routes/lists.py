@@ -69,6 +69,12 @@ async def list_pending(
     return reply(replies.Inbox(waiting[:limit], bool(page.cursor or waiting[limit:]), page.cursor))
 
 
+@router.get("/v1/usage", responses=gives(replies.TotalUsage))
+async def get_usage(caller: Reads, service: Served, session_id: SessionId) -> Response:
+    """What a session has used and cost, with its delegations."""
+    return reply(await reading.total_usage(service, await service.read(caller, session_id)))
+
+
 @router.get("/v1/receipts", responses=gives(replies.Chains))
 async def list_receipts(
     caller: Reads, service: Served, where: Where, cursor: Cursor = None, limit: Limit = 50
@@ -79,5 +85,5 @@ async def list_receipts(
     else:
         page = await listing.sessions(service, caller, where, cursor, limit)
         ids, cursor = [session.id for session in page.items], page.cursor
-    chains = [chain for id in ids for chain in await reading.chains(service.store, id, service.agents)]
+    chains = [chain for id in ids for chain in await reading.chains(service, id)]
     return reply(replies.Chains(chains, cursor is not None, cursor))
