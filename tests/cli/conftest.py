@@ -34,6 +34,8 @@ def refund(order_id: str, note: str = "", amount: int = 5) -> str:
         ledger.write(f"{amount}\\n")
     if order_id == "crash":
         os._exit(9)
+    if order_id == "lost" and not note:
+        raise TimeoutError("The bank's reply was lost.")
     return "refunded"
 
 

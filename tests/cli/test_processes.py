@@ -149,6 +149,39 @@ def test_after_a_crash_it_asks_and_never_repeats(terminal, api, cli, ledger, add
     assert api.requests[1].tool_results == ["It was paid."]
 
 
+def test_a_repeat_takes_a_key_of_its_own_and_always_stores_a_grant(terminal, api, cli, ledger):
+    api.add(Call("refund", {"order_id": "lost"}), Call("refund", {"order_id": "lost", "note": "2"}), "Done.")
+    screen = terminal(*RUN)
+    assert 'always:  refund on "lost"' in screen.until("[l]ater:")
+    screen.type("a\n")
+    screen.until("turnbuckle resume s1")
+    assert (screen.process.wait(), len(cli("grants", "--json").json)) == (1, 1)
+
+    screen = terminal("resume", "s1")
+    assert "would REPEAT" in screen.until("[l]ater:")
+    for habit in ("y\n", "a\n"):
+        screen.type(habit)
+        screen.until("[l]ater:")
+    assert ledger() == ["5"]
+    screen.type("r\n")
+    screen.until("Done.")
+    assert (screen.process.wait(), ledger()) == (0, ["5", "5"])
+
+
+def test_a_requester_is_not_asked_to_review_their_own_call_and_a_lead_is(terminal, api, add_to_spec, ledger):
+    add_to_spec("policy: {reviews: [{effect: payments.refund, roles: [lead]}]}")
+    api.add(Call("refund", {"order_id": "A-17"}), "Done.")
+    screen = terminal(*RUN, "--principal", "ann", "--role", "lead")
+    assert "[l]ater" not in screen.until("turnbuckle resume s1")
+    assert screen.process.wait() == 3
+
+    screen = terminal("resume", "s1", "--principal", "bo", "--role", "lead")
+    assert "[a]lways" not in screen.until("[l]ater:")
+    screen.type("y\n")
+    screen.until("Done.")
+    assert (screen.process.wait(), ledger()) == (0, ["5"])
+
+
 def test_a_reader_that_leaves_does_not_cut_the_turn_off(api, cli):
     left = threading.Event()
     api.add(

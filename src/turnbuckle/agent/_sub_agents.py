@@ -9,6 +9,7 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from turnbuckle._text import to_json
+from turnbuckle.agent._agent import Agent
 from turnbuckle.agent._handoff import HandoffEntry, as_handoff
 from turnbuckle.capabilities._bounded import MAX_OUTPUT, check_limits, clip
 from turnbuckle.capabilities.abstract import AbstractCapability
@@ -75,6 +76,13 @@ class SubAgents(AbstractCapability[Any]):
         )
         tool = Tool(delegate_task, description="\n".join([summary, *roster]), idempotent=True)
         return FunctionToolset([tool.replace(brings_grant=True)])
+
+
+def delegates(agent: Agent[Any, Any]) -> list[Agent[Any, Any]]:
+    """The agents that this one can delegate to: its handoffs, and the members of its `SubAgents`."""
+    sources = (source for part in agent._compiled().parts for source in part.sources)
+    members = [each for s in sources if isinstance(s, SubAgents) for each in s._members.values()]
+    return [as_handoff(each).agent for each in (*agent.handoffs, *members)]
 
 
 def _like_the_caller(ctx: RunContext[Any]) -> TurnOptions:

@@ -1,11 +1,8 @@
-"""Taking one session's turns to their end, or to a question that nobody here can answer.
-
-The agent is given no capability for asking: the turn suspends as it does anywhere, and is resumed with
-the answers. So a turn that began at a terminal can be finished by any other process.
-"""
+"""Taking one session's turns to their end, or to a question that nobody here can answer."""
 
 from __future__ import annotations
 
+import asyncio
 import sys
 from collections.abc import Coroutine, Mapping
 from contextlib import redirect_stdout
@@ -18,11 +15,16 @@ from turnbuckle._sync import run_sync
 from turnbuckle.agent import Agent, AgentRunResult
 from turnbuckle.cli._dispatch import SUSPENDED
 from turnbuckle.cli._display import Display
+from turnbuckle.cli._interview import Interview, Unattended
 from turnbuckle.cli._options import ModelOption, RuntimeOption, StoreOption, Where
-from turnbuckle.cli._questions import interview, way_on
+from turnbuckle.cli._people import NOBODY, Who
+from turnbuckle.cli._questions import way_on
 from turnbuckle.cli._terminal import say, write, write_json
 from turnbuckle.exceptions import StoreError, TurnSuspended, UserError
+from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.runtime._builder import Prompt
+from turnbuckle.runtime._options import TurnOptions
+from turnbuckle.store import RuleStore
 from turnbuckle.turn.context import DeliveryChannels
 from turnbuckle.turn.journal import ValueSet
 from turnbuckle.turn.pending import Answer
@@ -42,6 +44,8 @@ class TurnFlags:
     json: Annotated[bool, Parameter(help="Print the result as JSON, and ask nothing.")] = False
     live: Annotated[bool, Parameter(help="Stream text and show tool calls, also in a pipe.")] = False
     no_input: Annotated[bool, Parameter(help="Never ask at the terminal: exit with 3 instead.")] = False
+    unattended: Annotated[bool, Parameter(help="Deny each call that would ask, and carry on.")] = False
+    who: Who = NOBODY
 
     @property
     def overrides(self) -> dict[str, str]:
@@ -53,12 +57,20 @@ class Driver:
         agent.store = where.store
         self._agent, self._where, self._session, self._flags = agent, where, session, flags
         self._display = Display()
-        self._asks = sys.stdin.isatty() and sys.stderr.isatty() and not (flags.no_input or flags.json)
+        self._interview: Interview | None = None
+        if sys.stdin.isatty() and sys.stderr.isatty() and not (flags.no_input or flags.json):
+            keeps_grants = isinstance(where.store, RuleStore)
+            self._interview = Interview(flags.who, self._display.end_line, keeps_grants=keeps_grants)
+        answerer = Unattended() if flags.unattended else self._interview
         streams = (flags.live or sys.stdout.isatty()) and not flags.json
         listeners = [self._display.text] if streams else []
         if streams or flags.live or sys.stderr.isatty():
             listeners.append(self._display.activity)
-        self._delivery = DeliveryChannels(callbacks=listeners, enable_streaming=streams)
+        self._options: TurnOptions = {
+            "delivery": DeliveryChannels(callbacks=listeners, enable_streaming=streams),
+            "principal": flags.who.as_principal(),
+            "capabilities": [answerer] if answerer else None,
+        }
 
     def start(self, prompt: Prompt) -> int:
         """Run a new turn, print how it came out, and return the exit status."""
@@ -74,16 +86,17 @@ class Driver:
 
     async def _start(self, prompt: Prompt) -> Result:
         await self._keep_overrides(new_turn=True)
-        return await self._agent.run(prompt, session_id=self._session, delivery=self._delivery)
+        return await self._agent.run(prompt, session_id=self._session, **self._options)
 
     async def _resume(self, answers: Mapping[str, Answer]) -> Result:
         await self._keep_overrides(new_turn=False)
-        return await self._agent.resume(self._session, answers, delivery=self._delivery)
+        return await self._agent.resume(self._session, answers, **self._options)
 
     async def _keep_overrides(self, *, new_turn: bool) -> None:
         journal = await self._where.store.open(self._session)
         try:
             state, overrides = journal.state, self._flags.overrides
+            check_tenant(state, self._options["principal"])
             will_be_refused = new_turn and state.waiting
             if state.builtin_values.get(OVERRIDES, {}) != overrides and not will_be_refused:
                 await journal.append([ValueSet(OVERRIDES, overrides, "turnbuckle")])
@@ -91,19 +104,23 @@ class Driver:
             await journal.close()
 
     def _advance(self, turn: Coroutine[Any, Any, Result]) -> Result:
+        interview = self._interview
         try:
             with redirect_stdout(sys.stderr):  # what a tool prints is not the answer
-                return run_sync(turn)
+                result = run_sync(_sparing_questions(turn, interview) if interview else turn)
+            if interview and interview.interrupted:
+                raise KeyboardInterrupt
         except BaseException as error:
             self._display.end_line()
-            if self._where.store.durable and not isinstance(error, UserError | StoreError):
+            if interview and interview.interrupted:
+                interview.interrupted = False
+                error.add_note(f"It still waits. See: {self._where.command('pending', self._session)}")
+            elif self._where.store.durable and not isinstance(error, UserError | StoreError):
                 error.add_note(f"To carry on from here: {self._where.command('resume', self._session)}")
             raise
+        return result
 
     def _finish(self, result: Result) -> int:
-        put_off: set[str] = set()
-        while self._asks and (answers := self._interview(result, put_off)):
-            result = self._advance(self._resume(answers))
         if self._flags.json:
             write_json(_summary(result))
         elif result.status == "completed":
@@ -121,20 +138,16 @@ class Driver:
             say("Its store is in memory, so it ends here. Run it with --store FILE to answer later.")
         return SUSPENDED
 
-    def _interview(self, result: Result, put_off: set[str]) -> dict[str, Answer]:
-        answers: dict[str, Answer] = {}
-        for call in (call for call in result.pending if call.id not in put_off):
-            self._display.end_line()
-            try:
-                answer = interview(call)
-            except KeyboardInterrupt as interrupt:
-                interrupt.add_note(f"It still waits. See: {self._where.command('pending', self._session)}")
-                raise
-            if answer is None:
-                put_off.add(call.id)
-            else:
-                answers[call.id] = answer
-        return answers
+
+async def _sparing_questions(turn: Coroutine[Any, Any, Result], interview: Interview) -> Result:
+    """Ctrl-C cancels the turn, unless a question is on the screen: then the turn is left waiting on it."""
+    running = asyncio.create_task(turn)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        if not interview.interrupt():
+            running.cancel()
+        return await running
 
 
 def _summary(result: Result) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from textwrap import indent
 from typing import Any
 
@@ -10,13 +10,14 @@ from turnbuckle.agent.spec import AgentSpec
 from turnbuckle.cli._options import AgentArgument, JsonOption, ModelOption, RuntimeOption, load
 from turnbuckle.cli._terminal import exact, literal, write, write_json
 from turnbuckle.gate._authority import Authority
-from turnbuckle.gate._decide import Circumstances, decide
+from turnbuckle.gate._decide import Circumstances, Ruling, decide
 from turnbuckle.gate._ledger import now
 from turnbuckle.gate._request import CallRequest
 from turnbuckle.host._compiled import BoundTool
 from turnbuckle.host._setup import TurnSetup
 from turnbuckle.host._turn import Turn
 from turnbuckle.policy import Grant, Policy
+from turnbuckle.policy._rule import names_effect
 from turnbuckle.runtime import default_context_builder
 from turnbuckle.turn.context import PreparedTurnContext
 
@@ -52,7 +53,7 @@ def plan(
     if json:
         write_json(facts)
     else:
-        write("".join(f"{line}\n" for line in _lines(facts)))
+        write("".join(f"{line}\n" for line in _lines(facts, setup.policy)))
 
 
 def schema() -> None:
@@ -62,6 +63,13 @@ def schema() -> None:
 
 def _tool(bound: BoundTool, setup: TurnSetup) -> dict[str, Any]:
     tool = bound.tool
+    request = CallRequest(
+        tool_name=tool.name,
+        effects=tool.effects,
+        requires_approval=tool.requires_approval,
+        brings_grant=tool.brings_grant,
+    )
+    fate, why = _fate(request, setup)
     return {
         "name": bound.definition.name,
         "description": bound.definition.description,
@@ -71,15 +79,9 @@ def _tool(bound: BoundTool, setup: TurnSetup) -> dict[str, Any]:
         "effects": tool.effects,
         "requires_approval": tool.requires_approval,
         "brings_grant": bool(tool.brings_grant and tool.effects and not setup.policy.strict),
-        "a_call": _fate(
-            CallRequest(
-                tool_name=tool.name,
-                effects=tool.effects,
-                requires_approval=tool.requires_approval,
-                brings_grant=tool.brings_grant,
-            ),
-            setup,
-        ),
+        "a_call": fate,
+        "why": why,
+        "rules": list(_rule_lines(setup.policy, tool.effects)),
     }
 
 
@@ -90,24 +92,34 @@ def _offers_its_own_tools(context: PreparedTurnContext, setup: TurnSetup) -> boo
 def _builtin_tools(setup: TurnSetup) -> dict[str, str]:
     """By effect, since which tools a CLI has is known only once it has started."""
     effects = ("file.read", "file.write", "shell.execute")
-    return {effect: _fate(CallRequest(tool_name="built-in", effects=(effect,)), setup) for effect in effects}
+    return {
+        effect: _fate(CallRequest(tool_name="built-in", effects=(effect,)), setup)[0] for effect in effects
+    }
 
 
-def _fate(request: CallRequest, setup: TurnSetup) -> str:
-    """What the gate does with a call that no limited grant covers, and with one that some grant does."""
+def _fate(request: CallRequest, setup: TurnSetup) -> tuple[str, str]:
+    """What the gate does with the call, and its reason where no rule with conditions fits."""
     policy = setup.policy
-    always_denied = [rule for rule in policy.deny if isinstance(rule, str) or not rule.when]
+    conditional = [rule for rule in policy.deny if not isinstance(rule, str) and rule.when]
+    always_denied = [rule for rule in policy.deny if rule not in conditional]
 
-    def verdict(grants: list[Grant]) -> str:
+    def rule_under(grants: list[Grant]) -> Ruling:
         trial = Policy(grants, always_denied, policy.strict, matrices=policy.matrices)
         authority = Authority(trial, setup.runner.matrices(trial), ())
-        return _VERDICTS[decide(request, authority, Circumstances(now=now())).verdict]
+        return decide(request, authority, Circumstances(now=now()))
 
     limited = ("targets", "exclude", "expires_at", "max_uses", "session_id", "when")
-    usually = verdict([g for g in policy.grants if not any(getattr(g, term) for term in limited)])
-    at_best = verdict([Grant(effect) for effect in {grant.effect for grant in policy.grants}])
-    fate = usually if usually == at_best else f"{at_best} where a grant covers it, else {usually}"
-    return f"runs, and its receipt says that it {fate}" if policy.mode == "observe" else fate
+    usually = rule_under([g for g in policy.grants if not any(getattr(g, term) for term in limited)])
+    at_best = rule_under([Grant(effect) for effect in {grant.effect for grant in policy.grants}])
+    fate, why = _VERDICTS[usually.verdict], usually.reason
+    if at_best.verdict != usually.verdict:
+        fate, why = f"{_VERDICTS[at_best.verdict]} where a grant covers it, else {fate}", f"Otherwise: {why}"
+    restricted = any(
+        rule.is_for(effect) for rule in (*conditional, *policy.budgets) for effect in request.effects
+    )
+    if restricted and at_best.verdict != "deny":
+        fate += ", unless a denial or a budget stops it"
+    return f"runs, and its receipt says that it {fate}" if policy.mode == "observe" else fate, why
 
 
 def _capabilities(setup: TurnSetup) -> Iterator[dict[str, Any]]:
@@ -124,7 +136,7 @@ def _capabilities(setup: TurnSetup) -> Iterator[dict[str, Any]]:
         }
 
 
-def _lines(facts: dict[str, Any]) -> Iterator[str]:
+def _lines(facts: dict[str, Any], policy: Policy) -> Iterator[str]:
     if facts["name"]:
         yield f"Agent    {exact(facts['name'])}"
     yield f"Model    {facts['model_id'] or 'none is named'}"
@@ -134,11 +146,11 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
             f"{name}: {', '.join(why)}" for name, why in facts["required_features"].items()
         ],
         "Tools": [
-            *map(_tool_line, facts["tools"]),
+            *(line for tool in facts["tools"] for line in _tool_lines(tool)),
             *(f"the runtime's own ({effect}): {fate}" for effect, fate in facts["builtin_tools"].items()),
         ],
         "Capabilities": [_capability_line(capability) for capability in facts["capabilities"]],
-        "Policy": list(_policy_lines(facts["policy"])),
+        "Policy": list(_policy_lines(policy)),
     }
     for heading, lines in sections.items():
         yield f"\n{heading}"
@@ -146,11 +158,12 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield f"\nInstructions\n{indent(facts['instructions'] or 'none', '  ')}"
 
 
-def _tool_line(tool: dict[str, Any]) -> str:
+def _tool_lines(tool: dict[str, Any]) -> Iterator[str]:
     notes = [", ".join(tool["effects"]) or "no effects"]
     if tool["capability"]:
         notes.append(f"from {tool['capability']}" + ", which brings its grant" * tool["brings_grant"])
-    return f"{tool['name']} ({'; '.join(notes)}): {tool['a_call']}"
+    yield f"{tool['name']} ({'; '.join(notes)}): {tool['a_call']}"
+    yield from (f"    {line}" for line in (*tool["rules"], tool["why"]))
 
 
 def _capability_line(capability: dict[str, Any]) -> str:
@@ -161,13 +174,31 @@ def _capability_line(capability: dict[str, Any]) -> str:
     return ": ".join(filter(None, [capability["name"], "; ".join(notes)]))
 
 
-def _policy_lines(policy: dict[str, Any]) -> Iterator[str]:
-    for grant in policy["grants"]:
-        terms = (f"{key} {literal(value)}" for key, value in grant.items() if key not in ("effect", "id"))
-        yield f"grant {grant['id']}: {', '.join([grant['effect'], *terms])}"
-    yield from (f"deny {effect}" for effect in policy["deny"])
-    if policy["strict"]:
-        yield "strict: tools with no effects ask, and capabilities bring no grants"
-    if policy["approval_ttl"]:
-        yield f"a question expires after {policy['approval_ttl']:g} s"
-    yield from (f"its own matrix for {matrix['runner']['id']}" for matrix in policy["matrices"])
+def _policy_lines(policy: Policy) -> Iterator[str]:
+    yield from _rule_lines(policy)
+    if policy.strict:
+        yield "strict: the agent's tools with no effects ask, and capabilities bring no grants"
+    if policy.untrusted == "ask":
+        yield "after untrusted text, only a grant with after_untrusted covers a call"
+    if policy.mode == "observe":
+        yield "observe: every call runs, and its receipt says what the rules would have done"
+    if policy.approval_ttl:
+        yield f"a question expires after {policy.to_dict()['approval_ttl']:g} s"
+    yield from (f"its own matrix for {matrix.runner.id}" for matrix in policy.matrices)
+
+
+def _rule_lines(policy: Policy, effects: Sequence[str] | None = None) -> Iterator[str]:
+    """A line for each rule that is about one of these effects, or for every rule."""
+    kinds: dict[str, Sequence[Any]] = {
+        "deny": policy.deny,
+        "budget": policy.budgets,
+        "grant": policy.grants,
+        "review": policy.reviews,
+    }
+    for kind, rules in kinds.items():
+        for rule in rules:
+            terms = {"effect": rule} if isinstance(rule, str) else rule.to_dict()
+            pattern, id = terms.pop("effect"), terms.pop("id", None)
+            if effects is None or any(names_effect(pattern.lower(), each.lower()) for each in effects):
+                shown = (f"{key} {literal(value)}" for key, value in terms.items())
+                yield f"{kind} {f'{id}: ' if id else ''}{', '.join([pattern, *shown])}"

@@ -1,55 +1,83 @@
-"""Showing the calls that a turn waits on, and asking about them at a terminal."""
+"""Showing the calls that a turn waits on, and the commands that answer them."""
 
 from __future__ import annotations
 
-import getpass
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from turnbuckle.cli._options import Where
-from turnbuckle.cli._terminal import ask, exact, literal, moment, say
-from turnbuckle.turn.pending import Answer, PendingCall, ToolApproved, ToolDenied, ToolOutcome
+from turnbuckle.cli._terminal import exact, literal, moment
+from turnbuckle.gate._ledger import now
+from turnbuckle.gate._reviews import describe_all, standing
+from turnbuckle.turn.pending import PendingCall
+from turnbuckle.turn.people import Principal
 
-_LONG = 400
+LONG = 400
 _HEADINGS = {
     "approval": "{} needs approval",
     "outcome_unknown": "{} was cut off, and may or may not have had its effect",
     "external": "{} waits for a result from outside",
     "handoff": "The prompt waits for a reply",
 }
-_CHOICES = {
-    "approval": "Run {}? [y]es, [n]o and why, [l]ater:",
-    "outcome_unknown": "What about {}? It [h]appened and the result, run it [a]gain, [n]o, [l]ater:",
-}
-
-
-def user() -> str:
-    """Who answers, for the receipt."""
-    try:
-        return getpass.getuser()
-    except (OSError, KeyError):  # a container's user may have no name
-        return "terminal"
+_GATE_GOES_ON = "Its program acts on the answer when it makes the call again."
 
 
 def describe(call: PendingCall) -> str:
     """With every argument in full. Long ones come first, so that none pushes a short one out of sight."""
-    shown = [f"{_key(name)} = {literal(value)}" for name, value in call.args.items()]
-    arguments = [] if call.kind == "handoff" else sorted(shown, key=lambda line: len(line) <= _LONG)
+    return "\n".join([heading(call), *argument_lines(call), *fact_lines(call)])
+
+
+def heading(call: PendingCall) -> str:
+    repeat = ", and would REPEAT an earlier attempt" if call.repeats and call.kind == "approval" else ""
+    return f"{_HEADINGS[call.kind].format(exact(call.tool_name))}{repeat} ({call.id})"
+
+
+def argument_lines(call: PendingCall, without: Iterable[str] = ()) -> list[str]:
+    names = [] if call.kind == "handoff" else [name for name in call.args if name not in without]
+    shown = [f"    {_key(name)} = {literal(call.args[name])}" for name in names]
+    return sorted(shown, key=lambda line: len(line) <= LONG)
+
+
+def fact_lines(call: PendingCall) -> Iterator[str]:
+    review = describe_all(call.reviews)
     facts = {
         "via": " > ".join(call.path),
+        "asker": _person(call.requester) if call.requester else "",
         "effects": ", ".join(call.effects),
-        "targets": ", ".join(
-            literal(target[:_LONG]) + "..." * (len(target) > _LONG) for target in call.targets
-        ),
-        "why": call.reason,
+        "targets": targets(call),
+        "why": call.reason.removesuffix(review).rstrip(),
+        "read": f"untrusted text from {', '.join(map(_cut, call.labels))}" if call.labels else "",
+        "budget": f"approving goes past {', '.join(call.over_budget)}" if call.over_budget else "",
+        "review": review,
+        "votes": (", ".join(v.by or "unnamed" for v in standing(call.votes, now())) or "none yet")
+        if call.reviews
+        else "",
+        "repeats": repeated(call),
         "expires": moment(call.expires_at) if call.expires_at else "",
     }
-    return "\n".join(
-        [
-            f"{_HEADINGS[call.kind].format(exact(call.tool_name))} ({call.id})",
-            *(f"    {line}" for line in arguments),
-            *(f"  {name + ':':<9}{exact(text)}" for name, text in facts.items() if text),
-        ]
-    )
+    return (f"  {name + ':':<9}{exact(text)}" for name, text in facts.items() if text)
+
+
+def targets(call: PendingCall) -> str:
+    return ", ".join(literal(target[:LONG]) + "..." * (len(target) > LONG) for target in call.targets)
+
+
+def repeated(call: PendingCall) -> str:
+    """The earlier attempt that approving would repeat, and what became of it."""
+    if not (earlier := call.repeats):
+        return ""
+    same = call.kind == "outcome_unknown" or earlier.digest == call.digest
+    what = "this very call" if same else f"a call with {_cut(literal(earlier.args))}"
+    where = f" in session {earlier.session_id}" if earlier.session_id else ""
+    others = f" There are {len(call.also_repeats) + 1} such attempts." if call.also_repeats else ""
+    return f"{what}{where}. {earlier.reason}{others}"
+
+
+def _person(who: Principal) -> str:
+    return who.id + (f" of {who.tenant}" if who.tenant else "")
+
+
+def _cut(text: str) -> str:
+    return text[:LONG] + "..." * (len(text) > LONG)
 
 
 def _key(name: str) -> str:
@@ -57,11 +85,12 @@ def _key(name: str) -> str:
 
 
 def answer_commands(where: Where, session: str, call: PendingCall) -> list[str]:
-    approve, deny = (where.command(verb, session, call.id) for verb in ("approve", "deny"))
-    report = where.command("report", session, call.id, "RESULT")
+    who = _reviewer_flags(call)
+    approve, deny = (where.command(verb, session, call.id, *who) for verb in ("approve", "deny"))
+    report = where.command("report", session, call.id, "RESULT", *who)
     match call.kind:
         case "approval":
-            return [approve, deny]
+            return [approve + "  # to do it a second time" * bool(call.repeats), deny]
         case "outcome_unknown":
             return [f"{report}  # if it happened", f"{approve}  # to run it again", f"{deny}  # to give up"]
         case "external":
@@ -70,8 +99,17 @@ def answer_commands(where: Where, session: str, call: PendingCall) -> list[str]:
             return [where.command("resume", session, "--reply", "FILE")]
 
 
-def way_on(where: Where, session: str, calls: Iterable[PendingCall]) -> str:
-    """Each call with the commands that answer it, then the one that carries on."""
+def _reviewer_flags(call: PendingCall) -> list[str]:
+    """The role is left for the answerer to fill in, since a pasted command must not claim one for them."""
+    if not call.reviews:
+        return []
+    tenant = ["--tenant", call.requester.tenant] if call.requester and call.requester.tenant else []
+    role = ["--role", "ROLE"] if any(review.roles for review in call.reviews) else []
+    return ["--principal", "NAME", *tenant, *role]
+
+
+def way_on(where: Where, session: str, calls: Iterable[PendingCall], *, standalone: bool = False) -> str:
+    """Each call with the commands that answer it, then how the session carries on."""
     calls = list(calls)
     blocks = [
         "\n".join(
@@ -79,27 +117,8 @@ def way_on(where: Where, session: str, calls: Iterable[PendingCall]) -> str:
         )
         for call in calls
     ]
-    if not calls or any(call.kind != "handoff" for call in calls):
+    if standalone:
+        blocks.append(_GATE_GOES_ON)
+    elif not calls or any(call.kind != "handoff" for call in calls):
         blocks.append(f"{'Then carry' if calls else 'Carry'} on with:\n  {where.command('resume', session)}")
     return "\n\n".join(blocks)
-
-
-def interview(call: PendingCall) -> Answer | None:
-    """The user's answer, or None to leave the call waiting. There is no default: Enter asks again."""
-    if call.kind not in _CHOICES:
-        return None
-    say(f"\n{(description := describe(call))}")
-    if len(description) > 3 * _LONG:
-        say(f"That is {len(description):,} characters. Scroll up to read them all.", "yellow")
-    while (line := ask(_CHOICES[call.kind].format(exact(call.tool_name)))) is not None:
-        word, _, rest = line.partition(" ")
-        match call.kind, word.lower().rstrip(","), rest.strip():
-            case ("approval", "y" | "yes", "") | ("outcome_unknown", "a" | "again", ""):
-                return ToolApproved(by=user())
-            case "outcome_unknown", "h" | "happened", result:
-                return ToolOutcome(result or "It happened.", by=user())
-            case _, "n" | "no", why:
-                return ToolDenied(why, by=user()) if why else ToolDenied(by=user())
-            case _, "l" | "later", _:
-                break
-    return None

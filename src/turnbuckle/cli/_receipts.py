@@ -49,13 +49,19 @@ async def list_receipts(
 
 
 def _row(receipt: policy.Receipt) -> list[str]:
+    marks = {
+        "in doubt": receipt.in_doubt,
+        "repeat": receipt.repeats,
+        "reported": receipt.reported,
+        "erased": receipt.erased,
+    }
     return [
         receipt.session_id,
         str(receipt.sequence),
         moment(receipt.created_at),
         receipt.tool_name,
         ", ".join(receipt.targets),
-        receipt.status + " (reported)" * receipt.reported + " (erased)" * receipt.erased,
+        receipt.status + "".join(f" ({mark})" for mark, applies in marks.items() if applies),
         receipt.allowed_by or "",
     ]
 

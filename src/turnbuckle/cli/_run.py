@@ -14,7 +14,8 @@ from turnbuckle._text import new_id
 from turnbuckle.cli._dispatch import explain
 from turnbuckle.cli._driver import OVERRIDES, Driver, TurnFlags
 from turnbuckle.cli._options import AgentArgument, SessionArgument, Where, load, read_text
-from turnbuckle.cli._questions import user
+from turnbuckle.cli._people import Who
+from turnbuckle.cli._sessions import is_standalone
 from turnbuckle.cli._terminal import STDIN, say
 from turnbuckle.exceptions import AgentRunError, UserError
 from turnbuckle.turn.pending import DeferredToolRequests, ToolOutcome
@@ -119,14 +120,19 @@ def resume(
     """
     named = load(agent, **flags.overrides) if agent and flags.store is None else None
     where = Where.choose(None, named) if named else Where.existing(flags.store, None)
-    state = run_sync(sessions.read(where.store, session))
+    state = run_sync(sessions.read(where.store, session, principal=flags.who.as_principal()))
+    if is_standalone(state):
+        raise UserError(
+            f"Session {session!r} belongs to a Gate, so there is no agent to resume. "
+            "Its program acts on each answer when it makes that call again."
+        )
     if not (source := agent or (state.turn and state.turn.source)):
         raise UserError(
             f"Session {session!r} does not say where its agent is. Name it: "
             + where.command("resume", session, "file.py:name")
         )
     flags = replace(flags, **(state.builtin_values.get(OVERRIDES, {}) | flags.overrides))
-    answers = {} if reply is None else _reply(state.pending, reply)
+    answers = {} if reply is None else _reply(state.pending, reply, flags.who)
     # What was approved was a command or a path as it read in the folder where the turn began.
     folder = None if agent or state.status == "completed" else state.turn and state.turn.folder
     if folder and not Path(folder).is_dir():
@@ -138,7 +144,7 @@ def resume(
         return Driver(load(source, **flags.overrides), where, session, flags).resume(answers)
 
 
-def _reply(pending: DeferredToolRequests, file: str) -> dict[str, ToolOutcome]:
+def _reply(pending: DeferredToolRequests, file: str, who: Who) -> dict[str, ToolOutcome]:
     prompts = [call.id for call in pending if call.kind == "handoff"]
     if not prompts:
         raise UserError("No prompt in this session waits for a reply. Leave --reply out.")
@@ -146,4 +152,4 @@ def _reply(pending: DeferredToolRequests, file: str) -> dict[str, ToolOutcome]:
         raise UserError(f"Several prompts wait ({', '.join(prompts)}). Answer each with `report --file`.")
     if not (text := read_text(file).strip()):
         raise UserError("The reply is empty. Paste the whole answer into it.")
-    return {prompts[0]: ToolOutcome(text, by=user())}
+    return {prompts[0]: ToolOutcome(text, **who.signature())}

@@ -14,8 +14,10 @@ from turnbuckle._text import did_you_mean
 from turnbuckle.cli._dispatch import FAILED
 from turnbuckle.cli._display import call_line, result_line
 from turnbuckle.cli._options import JsonOption, SessionArgument, StoreOfOption, StoreOption, Where
-from turnbuckle.cli._questions import user, way_on
-from turnbuckle.cli._terminal import exact, moment, say, write, write_json, write_table
+from turnbuckle.cli._people import user
+from turnbuckle.cli._questions import way_on
+from turnbuckle.cli._session_list import write_sessions
+from turnbuckle.cli._terminal import exact, say, write, write_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.sessions import SessionState
 from turnbuckle.store import copy_store
@@ -31,6 +33,11 @@ async def read(where: Where, session: str) -> SessionState:
     nearest = did_you_mean(session, [info.id for info in await where.store.sessions(limit=200)])
     hint = nearest if nearest.endswith("?") else "If it is in another, name that with --store or --agent."
     raise UserError(f"There is no session {session!r} in {where.store!r}. {hint}")
+
+
+def is_standalone(state: SessionState) -> bool:
+    """Whether a `Gate` made the session, with no agent."""
+    return state.turn is not None and state.turn.standalone
 
 
 @app.default
@@ -54,11 +61,8 @@ async def list_sessions(
     where = Where.existing(store, agent)
     found = await where.store.sessions(status=status, limit=limit + 1 if limit else None)
     shown = [info for info in found[: limit or None] if info.status != "empty"]
-    if json:
-        write_json(shown)
-    elif shown:
-        rows = ([i.id, i.status, i.agent or "", str(i.message_count), moment(i.updated_at)] for i in shown)
-        write_table(["Session", "Status", "Agent", "Messages", "Updated"], rows)
+    if json or shown:
+        await write_sessions(where.store, shown, json=json)
     else:
         say(f"There are no {status + ' ' if status else ''}sessions.")
     if 0 < limit < len(found):
@@ -79,6 +83,8 @@ async def show(
     state = await read(where, session)
     source = state.turn.source if state.turn else None
     facts = {"session_id": session, "status": state.status, "runtime": state.runtime, "source": source}
+    facts |= {"reason": (state.ended and state.ended.reason) or None, "tenant": state.tenant}
+    facts["owner"] = state.owner.id if state.owner else None
     if json:
         write_json({**facts, "messages": list(state.messages), "pending": list(state.pending)})
         return
@@ -86,8 +92,10 @@ async def show(
     for message in state.messages:
         for speaker, text in _said(message):  # indented, so that no text can pass for another speaker's
             write(f"\n{speaker}:\n{indent(text, '  ')}\n")
+    if standalone := is_standalone(state):
+        write(f"\nIt belongs to a Gate, and has no conversation. See: {where.command('receipts', session)}\n")
     if state.pending:
-        write(f"\n{way_on(where, session, state.pending)}\n")
+        write(f"\n{way_on(where, session, state.pending, standalone=standalone)}\n")
 
 
 def _said(message: messages.ModelMessage) -> Iterator[tuple[str, str]]:

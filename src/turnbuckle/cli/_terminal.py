@@ -106,19 +106,6 @@ def say(text: str, style: str | None = None, end: str = "\n") -> None:
         _send(text + end, sys.stderr)
 
 
-def ask(question: str) -> str | None:
-    """A line that was typed after the question appeared, or None at the end of input."""
-    with suppress(ImportError):
-        import termios
-
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
-    say(question, "bold", end=" ")
-    if line := sys.stdin.readline():
-        return line.strip()
-    say("")
-    return None
-
-
 def _send(text: str, stream: TextIO) -> None:
     try:
         stream.write(text)

@@ -1,0 +1,163 @@
+"""Answering a turn's questions from inside it, so that no agent CLI or MCP server has to start again.
+
+Each question is stored before it is put here, and resuming needs none of these capabilities. So any other
+process can finish a turn that began at a terminal.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
+from turnbuckle.cli._people import Who
+from turnbuckle.cli._questions import LONG, describe, targets
+from turnbuckle.cli._terminal import exact, say
+from turnbuckle.exceptions import UserError
+from turnbuckle.gate._answers import STORED_GRANT_LIFETIME
+from turnbuckle.gate._reviews import check_answerer
+from turnbuckle.turn.pending import (
+    AlwaysAllow,
+    Answer,
+    DeferredToolRequests,
+    PendingCall,
+    ToolApproved,
+    ToolDenied,
+    ToolOutcome,
+)
+from turnbuckle.turn.run_context import RunContext
+
+_ASKED_HERE = ("approval", "outcome_unknown")
+_CHOICES = {
+    "grantable": "Run {}? [y]es, [a]lways, [n]o and why, [l]ater:",
+    "plain": "Run {}? [y]es, [n]o and why, [l]ater:",
+    "repeat": "Run {} a second time? [r]epeat it, [n]o and why, [l]ater:",
+    "unknown": "What about {}? It [h]appened and the result, [r]epeat it, [n]o, [l]ater:",
+}
+"""No key that approves an ordinary call approves a repeat, so that habit cannot."""
+
+
+class _Answerer(AbstractCapability[Any]):
+    def _contributions(self) -> list[Contribution]:
+        return [replace(part, needed_to_resume=False) for part in super()._contributions()]
+
+
+class Unattended(_Answerer):
+    """Denies each call that would wait for a yes or no."""
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> dict[str, Answer]:
+        refusal = "This run is unattended, so nobody can approve the call. Carry on without it."
+        return {
+            call.id: ToolDenied(f"{refusal} {call.reason}", "unattended")
+            for call in requests
+            if call.kind in _ASKED_HERE
+        }
+
+
+class Interview(_Answerer):
+    """Puts each question to the person at the terminal. There is no default answer: Enter asks again."""
+
+    def __init__(self, who: Who, before_asking: Callable[[], None], *, keeps_grants: bool) -> None:
+        self._signature = who.signature()
+        self._before_asking = before_asking
+        self._keeps_grants = keeps_grants
+        self._asking: asyncio.Task[dict[str, Answer]] | None = None
+        self.interrupted = False
+        """Whether Ctrl-C ended a question, which then still waits."""
+
+    def interrupt(self) -> bool:
+        """Leave the question on the screen unanswered, and say whether there was one."""
+        if self._asking is None or not self._asking.cancel():
+            return False
+        self.interrupted = True
+        return True
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> dict[str, Answer] | None:
+        from turnbuckle.cli._keyboard import Interrupted
+
+        if ctx.tool_call_id:  # a script's call, whose time limit would run out while a person reads
+            return None
+        self._asking = asyncio.create_task(self._ask_each(requests))
+        try:
+            return await self._asking
+        except Interrupted:
+            self.interrupted = True
+        except asyncio.CancelledError:
+            if not self.interrupted:
+                raise
+        return None
+
+    async def _ask_each(self, calls: DeferredToolRequests) -> dict[str, Answer]:
+        answers = {call.id: await self._ask(call) for call in calls if self._may_answer(call)}
+        # An answer that came too late would be refused, and the gate denies that call by itself.
+        return {call.id: answer for call in calls if (answer := answers.get(call.id)) and not call.expired}
+
+    def _may_answer(self, call: PendingCall) -> bool:
+        approval = ToolApproved(**self._signature)
+        try:
+            check_answerer(call, approval)
+        except UserError:
+            return False
+        return call.kind in _ASKED_HERE and all(vote.by != approval.by for vote in call.votes)
+
+    async def _ask(self, call: PendingCall) -> Answer | None:
+        from turnbuckle.cli._keyboard import ask
+
+        form, signature = self._form(call), self._signature
+        self._before_asking()
+        say(f"\n{(description := describe(call))}")
+        if form == "grantable":
+            say(f"  always:  {what_always_allows(call, AlwaysAllow())}")
+        if len(description) > 3 * LONG:
+            say(f"That is {len(description):,} characters. Scroll up to read them all.", "yellow")
+        while (line := await ask(_CHOICES[form].format(exact(call.tool_name)))) is not None:
+            word, _, rest = line.partition(" ")
+            match form, word.lower().rstrip(","), rest.strip():
+                case "plain" | "grantable", "y" | "yes", "":
+                    return ToolApproved(**signature)
+                case "grantable", "a" | "always", "":
+                    return ToolApproved(always=True, **signature)
+                case "repeat" | "unknown", "r" | "repeat" | "again", "":
+                    return ToolApproved(repeat=True, **signature)
+                case "unknown", "h" | "happened", result:
+                    return ToolOutcome(result or "It happened.", **signature)
+                case _, "n" | "no", why:
+                    return ToolDenied(why or ToolDenied().message, **signature)
+                case _, "l" | "later", _:
+                    break
+        return None
+
+    def _form(self, call: PendingCall) -> str:
+        if call.kind == "outcome_unknown":
+            return "unknown"
+        if call.repeats:
+            return "repeat"
+        return "grantable" if self._keeps_grants and not why_not_always(call) else "plain"
+
+
+def why_not_always(call: PendingCall) -> str | None:
+    """What about this call a stored grant would not get past."""
+    obstacles = {
+        "repeats an earlier attempt": call.repeats or call.kind != "approval",
+        "is under review": call.reviews,
+        "goes past a budget": call.over_budget,
+        "follows untrusted text": call.labels,
+    }
+    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def what_always_allows(call: PendingCall, terms: AlwaysAllow, days: float | None = None) -> str:
+    """The grant that `terms` would store, as a phrase."""
+    covers = "with these same arguments"
+    if call.targets:
+        only_target = len(call.args) == 1
+        covers = f"on {targets(call)}" + ("" if only_target else ", whatever its other arguments")
+    scope = "this session" if terms.scope == "session" else "every session of this tenant"
+    return f"{exact(call.tool_name)} {covers}, in {scope}, for {days or STORED_GRANT_LIFETIME.days:g} days"
