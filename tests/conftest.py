@@ -1,8 +1,12 @@
 """Keeps every test away from the developer's keys, logins and home folder."""
 
+import io
 import os
 import re
 import signal
+import subprocess
+import tarfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -62,3 +66,17 @@ def api(monkeypatch):
         for name, value in api.env.items():
             monkeypatch.setenv(name, value)
         yield api
+
+
+@pytest.fixture(scope="session")
+def released_source(tmp_path_factory):
+    """A folder with the first release's package in it. A script that is run from there imports that one."""
+    release, folder = "add8130", tmp_path_factory.mktemp("released")
+    archive = subprocess.run(
+        ["git", "archive", release, "src"], cwd=Path(__file__).parents[1], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"The released source comes from commit {release}, which this checkout lacks.")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder / "src"

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from turnbuckle import Agent, BinaryContent, CapabilityValidationError, ImageUrl, ToolReturn, UserError
-from turnbuckle.exceptions import TurnbuckleWarning
+from turnbuckle.exceptions import ModelHTTPError, TurnbuckleWarning
 from turnbuckle.store import open_store
-from turnbuckle.testing import Call
+from turnbuckle.testing import Call, Error
 
 CHAT, RESPONSES, ANTHROPIC, GEMINI = MODELS = (
     "openai-chat:gpt-4o",
@@ -116,3 +116,33 @@ async def test_on_such_a_runtime_the_model_is_told_of_a_returned_file_and_the_se
     assert all(text in told for text in ("Two files.", "image/png, but this runtime cannot show", "oak,3"))
     assert IMAGE.base64 not in json.dumps(api.requests[1].body)
     assert await agent.achat("Never mind") == "Fine."
+
+
+@pytest.mark.parametrize(
+    ("file", "error"), [(AUDIO, UserError), (IMAGE, ModelHTTPError)], ids=["us", "the API"]
+)
+async def test_a_prompt_that_is_refused_for_its_file_does_not_reach_the_model_later(
+    api, tmp_path, file, error
+):
+    api.add(
+        lambda request: Error(400, "Could not process image") if IMAGE.base64 in str(request.body) else "ok"
+    )
+    api.add("ok", "ok")
+    store = open_store(tmp_path / "agent.db")
+    agent = Agent(ANTHROPIC, store=store)
+    with pytest.raises(error):
+        await agent.run(["Pay this bill.", file], session_id="s")
+    for _ in range(2):
+        result = await agent.run("Hello.", session_id="s")
+    assert "bill" not in str(api.requests[-1].body)
+    assert len(result.all_messages()) == (await store.sessions())[0].message_count == 4
+    await store.close()
+
+
+async def test_a_prompt_that_one_model_cannot_take_can_be_resumed_on_another(api):
+    api.add("A bell.")
+    agent = Agent(ANTHROPIC)
+    with pytest.raises(UserError):
+        await agent.run(["What is this?", AUDIO], session_id="s")
+    assert (await agent.resume("s", model=GEMINI)).output == "A bell."
+    assert AUDIO.base64 in str(api.requests[-1].body)

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import turnbuckle
-from turnbuckle import Agent, UsageLimits
+from turnbuckle import Agent, ModelResponse, ToolCallPart, UsageLimits, tool
+from turnbuckle.models.function import FunctionModel
 from turnbuckle.testing import Call
 
 SOURCE = str(Path(turnbuckle.__file__).parent)
@@ -127,3 +128,30 @@ async def test_a_finished_turn_is_freed_without_the_collector():
         assert alive() is None
     finally:
         gc.enable()
+
+
+async def test_many_asking_calls_in_one_response_cost_each_the_same():
+    @tool(effects=["payments.refund"], target="order")
+    async def refund(order: int) -> None: ...
+
+    async def lines_run(size):
+        async def model(messages, info):
+            calls = [ToolCallPart("refund", {"order": order}) for order in range(size)]
+            return ModelResponse(calls) if len(messages) == 1 else "done"
+
+        def trace(frame, event, _):
+            nonlocal lines
+            lines += 1
+            return trace if frame.f_code.co_filename.startswith(SOURCE) else None
+
+        agent, lines, before = Agent(FunctionModel(model), tools=[refund]), 0, sys.gettrace()
+        sys.settrace(trace)
+        try:
+            asked = await agent.run("go")
+            result = await agent.resume(asked.session_id, asked.pending.build_results(approve_all=True))
+        finally:
+            sys.settrace(before)
+        assert len(result.receipts) == size
+        return lines
+
+    assert await lines_run(400) < 4.05 * await lines_run(100)

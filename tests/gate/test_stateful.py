@@ -1,4 +1,7 @@
-"""Random grants, hooks, answers and crashes: a tool runs only when a rule allowed that very execution."""
+"""Random grants, hooks, answers and faults: a tool runs only when a rule allowed that very execution.
+
+An effect whose success the model never heard of is repeated only by an approver who was warned of it.
+"""
 
 import asyncio
 from collections import Counter
@@ -10,13 +13,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from tests.gate.shop import Crash, calling
+from tests.gate.shop import Crash
 from turnbuckle import (
     Agent,
     Grant,
+    ModelResponse,
+    ModelRetry,
     Policy,
     RunContext,
     ToolApproved,
+    ToolCallPart,
     ToolDenied,
     ToolOutcome,
     TurnSuspended,
@@ -25,6 +31,7 @@ from turnbuckle import (
     tool,
 )
 from turnbuckle.capabilities import Hooks
+from turnbuckle.models.function import FunctionModel
 from turnbuckle.policy import verify
 from turnbuckle.store import MemoryStore
 
@@ -43,7 +50,10 @@ calls = st.tuples(
     st.sampled_from(["pay", "ship"]), st.fixed_dictionaries({"order": st.sampled_from(["A-1", "B-1"])})
 )
 hooks = st.sampled_from(["none", "none", "redirect", "twice", "both_orders", "swallow"])
-faults = st.sampled_from([None, None, None, "in_tool", "after_tool", "cancel"])
+faults = st.sampled_from([None, None, "crash", "cancel", "raise", "timeout", "crash_in_hook", "rejected"])
+IN_TOOL = {"crash": Crash, "cancel": asyncio.CancelledError, "raise": ConnectionError}
+IN_HOOK = {"crash_in_hook": Crash, "rejected": ModelRetry("That result is not good enough.")}
+SMALL_CHANGES = [{"amount": 50}, {"amount": 50.0}, {"amount": 50, "memo": "second try"}]
 
 
 class Gate(RuleBasedStateMachine):
@@ -51,14 +61,17 @@ class Gate(RuleBasedStateMachine):
 
     @initialize(
         grants=st.lists(grants, max_size=3, unique_by=lambda g: g.id),
+        generous=st.booleans(),
         deny=st.sampled_from([[], [], ["ship"]]),
     )
-    def set_up(self, grants, deny):
+    def set_up(self, grants, generous, deny):
+        grants = [*grants, *[Grant("pay", id="all")] * generous]
         self.loop = asyncio.new_event_loop()
         self.store, self.policy = MemoryStore(), Policy(grants=grants, deny=deny)
         self.grants, self.deny = grants, deny
         self.uses, self.approvals = Counter(), Counter()
         self.in_doubt, self.questions, self.answered = set(), [], set()
+        self.warned = set()
         self.executions, self.violations = Counter(), []
 
     def teardown(self):
@@ -75,6 +88,9 @@ class Gate(RuleBasedStateMachine):
         elif how == "approval":
             self.approvals[ctx.tool_call_id, *what] -= 1
             allowed = self.approvals[ctx.tool_call_id, *what] >= 0
+            if (ctx.tool_call_id, *what) in self.warned:
+                self.in_doubt.discard(what)
+            allowed &= what not in self.in_doubt
         else:
             (grant,) = [grant for grant in self.grants if grant.id == who]
             self.uses[who] += 1
@@ -88,17 +104,41 @@ class Gate(RuleBasedStateMachine):
             )
         if not allowed:
             self.violations.append((what, intent.allowed_by))
-        if self.fault in ("in_tool", "cancel"):
+        self.acted.setdefault(ctx.tool_call_id, set()).add(what)
+        if self.fault in (*IN_TOOL, "timeout"):
             self.doubted.add(what)
             fault, self.fault = self.fault, None
-            raise Crash if fault == "in_tool" else asyncio.CancelledError
+            await asyncio.sleep(60 * (fault == "timeout"))
+            raise IN_TOOL[fault]
 
-    def agent(self, hook, model_calls=()):
+    def model(self, calls):
+        """Makes the calls, and asks again with a small change for each that brought no success."""
+
+        async def reply(messages, info):
+            self.in_doubt |= self.doubted
+            self.doubted = set()
+            again = calls
+            if messages[-1].parts[0].part_kind != "user-prompt":
+                results = zip(messages[-2].tool_calls, messages[-1].parts, strict=True)
+                failed = (call for call, result in results if getattr(result, "outcome", None) != "success")
+                again = [(call.tool_name, {"order": call.args["order"]}) for call in failed]
+            change = next(changes, None)
+            if not (again and change):
+                return "done"
+            return ModelResponse([ToolCallPart(name, args | change) for name, args in again])
+
+        changes = iter(SMALL_CHANGES)
+        return FunctionModel(reply)
+
+    def agent(self, hook, fault, model_calls=()):
+        self.fault, self.doubted, self.acted = fault, set(), {}
+
         def make(name):
-            async def run(ctx: RunContext, order: str) -> None:
+            async def run(ctx: RunContext, order: str, amount: float = 0, memo: str = "") -> None:
                 await self.executed(ctx, name, order)
 
-            return tool(name=name, effects=name, target="order")(run)
+            timeout = 0.002 if fault == "timeout" else None
+            return tool(name=name, effects=name, target="order", timeout=timeout, max_retries=9)(run)
 
         async def around(ctx, *, args, handler, **_):
             if hook == "swallow":
@@ -108,17 +148,18 @@ class Gate(RuleBasedStateMachine):
             if hook in ("twice", "both_orders"):
                 await handler(args)
             result = await handler({"order": "B-1"} if hook in ("redirect", "both_orders") else args)
-            if self.fault == "after_tool":
-                raise Crash
+            if self.fault in IN_HOOK:
+                self.doubted |= self.acted.get(ctx.tool_call_id, set())
+                fault, self.fault = self.fault, None
+                raise IN_HOOK[fault]
             return result
 
         tools, capabilities = [make("pay"), make("ship")], [Hooks(tool_execute=around)]
-        model = calling(*model_calls or [("pay", {"order": "A-1"})])
+        model = self.model(model_calls or [("pay", {"order": "A-1"})])
         return Agent(model, tools=tools, capabilities=capabilities, policy=self.policy, store=self.store)
 
-    def drive(self, session, turn, fault):
-        self.fault, self.doubted = fault, set()
-        with suppress(Crash, TurnSuspended, UserError, asyncio.CancelledError):
+    def drive(self, session, turn):
+        with suppress(Crash, ConnectionError, TurnSuspended, UserError, asyncio.CancelledError):
             self.loop.run_until_complete(turn)
         self.in_doubt |= self.doubted
         with suppress(UserError):
@@ -132,11 +173,11 @@ class Gate(RuleBasedStateMachine):
         fault=faults,
     )
     def prompt(self, session, made, hook, fault):
-        self.drive(session, self.agent(hook, made).run("go", session_id=session), fault)
+        self.drive(session, self.agent(hook, fault, made).run("go", session_id=session))
 
     @rule(session=st.sampled_from(SESSIONS), hook=hooks, fault=faults)
     def resume(self, session, hook, fault):
-        self.drive(session, self.agent(hook).resume(session), fault)
+        self.drive(session, self.agent(hook, fault).resume(session))
 
     @rule(
         back=st.integers(0, 3),
@@ -149,10 +190,15 @@ class Gate(RuleBasedStateMachine):
         if back >= len(self.questions):
             return
         session, call = self.questions[-1 - back]
+        what = (session, call.tool_name, call.args["order"])
         if call.id not in self.answered and isinstance(answer, ToolApproved):
-            self.approvals[call.tool_call_id, session, call.tool_name, call.args["order"]] += 1
+            self.approvals[call.tool_call_id, *what] += 1
+            if call.repeats or call.kind == "outcome_unknown":
+                self.warned.add((call.tool_call_id, *what))
+        elif call.id not in self.answered and isinstance(answer, ToolOutcome):
+            self.in_doubt.discard(what)
         self.answered.add(call.id)
-        self.drive(session, self.agent(hook).resume(session, {call.id: answer}), fault)
+        self.drive(session, self.agent(hook, fault).resume(session, {call.id: answer}))
 
     @invariant()
     def nothing_ran_without_a_rule_or_a_receipt(self):
@@ -167,4 +213,4 @@ class Gate(RuleBasedStateMachine):
 
 
 TestGate = Gate.TestCase
-TestGate.settings = settings(max_examples=40, stateful_step_count=20)
+TestGate.settings = settings(max_examples=600, stateful_step_count=20)

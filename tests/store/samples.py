@@ -130,6 +130,7 @@ ADDED_IN_FORMAT_2 = [
     j.Doubted((_EARLIER,), ("s1 c0 1",)),
     j.Labelled(("read_mail",)),
     j.CallClosed("c1"),
+    j.PromptWithdrawn(),
 ]
 
 

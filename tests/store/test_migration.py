@@ -1,12 +1,10 @@
 """What the first release stored, and stores that were written to its protocol, keep working."""
 
-import io
 import json
 import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import msgspec
@@ -23,19 +21,11 @@ from turnbuckle.cli._answers import _all_waiting
 from turnbuckle.exceptions import UserError
 from turnbuckle.store import ATTENTION, Filter, ListStore, MemoryStore
 
-RELEASE = "add8130"
-
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
+def released(released_source):
     """Starts `release_1.py` with the released source."""
-    root, folder = Path(__file__).parents[2], tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=root, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"The released source comes from commit {RELEASE}, which this checkout lacks.")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    script = shutil.copy(release_1.__file__, folder / "src")
+    script = shutil.copy(release_1.__file__, released_source)
     return lambda *arguments: subprocess.Popen(
         [sys.executable, script, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )

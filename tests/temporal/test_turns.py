@@ -8,7 +8,7 @@ import pytest
 from temporalio import activity
 
 from tests.temporal.shop import Shop
-from turnbuckle import Agent, RunContext, sessions
+from turnbuckle import Agent, RunContext, sessions, tool
 from turnbuckle.exceptions import ModelHTTPError, SessionBusyError, UserError
 from turnbuckle.messages import ModelResponse, ToolCallPart
 from turnbuckle.models.function import FunctionModel
@@ -402,3 +402,19 @@ async def test_mistakes_are_named(temporal, temporal_server, shop, worker):
     lost = await TemporalClient.connect(temporal_server.address, namespace="nowhere")
     with pytest.raises(TemporalError, match="nowhere"):
         await lost.wait("s")
+
+
+async def test_a_passing_error_inside_a_tool_that_has_paid_does_not_pay_again(temporal, shop):
+    paid = []
+
+    @tool(effects=["payments.refund"], target="order")
+    async def pay(order: str) -> None:
+        paid.append(order)
+        raise ModelHTTPError(529, "the tool's own model")
+
+    model = FunctionModel(lambda messages, info: ModelResponse([ToolCallPart("pay", {"order": "o1"})]))
+    agent = Agent(model, name="shop", tools=[pay], policy=shop.agent.policy, store=shop.agent.store)
+    async with TemporalWorker(temporal, [agent]):
+        outcome = await run(temporal, "Pay.", session_id="s")
+    assert (paid, outcome.status) == (["o1"], "suspended")
+    assert outcome.pending[0].repeats.tool_name == "pay"

@@ -65,6 +65,8 @@ async def start_in(
 ) -> AgentRunResult[Any]:
     check_may_use(session, options.get("principal"))
     await session.close_previous_turn()
+    if prompt is not None:
+        await session.withdraw_refused_prompt()
     context = prepare(session, agent, prompt, options, is_async, turn_id)
     return await run_turn(context, session)
 

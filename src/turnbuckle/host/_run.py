@@ -13,10 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnbuckle._text import to_plain
-from turnbuckle.exceptions import RuntimeFailedError, StoreError, TurnbuckleWarning, UserError
+from turnbuckle.exceptions import ModelHTTPError, RuntimeFailedError, StoreError, TurnbuckleWarning, UserError
 from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._session_gate import SessionGate, check_store
 from turnbuckle.host._compiled import CompiledAgent
+from turnbuckle.host._history import has_media
 from turnbuckle.host._native_tools import ProviderChecks
 from turnbuckle.host._responses import restore_retries
 from turnbuckle.host._session import Session
@@ -34,6 +35,7 @@ from turnbuckle.turn.run_context import RunContext
 from turnbuckle.usage import RunUsage
 
 _MAX_REASON = 2000
+_BAD_REQUEST = (400, 413, 415, 422)
 
 
 async def run_turn(
@@ -190,7 +192,20 @@ async def _abandon(turn: Turn, error: BaseException, *, resumed: bool) -> None:
     still_waits = state.waiting and (failed or resumed)
     if turn.phase != "prompting" and state.turn and not state.ended and not still_waits:
         with suppress(StoreError):  # the turn then looks crashed, which is safe
-            await (session.end("failed", reason=_reason(turn, error)) if failed else session.end("cancelled"))
+            if failed:
+                refused = _refused_the_attachment(turn, error)
+                await session.end("failed", reason=_reason(turn, error), prompt_refused=refused)
+            else:
+                await session.end("cancelled")
+
+
+def _refused_the_attachment(turn: Turn, error: BaseException) -> bool:
+    """Whether the turn holds only a prompt with a file, which we or the provider refused to send on."""
+    state = turn.session.state
+    refused = isinstance(error, UserError) or (
+        isinstance(error, ModelHTTPError) and error.status_code in _BAD_REQUEST
+    )
+    return refused and len(state.messages) == state.turn_start + 1 and has_media(state.messages[-1])
 
 
 def _reason(turn: Turn, error: BaseException) -> str:

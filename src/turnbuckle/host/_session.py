@@ -53,14 +53,27 @@ class Session(Ledger):
         await doubt_finished_calls(self)
         self.children = {}
 
-    async def end(self, status: journal.TurnStatus, output: Any = None, reason: str = "") -> None:
+    async def withdraw_refused_prompt(self) -> None:
+        """Whoever was told that their prompt was refused does not expect the model to act on it later."""
+        state = self.state
+        if state.ended and state.ended.prompt_refused and len(state.messages) > state.turn_start:
+            await self.commit(journal.PromptWithdrawn())
+
+    async def end(
+        self,
+        status: journal.TurnStatus,
+        output: Any = None,
+        reason: str = "",
+        *,
+        prompt_refused: bool = False,
+    ) -> None:
         """End the turn, giving each open call a result so that the history stays valid."""
         state = self.state
         entries = closing_entries(self, status) if state.calls or self.children else []
         if calls := open_calls(state):
             results = [closing_result(call, state.calls.get(call.tool_call_id)) for call in calls]
             entries.append(journal.MessageAdded(ModelRequest(results, run_id=state.messages[-1].run_id)))
-        ending = self.commit(*entries, journal.TurnEnded(status, output, reason=reason))
+        ending = self.commit(*entries, journal.TurnEnded(status, output, (), reason, prompt_refused))
         await (self.cancel_children(self.children, after=ending) if self.children else ending)
 
     async def cancel_children(self, children: Iterable[str], *, after: Awaitable[None] | None = None) -> None:

@@ -183,6 +183,8 @@ class Outline:
         match entry:
             case journal.MessageAdded():
                 self._add(entry.message)
+            case journal.PromptWithdrawn():
+                self.summary.message_count -= 1
             case journal.Intent():
                 self._attempt(entry)
             case journal.Outcome():

@@ -66,6 +66,12 @@ class TurnEnded(_Entry, frozen=True, tag="turn_ended"):
     """Format 1 kept doubts here, as digests. They are still read, and `Doubted` is written."""
     reason: str = ""
     """Why it failed, with secrets masked."""
+    prompt_refused: bool = False
+    """The model could not be sent the turn's prompt, which has an attachment. Another model may take it."""
+
+
+class PromptWithdrawn(_Entry, frozen=True, tag="prompt_withdrawn"):
+    """The last message is a refused prompt. It leaves the transcript, since a new prompt takes its place."""
 
 
 class MessageAdded(_Entry, frozen=True, tag="message"):
@@ -200,6 +206,7 @@ Entry: TypeAlias = (
     | TurnResumed
     | TurnEnded
     | MessageAdded
+    | PromptWithdrawn
     | Intent
     | Outcome
     | LateOutcome

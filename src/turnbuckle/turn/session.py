@@ -51,6 +51,8 @@ class SessionState(LedgerState):
         match entry:
             case journal.MessageAdded():
                 self._apply_message(entry.message)
+            case journal.PromptWithdrawn():
+                self.messages = self.messages[: self.turn_start]
             case journal.ValueSet():
                 if entry.owner != "turnbuckle":
                     self.values[entry.key] = entry.value
