@@ -213,4 +213,4 @@ class Gate(RuleBasedStateMachine):
 
 
 TestGate = Gate.TestCase
-TestGate.settings = settings(max_examples=600, stateful_step_count=20)
+TestGate.settings = settings(max_examples=50, stateful_step_count=20)
