@@ -12,7 +12,12 @@ from turnbuckle.exceptions import (
     ModelInvalidResponseError,
     TurnbuckleWarning,
 )
+from turnbuckle.messages import ModelResponse, ToolCallPart
+from turnbuckle.models.function import FunctionModel
+from turnbuckle.store import MemoryStore
 from turnbuckle.testing import Call, Reply
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*withheld its answer")
 
 USE = {"type": "tool_use", "id": "a", "name": "stock", "input": {}}
 
@@ -28,7 +33,7 @@ def agent(ran):
         ran.append("stock")
         return 7
 
-    return lambda model: Agent(model, tools=[stock])
+    return lambda model: Agent(model, tools=[stock], store=MemoryStore())
 
 
 def candidate(text, reason=None, **fields):
@@ -41,6 +46,16 @@ async def test_the_calls_of_a_refused_response_do_not_run(api, agent, ran, model
     with pytest.raises(ContentFilterError):
         await agent(model).run("Count.")
     assert ran == []
+
+
+async def test_nor_do_they_run_from_a_model_of_the_users_own(api, agent, ran):
+    refused = ModelResponse([ToolCallPart("stock", {}, "a")], finish_reason="content_filter")
+    agent, options = agent(FunctionModel(lambda messages, info: refused)), {"session_id": "s"}
+    with pytest.raises(ContentFilterError):
+        await agent.run("Count.", **options)
+    api.add("ok")
+    assert ((await agent.run("Go on.", model=ANTHROPIC, **options)).output, ran) == ("ok", [])
+    assert "was not run" in api.requests[0].tool_results[0]
 
 
 async def test_a_call_that_broke_its_schema_does_not_run(api, agent, ran):
@@ -67,7 +82,6 @@ async def test_a_stop_that_is_no_success_raises(api, agent, ran, model, body, er
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*withheld its answer")
 async def test_every_stop_reason_in_the_vendors_sdks_is_known(api):
     from typing import get_args
 

@@ -42,6 +42,9 @@ async def respond(turn: Turn, builtin: BoundTool | None = None) -> End | None:
     response = turn.latest
     if turn.end or not isinstance(response, ModelResponse):
         return turn.end
+    if response.finish_reason == "content_filter":
+        who = response.model_name or "The model"
+        raise ContentFilterError(f"{who} withheld its answer. {response.text or ''}".strip())
     plan = await turn.plan_step()
     if calls := response.tool_calls:
         if is_marked(response):
@@ -61,8 +64,6 @@ async def respond(turn: Turn, builtin: BoundTool | None = None) -> End | None:
 
 async def _respond_to_text(turn: Turn, response: ModelResponse, plan: StepPlan) -> None:
     text = response.text or ""
-    if response.finish_reason == "content_filter":
-        raise ContentFilterError(f"{response.model_name or 'The model'} withheld its answer. {text}".strip())
     if mistake := mistake_in(response, plan.parameters):
         await send_back(turn, ModelRetry(mistake))
         return

@@ -12,7 +12,13 @@ import pytest
 from tests.runtimes.clis.rig import MODELS, PROGRAMS, agent_on, on
 from turnbuckle import Agent, tool
 from turnbuckle.capabilities import Capability, Hooks
-from turnbuckle.exceptions import ModelRetry, TurnbuckleWarning, UnsupportedSettingWarning, UsageLimitExceeded
+from turnbuckle.exceptions import (
+    ContentFilterError,
+    ModelRetry,
+    TurnbuckleWarning,
+    UnsupportedSettingWarning,
+    UsageLimitExceeded,
+)
 from turnbuckle.messages import BinaryContent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from turnbuckle.policy import Grant, Policy
 from turnbuckle.testing import Call, Drop, Reply, Usage
@@ -285,3 +291,17 @@ async def test_a_tool_may_share_its_name_with_one_of_the_clis_own(rig):
     result = await rig.agent(tools=[tool(name=name)(add) for name in names]).run("Go.")
     assert set(rig.api.requests[0].tool_names) == set(map(rig.name, names))
     assert [(r.tool_name, r.status, r.reported) for r in result.receipts] == [("write_file", "passed", False)]
+
+
+@on("claude-code")
+async def test_the_calls_of_a_refused_response_do_not_run(rig):
+    ran = []
+
+    def erase() -> None:
+        ran.append("erase")
+
+    rig.api.add(Reply(calls=[Call("erase")], finish="content_filter"))
+    rig.api.respond(lambda request: "ok")
+    with pytest.raises(ContentFilterError):
+        await rig.agent(tools=[erase]).run("Go.")
+    assert ran == []

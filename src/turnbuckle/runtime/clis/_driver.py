@@ -142,7 +142,10 @@ class Driver:
                         await self._next_response()
                         self._unrecorded = event
                         self._announced = {call.tool_call_id: call for call in event.calls}
-                        if event.finish_reason and not event.calls:  # cut off, which a CLI would paper over
+                        # A CLI would paper over an answer that was withheld or cut off.
+                        if event.finish_reason == "content_filter" or (
+                            event.finish_reason and not event.calls
+                        ):
                             return await self._finish(Finished())
                     case Called():
                         if end := await self._call(event):
