@@ -2,17 +2,20 @@
 
 import json
 import warnings
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
 
-from tests.llm.support import FORMATS, GEMINI, VLLM, whole
+from tests.llm.support import FORMATS, GEMINI, VLLM, delta, sse, whole
 from turnbuckle import Agent
 from turnbuckle.exceptions import TurnbuckleWarning, UnexpectedModelBehavior
 from turnbuckle.output import NativeOutput, PromptedOutput
 from turnbuckle.store import MemoryStore
 from turnbuckle.testing import Call, Error, Reply
 
+GROQ = "groq:llama-3.3-70b-versatile"
+BAD_CALL = {"code": "tool_use_failed", "message": "sku is missing"}
 CALL = '{"name": "stock", "arguments": {"sku": "K"}}'
 
 
@@ -56,24 +59,22 @@ async def test_an_answer_that_was_cut_off_is_marked(api, agent, model):
     ("model", "invalid", "told"),
     [
         (GEMINI, whole({"candidates": [{"finishReason": "UNEXPECTED_TOOL_CALL"}]}), "not on offer"),
-        (
-            "groq:llama-3.3-70b-versatile",
-            Error(400, body=json.dumps({"error": {"code": "tool_use_failed", "message": "sku is missing"}})),
-            "sku is missing",
-        ),
+        (GEMINI, whole({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}), "not be parsed"),
+        (GROQ, Error(400, body={"error": BAD_CALL}), "sku is missing"),
+        (GROQ, sse(delta(content="Let me"), {"error": {**BAD_CALL, "status_code": 400}}), "sku is missing"),
     ],
 )
 async def test_a_call_that_the_provider_finds_invalid_costs_the_model_a_retry(
-    api, agent, ran, monkeypatch, model, invalid, told
+    api, agent, ran, model, invalid, told
 ):
-    monkeypatch.setenv("GROQ_BASE_URL", api.url)
+    agent = partial(agent, model, model_settings={"max_retries": 0})
     api.add(invalid, Call("stock", {"sku": "K"}), "Seven.")
-    assert ((await agent(model).run("Count.")).output, ran) == ("Seven.", ["K"])
+    assert ((await agent().run("Count.")).output, ran) == ("Seven.", ["K"])
     assert told in last_said(api.requests[1])
 
     api.respond(lambda request: invalid)
     with pytest.raises(UnexpectedModelBehavior, match=told):
-        await agent(model, retries=2).run("Count.")
+        await agent(retries=2).run("Count.")
     assert len(api.requests) == 3 + 3
 
 

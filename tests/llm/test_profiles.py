@@ -26,6 +26,7 @@ MODELS = [
         for name in ("gpt-4.1", "o3", "gpt-5")
     ),
     *(f"{api}:{name}" for api in ("openai", "azure") for name in ("gpt-5.4", "gpt-6-sol", "gpt-7.1-astra")),
+    *("openrouter:anthropic/claude-opus-5.6", "deepseek:deepseek-v4-pro"),
     *("gemini-2.5-pro", "gemini-2.5-flash", "gemini-3.1-pro-preview", "gemini-3.5-flash", "gemini-4-flash"),
 ]
 

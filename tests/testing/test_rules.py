@@ -162,6 +162,24 @@ CASES = [
         chat(*chat_call("a" * 9), model="mistral-large"),
     ),
     ("must be one of", chat(image_url("image/bmp")), chat(image_url("image/png"))),
+    *[
+        (
+            "a pattern cannot",
+            chat(schema=with_property("a", {"type": "string", "pattern": refused})),
+            chat(schema=with_property("pattern", {"type": "string", "pattern": taken})),
+        )
+        for refused, taken in [("^(?!a)", r"^\(?!"), (r"^\p{L}+$", r"^\\p{2}$")]
+    ],
+    (
+        "a forced tool",
+        chat(model="anthropic/claude-opus-5.5", tool_choice="required"),
+        chat(model="anthropic/claude-opus-4.8", tool_choice="required"),
+    ),
+    (
+        "in thinking mode",
+        chat(model="deepseek-v4-pro", tool_choice="required"),
+        chat(model="deepseek-v4-pro", tool_choice="required", reasoning_effort="none"),
+    ),
     ("role user", chat(image_url("image/png", "assistant")), chat()),
     ("max_completion_tokens", chat(max_tokens=9), chat(model="gpt-4.1", max_tokens=9)),
     ("only allowed when tools", chat(tools=None, tool_choice="auto"), chat(tool_choice="auto")),

@@ -1,4 +1,4 @@
-"""What OpenAI's two APIs refuse. For other makers' models, only the rules that most servers share apply."""
+"""What OpenAI's two APIs refuse. Other makers' models mostly get the rules that all servers share."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from turnbuckle.testing._rules import common
 from turnbuckle.testing._script import Json
 
 _NAME = r"[a-zA-Z0-9_-]{1,64}"
+# Lookaround, and the Unicode classes that Python lacks. An escaped character starts neither.
+_REFUSED_IN_PATTERNS = r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[pP]\{)"
 
 
 def chat(request: Request) -> Iterator[str]:
@@ -19,6 +21,7 @@ def chat(request: Request) -> Iterator[str]:
     yield from _functions(request, functions, (body.get("response_format") or {}).get("json_schema"))
     yield from _chat_history(request)
     if not _is_openai(request):
+        yield from _forced_tools(request)
         return
     if len(functions) > 128:
         yield f"tools: at most 128 are allowed, but there are {len(functions)}"
@@ -47,6 +50,18 @@ def responses(request: Request) -> Iterator[str]:
         if "reasoning.encrypted_content" in body.get("include", ()) and not _can_reason(request):
             yield "include: encrypted content is not supported with this model"
         yield from _reasoning(request, (body.get("reasoning") or {}).get("effort"))
+
+
+def _forced_tools(request: Request) -> Iterator[str]:
+    """The other makers' models that refuse a forced tool, whoever serves them."""
+    body, model = request.body, request.model
+    effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
+    thinks = effort != "none" and (body.get("thinking") or {}).get("type") != "disabled"
+    claude = common.version_of(r"^anthropic/claude-(?:opus|sonnet)-(\d+)(?:\.(\d+))?", model) or (0, 0)
+    if request.tool_required and claude >= (5, 5):
+        yield "tool_choice: a forced tool is not supported for this model"
+    if request.tool_required and thinks and re.match(r"(deepseek/)?deepseek-v4", model):
+        yield "tool_choice: a forced tool is not supported in thinking mode"
 
 
 def _is_openai(request: Request) -> bool:
@@ -98,6 +113,8 @@ def _schema(where: str, schema: Json, strict: bool | None) -> Iterator[str]:
         kinds = node.get("type")
         if "array" in (kinds if isinstance(kinds, list) else [kinds]) and "items" not in node:
             yield f"{where}: an array's schema is missing items"
+        if re.search(_REFUSED_IN_PATTERNS, node.get("pattern", "")):
+            yield f"{where}: a pattern cannot have lookaround or a Unicode class"
         if strict and (optional := node.get("properties", {}).keys() - node.get("required", ())):
             yield f"{where}: a strict schema must require every property, and not leave out {min(optional)!r}"
         if strict and (refused := node.keys() & {"oneOf", "allOf", "not", "if"}):
