@@ -14,7 +14,13 @@ from turnbuckle import Agent, BinaryContent, CapabilityValidationError, Policy, 
 from turnbuckle._text import to_json
 from turnbuckle.capabilities import Capability, CombinedCapability, Compaction, Hooks
 from turnbuckle.capabilities._compaction import sizes
-from turnbuckle.exceptions import ModelContextWindowExceededError, ModelEmptyResponseError, ToolFailed
+from turnbuckle.exceptions import (
+    ModelContextWindowExceededError,
+    ModelEmptyResponseError,
+    ToolFailed,
+    TurnbuckleWarning,
+)
+from turnbuckle.llm import LLM
 from turnbuckle.messages import (
     ModelRequest,
     ModelResponse,
@@ -283,6 +289,16 @@ async def test_an_empty_summary_is_an_error_and_drops_nothing():
     model.summary = "SUMMARY"
     await agent.run("Go on", session_id="s")
     assert "First task" in model.summarised[1]
+
+
+async def test_a_withheld_summary_becomes_a_note(api):
+    api.respond(lambda request: Reply("Half a", finish="content_filter"))
+    model = Small(reads(16, size=10, say=1000))
+    summariser = LLM("vllm:m", api_base=api.url)
+    with pytest.warns(TurnbuckleWarning, match="withheld a summary"):
+        assert (await agent_on(model, Compaction(model=summariser)).run("Go")).output == "done"
+    sent = text_of(model.sent[-1])
+    assert ("could not be summarised" in sent, "Half a" in sent) == (True, False)
 
 
 async def test_the_policy_governs_the_summarising_model(api):
