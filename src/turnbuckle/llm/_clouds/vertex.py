@@ -85,7 +85,7 @@ class VertexService(Service):
         if "/" in self.model and not _TUNED_MODEL.fullmatch(self.model):
             raise UserError(
                 f"{self._name!r:.200} is not a model that 'vertex:' serves. Name Gemini or Claude, "
-                "as in 'vertex:gemini-2.5-pro', or a tuned Gemini as 'vertex:endpoints/ID'."
+                "as in 'vertex:gemini-3.7-flash', or a tuned Gemini as 'vertex:endpoints/ID'."
             )
         parts = _ADDRESS.fullmatch(self.address)
         assert parts  # every part of the pattern is optional
