@@ -53,7 +53,7 @@ hooks = st.sampled_from(["none", "none", "redirect", "twice", "both_orders", "sw
 faults = st.sampled_from([None, None, "crash", "cancel", "raise", "timeout", "crash_in_hook", "rejected"])
 IN_TOOL = {"crash": Crash, "cancel": asyncio.CancelledError, "raise": ConnectionError}
 IN_HOOK = {"crash_in_hook": Crash, "rejected": ModelRetry("That result is not good enough.")}
-SMALL_CHANGES = [{"amount": 50}, {"amount": 50.0}, {"amount": 50, "memo": "second try"}]
+SMALL_CHANGES = [{"amount": 50}, {"amount": 50, "memo": "second try"}, {"amount": 50.0}]
 
 
 class Gate(RuleBasedStateMachine):
