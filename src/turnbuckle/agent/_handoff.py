@@ -13,6 +13,7 @@ from dataclasses import KW_ONLY, dataclass
 from hashlib import sha256
 from typing import Any, TypeAlias, get_args
 
+from turnbuckle._callables import signature_of
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.agent._agent import Agent
 from turnbuckle.agent._handoff_context import ContextPolicy, HandoffInputData, paired, shared, split_prompt
@@ -258,7 +259,7 @@ async def _call(function: Callable[..., Any] | None, *args: Any) -> Any:
     if function is None:
         return None
     with suppress(ValueError):  # some built-in functions have no signature
-        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+        kinds = [parameter.kind for parameter in signature_of(function).parameters.values()]
         if inspect.Parameter.VAR_POSITIONAL not in kinds:
             args = args[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
     result = function(*args)
