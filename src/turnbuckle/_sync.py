@@ -1,7 +1,8 @@
 """Running the async loop from sync code.
 
-Each call borrows a private event loop on its own thread. That works the same in a script, a notebook
-or a tool that is itself being run this way, and it keeps connections alive between calls.
+Each call borrows a private event loop, and runs it on the caller's thread, so that async tools can use
+what the caller opened there. If that thread already runs a loop, as in a notebook, the private loop runs
+on a thread of its own. It also runs there between calls, which keeps its connections and tasks alive.
 """
 
 from __future__ import annotations
@@ -10,72 +11,202 @@ import asyncio
 import atexit
 import contextvars
 import os
+import signal
+import sys
 import threading
-from collections.abc import Coroutine
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, TypeVar
+
+from turnbuckle.exceptions import UserError
 
 T = TypeVar("T")
 
 _MAX_IDLE = 8
-_idle: list[_LoopThread] = []
+_POLL_SECONDS = 0.5
+"""Python runs signal handlers only when a wait ends, and not every signal ends one."""
+_idle: list[PrivateLoop] = []
 
 
-class _LoopThread:
+class PrivateLoop:
+    """An event loop with one borrower at a time. Its own thread runs it whenever that borrower does not."""
+
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._stopping = False
+        if _uses_gevent():
+            raise _gevent_error()
+        self._loop = asyncio.new_event_loop()
+        self._closing = False
+        self._running = threading.Lock()
+        """Held by the thread that runs the loop."""
+        self._not_borrowed = threading.Event()
+        self._not_borrowed.set()
         self._thread = threading.Thread(target=self._serve, name="turnbuckle-loop", daemon=True)
         self._thread.start()
 
-    def _serve(self) -> None:
-        while not self._stopping:
-            with suppress(SystemExit, KeyboardInterrupt):  # a task raised it, and its caller will too
-                self.loop.run_forever()
-        self.loop.run_until_complete(self.loop.shutdown_asyncgens())
-        self.loop.close()
+    @classmethod
+    def borrow(cls) -> PrivateLoop:
+        try:
+            return _idle.pop()
+        except IndexError:
+            return cls()
 
-    def stop(self) -> None:
-        self._stopping = True
-        self.loop.call_soon_threadsafe(self.loop.stop)
+    def give_back(self) -> None:
+        if len(_idle) < _MAX_IDLE:
+            _idle.append(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._closing = True
+        self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(timeout=5)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Wait for `coroutine`.
+
+        The first Ctrl-C cancels it, and waits for it to close its records. A second stops the wait.
+        """
+        call = _Call(self._loop, coroutine)
+        try:
+            if _has_running_loop():
+                self._loop.call_soon_threadsafe(call.start)
+                call.wait()
+            else:
+                with self._on_this_thread(), _cancelled_by_ctrl_c(call):
+                    call.drive()
+        except BaseException:  # Ctrl-C, or what another signal's handler raised, such as a time limit.
+            if not call.interrupted:
+                self._loop.call_soon_threadsafe(call.cancel)
+                call.wait()
+            raise
+        return call.result()
+
+    @contextmanager
+    def _on_this_thread(self) -> Iterator[None]:
+        try:
+            self._not_borrowed.clear()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            with self._running:
+                yield
+        finally:
+            self._not_borrowed.set()
+
+    def _serve(self) -> None:
+        while not self._closing:
+            self._not_borrowed.wait()
+            # If a task raises one of these, its caller will too.
+            with self._running, suppress(SystemExit, KeyboardInterrupt):
+                if self._not_borrowed.is_set():
+                    self._loop.run_forever()
+        self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        self._loop.close()
+
+
+class _Call(Generic[T]):
+    """A coroutine's task. `start` and `cancel` are for the thread that runs the loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._loop = loop
+        self._coroutine = coroutine
+        self._context = contextvars.copy_context()
+        self._task: asyncio.Task[T] | None = None
+        self._ended = threading.Event()
+        self.interrupted = False
+
+    def start(self) -> asyncio.Task[T]:
+        if self._task is None:
+            self._task = self._loop.create_task(self._coroutine, context=self._context)
+            self._task.add_done_callback(self._note_end)
+        return self._task
+
+    def _note_end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # If the caller has left with another error, asyncio need not log this one.
+        self._ended.set()
+
+    def cancel(self) -> None:
+        self.start().cancel()
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        self._loop.call_soon_threadsafe(self.cancel)
+
+    def drive(self) -> None:
+        task = self.start()
+        task.add_done_callback(lambda _: self._loop.stop())
+        while not self._ended.is_set():
+            polling = self._loop.call_later(_POLL_SECONDS, self._loop.stop)
+            self._loop.run_forever()
+            polling.cancel()
+
+    def wait(self) -> None:
+        while not self._ended.wait(_POLL_SECONDS):
+            pass
+
+    def result(self) -> T:
+        return self.start().result()
+
+
+@contextmanager
+def _cancelled_by_ctrl_c(call: _Call[Any]) -> Iterator[None]:
+    """Python would raise `KeyboardInterrupt` wherever the loop is, perhaps half way through a commit."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        call.interrupt()
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if call.interrupted:
+        raise KeyboardInterrupt
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Wait for `coroutine`. Ctrl-C cancels it and waits for it to close its records. A second does not."""
+    if _uses_gevent():  # Its threads share one real thread, on which asyncio runs one loop at a time.
+        if _has_running_loop():
+            coroutine.close()
+            raise _gevent_error()
+        return asyncio.run(coroutine)
+    loop = PrivateLoop.borrow()
     try:
-        worker = _idle.pop()
-    except IndexError:
-        worker = _LoopThread()
-    loop, tasks, finished = worker.loop, [], threading.Lock()
-    finished.acquire()
-
-    def start() -> None:
-        tasks.append(loop.create_task(coroutine))
-        tasks[0].add_done_callback(lambda _: finished.release())
-
-    try:
-        loop.call_soon_threadsafe(start, context=contextvars.copy_context())
-        while not finished.acquire(timeout=0.5):  # on Windows an endless wait cannot be interrupted
-            pass
-    except BaseException:
-        loop.call_soon_threadsafe(lambda: tasks and tasks[0].cancel())
-        while not (tasks and tasks[0].done()) and not finished.acquire(timeout=0.5):
-            pass
-        raise
+        return loop.run(coroutine)
     finally:
-        if len(_idle) < _MAX_IDLE:
-            _idle.append(worker)
-        else:
-            worker.stop()
-    return tasks[0].result()
+        loop.give_back()
+
+
+def _has_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _uses_gevent() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("threading"))
+
+
+def _gevent_error() -> UserError:
+    return UserError(
+        "gevent has patched threading, so sync calls cannot overlap or stream in this process. Use threads "
+        "or processes instead, as with `celery worker --pool threads` or `gunicorn --worker-class gthread`."
+    )
 
 
 @atexit.register
-def _stop_idle_loops() -> None:
+def _close_idle_loops() -> None:
     while _idle:
-        _idle.pop().stop()
+        _idle.pop().close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)  # their threads do not exist in the child
+    os.register_at_fork(after_in_child=_idle.clear)  # Their threads do not exist in the child.

@@ -91,6 +91,7 @@ def _in_order(value: Any) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode_known = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(enc_hook=_in_order, order="sorted").encode
 
 
@@ -100,6 +101,15 @@ def to_json(value: Any) -> bytes:
         return _encode(value)
     except UnicodeEncodeError:  # lone surrogates, which undecodable file names and output carry
         return _encode(_well_formed(msgspec.to_builtins(value, enc_hook=_plain)))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` can be encoded without calling a method of another library's object."""
+    try:
+        _encode_known(value)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def to_plain(value: Any) -> Any:

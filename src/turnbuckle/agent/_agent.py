@@ -68,6 +68,24 @@ class _Parts(TypedDict, total=False):
     store: Store | str | os.PathLike[str] | None
 
 
+_SETTABLE = _Parts.__optional_keys__ | {
+    "model",
+    "output_type",
+    "deps_type",
+    "description",
+    "session_id",
+    "source",
+}
+
+
+def _refuse_misspelt(attribute: str) -> None:
+    """A misspelt `policy` would leave an agent without its limits. Other names are the caller's to use."""
+    from difflib import get_close_matches
+
+    if near := get_close_matches(attribute, _SETTABLE, n=1, cutoff=0.8):
+        raise AttributeError(f"Agent has no attribute {attribute!r}. Did you mean {near[0]!r}?")
+
+
 class InstructionText(str):
     """An agent's fixed instructions. As a decorator, it adds a function that gives more at each step."""
 
@@ -302,6 +320,17 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         return Snapshot(
             self._compiled(), self._model, self._runtime, policy, self.store, self._history, self.source
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles its own parts."""
+        return vars(self) | {"_compiled_agent": None}
+
+    if not TYPE_CHECKING:  # With this method in sight, type checkers would allow any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name not in _SETTABLE and type(self) is Agent and name[0] != "_" and not hasattr(self, name):
+                _refuse_misspelt(name)
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"Agent({self._model!r}, name={self.name!r})"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from inspect import isawaitable
 
+from turnbuckle._threads import call_off_loop
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.turn.pending import Answers, DeferredToolRequests
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
@@ -26,5 +26,5 @@ class HandleDeferredToolCalls(AbstractCapability[AgentDepsT]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
     ) -> Answers | None:
-        answers = self.handler(ctx, requests)
-        return await answers if isawaitable(answers) else answers
+        answers: Answers | None = await call_off_loop(self.handler, ctx, requests)
+        return answers

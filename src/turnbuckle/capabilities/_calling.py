@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from inspect import isawaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from turnbuckle._callables import signature_of
+from turnbuckle._threads import call_off_loop
 from turnbuckle.exceptions import UserError
 
 
 async def value_of(source: Any, *args: Any) -> Any:
     """`source` itself, or what it gives if it is a function."""
-    value = source(*args) if callable(source) else source
-    return await value if isawaitable(value) else value
+    return await call_off_loop(source, *args) if callable(source) else source
 
 
-def given_context(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
-    """`function` as one of `(ctx, *names)`, whether or not it takes `ctx`. It is inspected only here."""
+def given_context(function: Callable[..., Any], *names: str) -> Callable[..., Awaitable[Any]]:
+    """`function` as an async one of `(ctx, *names)`, whether or not it takes `ctx`."""
     try:
         found = signature_of(function)
     except (TypeError, ValueError):
@@ -32,10 +32,14 @@ def given_context(function: Callable[..., Any], *names: str) -> Callable[..., An
 
     plain, with_context = takes(len(names)), takes(len(names) + 1)
     if with_context and (not plain or next(iter(found.parameters)) == "ctx"):
-        return function
+        return partial(call_off_loop, function)
     if plain:
-        return lambda _ctx, *args: function(*args)
+        return partial(_without_context, function)
     raise UserError(
         f"{getattr(function, '__name__', function)!r} takes ({', '.join(found.parameters)}), "
         f"but must take ({', '.join(names)}) or ({', '.join(('ctx', *names))})."
     )
+
+
+async def _without_context(function: Callable[..., Any], _ctx: object, *args: Any) -> Any:
+    return await call_off_loop(function, *args)

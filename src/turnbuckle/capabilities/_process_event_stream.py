@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any, TypeAlias
@@ -22,7 +22,8 @@ EventStreamHandler: TypeAlias = Callable[
 class ProcessEventStream(AbstractCapability[AgentDepsT]):
     """`handler(ctx, events)` is an async function that watches, or an async generator that transforms.
 
-    Either way the turn waits for it at each step and fails if it raises. A watcher may return early.
+    Either way the turn waits for it at each step and fails if it raises. A watcher may return early,
+    or close `events` and work on; the turn then waits for it only at its end.
     """
 
     handler: EventStreamHandler
@@ -36,34 +37,54 @@ class ProcessEventStream(AbstractCapability[AgentDepsT]):
     ) -> AsyncIterable[AgentStreamEvent]:
         onward: asyncio.Queue[AgentStreamEvent | None] = asyncio.Queue()
 
-        async def copied() -> AsyncIterator[AgentStreamEvent]:
+        async def copied() -> AsyncGenerator[AgentStreamEvent, None]:
             async for event in stream:
                 if isawaitable(handling):
                     onward.put_nowait(event)
                     await onward.join()
                 yield event
 
-        async def watch(watcher: Awaitable[None]) -> None:
-            try:
-                await watcher
-                async for _ in copied():  # what it did not stay for
-                    pass
-            finally:
-                onward.put_nowait(None)
+        async def listen(watcher: Awaitable[None]) -> None:
+            await watcher
+            await events.aclose()
 
-        handling = self.handler(ctx, copied())
+        async def pass_on_the_rest() -> None:
+            await events.closed.wait()
+            async for _ in copied():
+                pass
+
+        events = _Closable(copied())
+        handling = self.handler(ctx, events)
         if isinstance(handling, AsyncIterable):
             async for transformed in handling:
                 yield transformed
             return
         if not isawaitable(handling):
             raise UserError("An event stream handler must be written with `async def`.")
-        watching = asyncio.create_task(watch(handling))
+        tasks = asyncio.create_task(listen(handling)), asyncio.create_task(pass_on_the_rest())
+        watching = asyncio.gather(*tasks)
+        watching.add_done_callback(lambda _: onward.put_nowait(None))
         try:
             while (event := await onward.get()) is not None:
                 yield event
                 onward.task_done()
             await watching
         finally:
-            watching.cancel()
-            await asyncio.gather(watching, return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(watching, *tasks, return_exceptions=True)
+
+
+class _Closable(AsyncIterator[AgentStreamEvent]):
+    """Events that tell when their reader has closed them, even if it read none."""
+
+    def __init__(self, events: AsyncGenerator[AgentStreamEvent, None]) -> None:
+        self._events = events
+        self.closed = asyncio.Event()
+
+    async def __anext__(self) -> AgentStreamEvent:
+        return await anext(self._events)
+
+    async def aclose(self) -> None:
+        await self._events.aclose()
+        self.closed.set()

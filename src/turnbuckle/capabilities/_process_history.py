@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from inspect import isawaitable, iscoroutinefunction
 
 from msgspec.structs import replace
 
@@ -38,12 +36,7 @@ class ProcessHistory(AbstractCapability[AgentDepsT]):
     async def before_model_request(
         self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        messages = list(request_context.messages)
-        if iscoroutinefunction(self.processor):
-            edited = self._process(ctx, messages)
-        else:
-            edited = await asyncio.to_thread(self._process, ctx, messages)
-        edited = await edited if isawaitable(edited) else edited
+        edited = await self._process(ctx, list(request_context.messages))
         who = f"The history processor {getattr(self.processor, '__name__', self.processor)!r}"
         if not isinstance(edited, list | tuple | MessageList):
             raise UserError(f"{who} returned {type(edited).__name__}, not a list of messages.")

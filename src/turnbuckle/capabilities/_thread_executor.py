@@ -22,6 +22,10 @@ class ThreadExecutor(AbstractCapability[AgentDepsT]):
 
     observes_only = True
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> ThreadExecutor[AgentDepsT]:
+        """A copied agent uses the same threads."""
+        return self
+
     @classmethod
     def get_serialization_name(cls) -> None:
         return None

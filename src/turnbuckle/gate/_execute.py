@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
-import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Executor, Future
+from functools import partial
 from inspect import isawaitable
 from typing import Any
 
+from turnbuckle._threads import submit
 from turnbuckle.exceptions import OutcomeUnknown, UserError
 from turnbuckle.tools import Tool
 from turnbuckle.turn.run_context import RunContext
-
-MAX_TOOL_THREADS = 256
 
 RecordLate = Callable[[bool], Coroutine[Any, Any, None]]
 """Notes whether a sync tool succeeded, when it ends after its caller has stopped waiting."""
 
 _recording: set[asyncio.Task[None]] = set()
-
-
-@cache
-def _shared_threads(_pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_TOOL_THREADS, thread_name_prefix="turnbuckle-tool")
 
 
 async def execute(
@@ -53,8 +45,7 @@ async def _in_thread(
     tool: Tool, ctx: RunContext[Any], args: dict[str, Any], record_late: RecordLate, executor: Executor | None
 ) -> Any:
     """Run a sync tool off the loop. A thread cannot be stopped, so one that is abandoned reports later."""
-    executor = executor or _shared_threads(os.getpid())
-    running = executor.submit(contextvars.copy_context().run, _call, tool, ctx, args)
+    running = submit(partial(tool.invoke, ctx, args), executor)
 
     def ended(future: Future[Any]) -> None:
         if future.cancelled():
@@ -74,13 +65,6 @@ async def _in_thread(
         running.add_done_callback(ended)
         raise
     return await result if isawaitable(result) else result
-
-
-def _call(tool: Tool, ctx: RunContext[Any], args: dict[str, Any]) -> Any:
-    try:
-        return tool.invoke(ctx, args)
-    except StopIteration as error:  # a future cannot carry this one, and would never finish
-        raise RuntimeError(f"The tool {tool.name!r} raised StopIteration.") from error
 
 
 def refuse_if_lazy(tool: Tool, value: Any) -> None:

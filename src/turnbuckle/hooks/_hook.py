@@ -9,7 +9,8 @@ from typing import Any
 
 from turnbuckle._callables import signature_of
 from turnbuckle._record import Record
-from turnbuckle.exceptions import HookTimeoutError, UserError
+from turnbuckle._threads import in_thread
+from turnbuckle.exceptions import HookTimeoutError, ModelRetry, UserError
 from turnbuckle.hooks._table import Point
 from turnbuckle.turn.run_context import RunContext
 
@@ -51,7 +52,9 @@ def register(
     if timeout is not None:
         if point.phase == "stream" or not (isinstance(timeout, int | float) and timeout > 0):
             raise UserError(f"The {point.name} hook {name!r} cannot have timeout={timeout!r}.")
-        call = _timed(call, point, name, timeout, in_thread=not inspect.iscoroutinefunction(function))
+        call = _timed(call, point, name, timeout, blocks=not inspect.iscoroutinefunction(function))
+    if "output_context" in point.keywords:
+        call = _retrying_if_invalid(call)
     if events:
         call = _only_for(events, call)
     names = None if tools is None else frozenset([tools] if isinstance(tools, str) else tools)
@@ -89,13 +92,33 @@ def _only_for(events: tuple[type, ...], call: Callable[..., Any]) -> Callable[..
     return lambda ctx, values: call(ctx, values) if isinstance(values["event"], events) else None
 
 
-def _timed(call: Callable[..., Any], point: Point, name: str, seconds: float, *, in_thread: bool) -> Fire:
+def _retrying_if_invalid(call: Callable[..., Any]) -> Fire:
+    """An output hook that validates with pydantic has found the model's mistake, not its own."""
+    from pydantic_core import ValidationError
+
+    async def retrying(ctx: RunContext[Any], values: Values) -> Any:
+        try:
+            result = call(ctx, values)
+            while inspect.isawaitable(result):
+                result = await result
+        except ValidationError as invalid:
+            problems = (
+                f"{'.'.join(map(str, problem['loc'])) or 'The answer'}: {problem['msg']}"
+                for problem in invalid.errors()
+            )
+            raise ModelRetry("\n".join(problems)) from invalid
+        return result
+
+    return retrying
+
+
+def _timed(call: Callable[..., Any], point: Point, name: str, seconds: float, *, blocks: bool) -> Fire:
     async def timed(ctx: RunContext[Any], values: Values) -> Any:
         deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
                 # Blocking code on the loop could not be timed out.
-                result = await asyncio.to_thread(call, ctx, values) if in_thread else call(ctx, values)
+                result = await in_thread(call, ctx, values) if blocks else call(ctx, values)
                 return await result if inspect.isawaitable(result) else result
         except TimeoutError:
             if deadline.expired():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from inspect import isawaitable, isroutine
+from inspect import isroutine
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -12,6 +12,7 @@ import msgspec
 
 from turnbuckle._record import Record
 from turnbuckle._text import to_json
+from turnbuckle._threads import call_off_loop
 from turnbuckle.capabilities._calling import given_context
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.hooks._compiler import Chains
@@ -202,8 +203,7 @@ class Output:
     ) -> Any:
         async def process(value: Any) -> Any:
             for step in ([function] if function else []) + self.validators:
-                value = step(ctx, value)
-                value = await value if isawaitable(value) else value
+                value = await call_off_loop(step, ctx, value)
             return value
 
         chain = chains.output_process

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from turnbuckle._text import to_plain
+from turnbuckle._text import is_plain, to_plain
+from turnbuckle._threads import in_thread
 from turnbuckle.capabilities._thread_executor import current_executor
 from turnbuckle.exceptions import (
     ApprovalRequired,
@@ -69,7 +70,10 @@ class ToolCall:
         failure: BaseException | None = None
         delivered = False
         try:
-            result = returned(part, await self._through_hooks(chains, ctx))
+            value = await self._through_hooks(chains, ctx)
+            # Encoding an object may block: a QuerySet makes its query only when it is read.
+            plain = type(value) is str or is_plain(value)
+            result = returned(part, value) if plain else await in_thread(returned, part, value)
             delivered = True
         except Stopped:
             pass

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.exceptions import StoreError, UserError
@@ -57,6 +57,10 @@ class Shared(NamedTuple):
 
 
 class BuiltinStore(ABC):
+    def __deepcopy__(self, memo: dict[int, Any]) -> BuiltinStore:
+        """A file or a URL has one store in a process."""
+        return self
+
     @abstractmethod
     async def _export(self) -> Shared: ...
 

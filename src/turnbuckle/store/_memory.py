@@ -184,6 +184,13 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
     def __repr__(self) -> str:
         return "MemoryStore()"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> MemoryStore:
+        from turnbuckle._sync import run_sync
+        from turnbuckle.store._copy import copy_store
+
+        run_sync(copy_store(self, copy := MemoryStore()))
+        return copy
+
     async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
         check_name("session id", session_id)
         if parent_id is not None:

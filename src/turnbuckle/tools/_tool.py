@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import math
 import re
@@ -20,6 +19,7 @@ from typing_extensions import ParamSpec, TypeVar
 from turnbuckle._callables import layers
 from turnbuckle._effects import name_fault
 from turnbuckle._text import did_you_mean, to_json, to_plain
+from turnbuckle._threads import in_thread
 from turnbuckle.exceptions import UserError
 from turnbuckle.tools._defaults import pinned
 from turnbuckle.tools._reading import parse_json
@@ -342,7 +342,7 @@ def _awaiting(chain: list[Any]) -> tuple[bool, bool]:
 
 async def _call_then_await(call: Callable[[], Any]) -> Any:
     """A sync wrapper may hand on the coroutine or block until it is done. This is safe for both."""
-    result = await asyncio.to_thread(call)
+    result = await in_thread(call)
     return await result if inspect.isawaitable(result) else result
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping, Sequence
-from inspect import isawaitable, iscoroutinefunction
 from typing import Any, Literal, TypeAlias, get_args
 
 from msgspec.structs import replace
@@ -47,9 +45,7 @@ class _Checks:
                 if pattern.search(text):  # neither is quoted, since either may be the secret
                     return f"It matches blocked pattern number {number}."
         for function, call in self._functions:
-            is_async, name = iscoroutinefunction(function), getattr(function, "__name__", repr(function))
-            verdict = call(ctx, value) if is_async else await asyncio.to_thread(call, ctx, value)
-            verdict = await verdict if isawaitable(verdict) else verdict
+            verdict, name = await call(ctx, value), getattr(function, "__name__", repr(function))
             if verdict is False or isinstance(verdict, str):
                 return verdict[:1000] if verdict else f"It failed the check {name}."
             if verdict is not None and verdict is not True:

@@ -123,6 +123,10 @@ class MCP(AbstractCapability[AgentDepsT]):
             is_local=lambda ctx: self._provider_side(ctx) is None,
         )
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copied agent shares the connections."""
+        return self
+
     def __repr__(self) -> str:
         return f"MCP({', '.join(map(repr, self._connectors))})"
 
