@@ -4,6 +4,7 @@ import pytest
 
 from tests.server.people import People, authenticate
 from tests.server.provider import provider  # noqa: F401
+from tests.server.receiver import receiver  # noqa: F401
 from tests.server.shop import Shop
 from tests.server.support import TOKENS, listening
 from tests.store.postgres import postgres_server, postgres_url  # noqa: F401
@@ -16,6 +17,11 @@ def shop(tmp_path):
     return Shop(store=tmp_path / "shop.db")
 
 
+async def stop_notifying(app):
+    if app._notifier:
+        await app._notifier.stop()
+
+
 @pytest.fixture
 async def serve():
     """`await serve(agent, ...)` gives a client, which has the server as `app`."""
@@ -24,6 +30,7 @@ async def serve():
         async def start(*agents, **options):
             app = AgentServer(agents, **{"tokens": TOKENS.values(), **options})
             client = await stack.enter_async_context(listening(app))
+            stack.push_async_callback(stop_notifying, app)
             client.app = app
             return client
 

@@ -111,13 +111,14 @@ async def listening(app):
 
 
 @asynccontextmanager
-async def command(folder, *arguments, tokens=TOKENS_TEXT):
+async def command(folder, *arguments, tokens=TOKENS_TEXT, **options):
     """Runs `turnbuckle serve`. The client has the `process`, and what it `said` as it started."""
     process = await asyncio.create_subprocess_exec(
         *(Path(sys.executable).with_name("turnbuckle"), "serve", "--port", "0", *arguments),
         cwd=folder,
         env=os.environ | ({"TURNBUCKLE_TOKENS": tokens} if tokens else {}),
         stderr=asyncio.subprocess.PIPE,
+        **options,
     )
     try:
         said = ""

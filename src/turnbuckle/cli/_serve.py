@@ -12,10 +12,17 @@ from cyclopts import Parameter
 
 from turnbuckle._sync import run_sync
 from turnbuckle.cli._options import StoreOption, Where, read_text
-from turnbuckle.cli._serving import connect, deps_function, load_named, log_to_terminal
+from turnbuckle.cli._serving import (
+    connect,
+    destinations_named,
+    function_named,
+    load_named,
+    log_to_terminal,
+    named,
+)
 from turnbuckle.cli._terminal import say
 from turnbuckle.exceptions import UserError
-from turnbuckle.server import AgentServer, Limits, Token
+from turnbuckle.server import OIDC, AgentServer, Limits, Token
 from turnbuckle.server._callers import SCOPES, read_tokens
 from turnbuckle.server._listening import Listener, allow_open_files, bind
 
@@ -40,6 +47,9 @@ def serve(
     max_streams: int = Limits.streams,
     max_body: int = Limits.body_bytes,
     grace: float = Limits.grace_seconds,
+    oidc: str | None = None,
+    authenticate: str | None = None,
+    notify: str | None = None,
 ) -> None:
     """Serve agents over HTTP, with a console in which to approve their calls.
 
@@ -57,11 +67,14 @@ def serve(
         max_streams: Event streams that may be open at once.
         max_body: The longest request body, in bytes.
         grace: Seconds that running turns get to finish at shutdown.
+        oidc: `file.py:name` of the `OIDC` provider that people sign in with.
+        authenticate: `file.py:name` of a function that gives the `Principal` or `Caller` of a request.
+        notify: `file.py:name` of a list of the `Webhook` and `Slack` destinations to send events to.
     """
     if not agents:
         raise UserError("Name an agent to serve, as in: turnbuckle serve agent.yaml")
     given = _given_tokens(tokens)
-    made = None if given else Token("owner", secrets.token_urlsafe(24), SCOPES)
+    made = None if given or oidc or authenticate else Token("owner", secrets.token_urlsafe(24), SCOPES)
     loaded = load_named(agents)
     own = {agent.store: agent for agent in loaded if agent._store is not None}
     if store is None and len(own) > 1:
@@ -71,13 +84,18 @@ def serve(
         loaded,
         tokens=[made] if made else given,
         store=Where.choose(store, next(iter(own.values()), None)).store,
-        deps=deps_function(deps) if deps else None,
+        oidc=named("--oidc", oidc, OIDC, "an OIDC object") if oidc else None,
+        authenticate=function_named("--authenticate", authenticate),
+        notify=destinations_named(notify),
+        deps=function_named("--deps", deps),
         hosts=[*(allow_host or ()), *([] if host in _WILDCARDS else [host])],
         limits=Limits(body_bytes=max_body, turns=max_turns, streams=max_streams, grace_seconds=grace),
         temporal=client,
     )
     allow_open_files()
-    log_to_terminal({"turnbuckle.server": logging.INFO, "uvicorn": logging.WARNING})
+    log_to_terminal(
+        {"turnbuckle.server": logging.INFO, "turnbuckle.notify": logging.INFO, "uvicorn": logging.WARNING}
+    )
     with bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         shown = "localhost" if host in _WILDCARDS else f"[{address}]" if ":" in address else address

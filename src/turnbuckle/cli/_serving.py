@@ -16,6 +16,7 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.policy import redact_text
 
 if TYPE_CHECKING:
+    from turnbuckle.notify import Destination
     from turnbuckle.temporal import TemporalClient
 
 
@@ -27,11 +28,20 @@ def load_named(references: Sequence[str]) -> list[Agent[Any, Any]]:
     return agents
 
 
-def deps_function(reference: str) -> Callable[..., Any]:
-    function: object = resolve(reference, Path.cwd())
-    if not callable(function):
-        raise UserError(f"--deps names a function, and {reference} is a {type(function).__name__}.")
-    return function
+def named(option: str, reference: str, kind: type, described: str) -> Any:
+    """What an option's `file.py:name` or `package.module:name` stands for."""
+    found: object = resolve(reference, Path.cwd())
+    if not isinstance(found, kind):
+        raise UserError(f"{option} names {described}, and {reference} is a {type(found).__name__}.")
+    return found
+
+
+def function_named(option: str, reference: str | None) -> Callable[..., Any] | None:
+    return named(option, reference, Callable, "a function") if reference else None  # type: ignore[arg-type]
+
+
+def destinations_named(reference: str | None) -> Sequence[Destination]:
+    return named("--notify", reference, list, "a list of Webhook and Slack objects") if reference else ()
 
 
 async def connect(address: str, **options: Any) -> TemporalClient:

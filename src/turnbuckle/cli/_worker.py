@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from turnbuckle.cli._serving import connect, deps_function, load_named, log_to_terminal
+from turnbuckle.cli._serving import connect, destinations_named, function_named, load_named, log_to_terminal
 from turnbuckle.cli._terminal import say
 from turnbuckle.exceptions import UserError
 from turnbuckle.store import SQLiteStore
@@ -29,6 +29,7 @@ def worker(
     deps: str | None = None,
     max_turns: int = 100,
     grace: float = 30,
+    notify: str | None = None,
 ) -> None:
     """Run the turns that are submitted through Temporal, until stopped.
 
@@ -41,6 +42,7 @@ def worker(
         deps: `file.py:name` of a function that makes a turn's deps from its agent's name and session's id.
         max_turns: Turns that may run here at once, 100 by default.
         grace: Seconds that running tool calls get to finish at shutdown, 30 by default.
+        notify: `file.py:name` of a list of the `Webhook` and `Slack` destinations to send events to.
     """
     if not agents:
         raise UserError("Name an agent to run, as in: turnbuckle worker agent.yaml")
@@ -51,12 +53,21 @@ def worker(
         agent.store = chosen
     if any(isinstance(agent.store, SQLiteStore) for agent in loaded):
         say("warning: with SQLite, every worker must be on this machine and use the same file.", "yellow")
-    make_deps = deps_function(deps) if deps else None
-    log_to_terminal({"turnbuckle.temporal": logging.INFO, "temporalio": logging.WARNING})
+    make_deps = function_named("--deps", deps)
+    destinations = destinations_named(notify)
+    log_to_terminal(
+        {
+            "turnbuckle.temporal": logging.INFO,
+            "turnbuckle.notify": logging.INFO,
+            "temporalio": logging.WARNING,
+        }
+    )
 
     async def work() -> None:
         client = await connect(temporal, namespace=namespace, task_queue=task_queue, tls=tls)
-        running = TemporalWorker(client, loaded, deps=make_deps, max_turns=max_turns, grace=grace)
+        running = TemporalWorker(
+            client, loaded, deps=make_deps, max_turns=max_turns, grace=grace, notify=destinations
+        )
         for agent in loaded:  # so that a wrong URL stops the worker now, and not each turn later
             await agent.store.sessions(limit=1)
         async with running:

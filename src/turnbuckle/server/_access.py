@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections.abc import Iterable
 
@@ -13,6 +14,8 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.server._authentication import Authenticator
 from turnbuckle.server._oidc import LOOPBACK
 from turnbuckle.server._replies import Refused
+
+BODY_SECONDS = 60
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 _HEADERS = {
@@ -74,8 +77,13 @@ class Guard:
         if re.fullmatch("[0-9]{1,20}", declared) and int(declared) > self._max_body:
             raise too_long
         body, more = bytearray(), True
+        deadline = asyncio.get_running_loop().time() + BODY_SECONDS
         while more:
-            message = await receive()
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise Refused(408, "too_slow", f"A request's body must arrive in {BODY_SECONDS} s.") from None
             if message["type"] == "http.disconnect":
                 raise Refused(400, "invalid_request", "The body was cut short.")
             body += message.get("body", b"")

@@ -17,7 +17,8 @@ from starlette.types import Receive, Scope, Send
 
 from turnbuckle._version import __version__
 from turnbuckle.agent import Agent
-from turnbuckle.exceptions import TurnbuckleError, UserError
+from turnbuckle.exceptions import StoreError, TurnbuckleError, UserError
+from turnbuckle.notify import Destination, Notifier, Slack
 from turnbuckle.server._access import Guard
 from turnbuckle.server._authentication import Authenticate, Authenticator
 from turnbuckle.server._callers import Token
@@ -44,7 +45,8 @@ class AgentServer:
     The agents share one store: `store`, which is assigned to each, or the one that they already have.
     `deps` is a sync or async function that makes a turn's deps, each time that one starts or goes on.
     `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address or a
-    client, turns run on workers that have the same agents and store.
+    client, turns run on workers that have the same agents and store. `notify` lists the webhooks and Slack
+    channels that are sent the store's events.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class AgentServer:
         hosts: Iterable[str] = (),
         limits: Limits | None = None,
         temporal: TemporalClient | str | None = None,
+        notify: Iterable[Destination] = (),
     ) -> None:
         named, limits = _by_name(agents), limits or Limits()
         app = _Api(
@@ -81,19 +84,40 @@ class AgentServer:
             raise UserError("With Temporal, the server needs the workers' store, such as 'postgresql://...'.")
         turns = InProcess() if temporal is None else OnTemporal(temporal)
         self._service = app.state.service = Service(named, shared, turns, limits, deps)
+        self._notifier = Notifier(shared, notify) if notify else None
+        destinations = self._notifier.destinations if self._notifier else ()
+        app.state.slack_channels = [each for each in destinations if isinstance(each, Slack)]
+        self._needs_startup = self._notifier is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._guard(scope, receive, send)
+        if self._needs_startup and scope["type"] == "http":
+            try:
+                await self.startup()
+            except StoreError as error:  # A turn that began now could ask without anyone being told.
+                return await refusal(error).response()(scope, receive, send)
+        return await self._guard(scope, receive, send)
+
+    async def startup(self) -> None:
+        """Start sending notifications. If the host of a mounted app does not call this, a request does."""
+        if self._notifier:
+            await self._notifier.start()
+        self._needs_startup = False
 
     async def shutdown(self) -> None:
         """Take no new turn, give running ones the grace period, cancel the rest, and end the streams.
 
         Cancelling this cuts the grace period short. A mounted app gets no lifespan, so its host calls this.
         """
-        await self._service.shutdown()
+        self._needs_startup = False
+        try:
+            await self._service.shutdown()
+        finally:
+            if self._notifier:
+                await self._notifier.stop()
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        await self.startup()
         yield
         await self.shutdown()
 

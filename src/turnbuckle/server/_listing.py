@@ -18,7 +18,6 @@ T = TypeVar("T")
 
 _MAX_READS = 12
 """Of the store, for one page. After that the page is sent short, with its cursor."""
-_CRASHES_AT_ONCE = 20
 
 
 class _Part(NamedTuple, Generic[T]):
@@ -116,13 +115,9 @@ async def waiting_calls(
 
 async def _answerable(service: Service, caller: Caller, where: Filter, cursor: str | None) -> Filter:
     """The filter for what this server can answer. A first page also finds the calls that crashes left."""
-    mine = narrowed(Filter(served_by=list(service.agents)), caller)
-    if cursor is None:
-        crashed = replace(mine, attention="crashed", status="open")
-        for row in (await lists_of(service.store).list_sessions(crashed, limit=_CRASHES_AT_ONCE)).items:
-            if not row.damage:
-                await service.notice_crash(await service.readers.read(row.id))
-    return replace(narrowed(where, caller), served_by=mine.served_by)
+    if cursor is None and service.crashes:
+        await service.crashes.look()
+    return replace(narrowed(where, caller), served_by=list(service.agents))
 
 
 async def _joined(

@@ -230,7 +230,12 @@ class Refused(Exception):
 
     def response(self) -> Response:
         wait = {"retry-after": "1"}
-        headers = {401: {"www-authenticate": "Bearer"}, 429: wait, 503: wait}.get(self.status)
+        headers = {
+            401: {"www-authenticate": "Bearer"},
+            408: {"connection": "close"},
+            429: wait,
+            503: wait,
+        }.get(self.status)
         return reply(self.problem, self.status, headers)
 
 

@@ -16,6 +16,7 @@ from turnbuckle import sessions
 from turnbuckle._text import did_you_mean
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import AgentRunError, SessionBusyError, TurnbuckleError, TurnSuspended, UserError
+from turnbuckle.notify._crashes import CrashFinder
 from turnbuckle.policy import Policy
 from turnbuckle.server._callers import Caller
 from turnbuckle.server._events import Channels
@@ -78,6 +79,7 @@ class Service:
         self.readers = Readers(store)
         self.channels = Channels(store, self.read, limits.buffer_bytes)
         self.running: dict[str, asyncio.Task[None]] = {}
+        self.crashes = CrashFinder(store, self._notice_crash_of) if isinstance(store, ListStore) else None
         self._limits, self._deps = limits, deps
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._streams = 0
@@ -145,6 +147,9 @@ class Service:
                 return False
         await reader.read()
         return reader.position != position
+
+    async def _notice_crash_of(self, session_id: str) -> None:
+        await self.notice_crash(await self.readers.read(session_id))
 
     def agent_for(self, reader: Reader, named: str | None = None) -> str:
         """The agent that is named, else the session's, else the only one."""

@@ -13,6 +13,7 @@ from temporalio.worker import Worker
 
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import UserError
+from turnbuckle.notify import Destination, Notifier
 from turnbuckle.store import Store, open_store
 from turnbuckle.temporal._activities import Activities
 from turnbuckle.temporal._client import TemporalClient
@@ -29,6 +30,7 @@ class TemporalWorker:
     Every worker on a queue needs the same agents and store. `store` takes the place of the agents' own.
     `deps(agent_name, session_id)`, sync or async, is called each time that a turn starts or resumes here.
     At shutdown, tool calls that are running get `grace` seconds, and then their turns move elsewhere.
+    `notify` lists the webhooks and Slack channels that are sent the events of the agents' stores.
     """
 
     def __init__(
@@ -41,11 +43,15 @@ class TemporalWorker:
         usage_limits: UsageLimits | None = None,
         max_turns: int = 100,
         grace: float = 30,
+        notify: Iterable[Destination] = (),
     ) -> None:
         if not (max_turns >= 1 and grace >= 0):
             raise UserError(f"A worker needs max_turns >= 1 and grace >= 0, not {max_turns} and {grace}.")
         shared = None if store is None else open_store(store)
         work = Activities(_by_name(agents, shared), shared, deps, usage_limits, grace)
+        stores = dict.fromkeys(shared or agent.store for agent in work.agents.values())
+        destinations = list(notify) if isinstance(notify, Iterable) else [notify]
+        self._notifiers = [Notifier(each, destinations) for each in stores if destinations]
         self._temporal, self._running = client.temporal, AsyncExitStack()
         self._turns = Worker(
             client.temporal,
@@ -68,6 +74,8 @@ class TemporalWorker:
         with calling_temporal():  # the SDK would find a wrong namespace only in the background
             request = DescribeNamespaceRequest(namespace=self._temporal.namespace)
             await self._temporal.workflow_service.describe_namespace(request)
+        for notifier in self._notifiers:
+            await self._running.enter_async_context(notifier)
         await self._running.enter_async_context(self._short)
         await self._running.enter_async_context(self._turns)
         return self
