@@ -13,7 +13,7 @@ from turnbuckle.capabilities import ImageGeneration, XSearch
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm.llm import LLM
 from turnbuckle.policy import Policy
-from turnbuckle.testing import Call, Raw, ScriptedAPI
+from turnbuckle.testing import Call, Raw, Reply, ScriptedAPI
 
 PNG = b"\x89PNG\r\n\x1a\n"
 GPT, GROK, CLAUDE = "openai-responses:gpt-5", "xai:grok-4", "anthropic:claude-sonnet-4-5"
@@ -88,6 +88,15 @@ async def test_x_search_through_a_named_fallback_keeps_its_limits(api, llm, monk
     result = await agent.resume("s", {question.id: True})
     assert api.requests[1].body["tools"] == [{"type": "x_search", "excluded_x_handles": ["spam"]}]
     assert results(result)[0].content.endswith("[Cut off after 20000 characters.]")
+
+
+async def test_a_search_that_is_withheld_does_not_pass_for_one_with_no_results(api, llm):
+    api.add(Call("x_search", {"query": "tides"}), Reply(finish="content_filter"), "ok")
+    result = await Agent(llm(CLAUDE), capabilities=[XSearch(fallback_model=llm(GROK))]).run("hi")
+    assert (results(result)[0].outcome, results(result)[0].content) == (
+        "failed",
+        "The provider withheld the results.",
+    )
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,8 @@ class XSearch(WebCapability):
             query: What to find out.
         """
         response = await self._lender.ask(ctx, "Search X and report what you find, with links.", query)
+        if response.finish_reason == "content_filter":
+            raise ToolFailed("The provider withheld the results.")
         return clipped(response.text or "There are no results.", _MAX_ANSWER)
 
 
