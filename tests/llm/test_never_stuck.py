@@ -127,9 +127,8 @@ async def test_a_user_hears_that_their_own_file_was_refused_and_can_go_on(api):
     agent = returning(ANTHROPIC)
     with pytest.raises(ModelHTTPError, match="Could not process"):
         await agent.run(["Look.", PNG], session_id="s")
-    with pytest.warns(TurnbuckleWarning):
-        assert (await agent.run(["This one, then.", OTHER], session_id="s")).output == "ok"
-    assert holds(api.requests[-1], OTHER.base64)
+    assert (await agent.run(["This one, then.", OTHER], session_id="s")).output == "ok"
+    assert (len(api.requests), holds(api.requests[-1], OTHER.base64)) == (2, True)
 
 
 POISON = "poison " * 200
@@ -210,7 +209,7 @@ async def test_what_a_filter_keeps_catching_is_left_out(api, recwarn, model, wit
     last = api.requests[-1]
     assert (holds(last, "Go on."), len(last.tool_calls)) == (True, cause != "prompt")
     assert all(text.startswith("Outcome: success.") for text in last.tool_results)
-    assert "withheld its answer" in str(recwarn.pop(TurnbuckleWarning).message)
+    assert "withheld its last answer" in str(recwarn.pop(TurnbuckleWarning).message)
 
 
 async def test_one_filtered_answer_costs_nothing_of_the_history(api):

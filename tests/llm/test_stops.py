@@ -17,8 +17,6 @@ from turnbuckle.models.function import FunctionModel
 from turnbuckle.store import MemoryStore
 from turnbuckle.testing import Call, Reply
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*withheld its answer")
-
 USE = {"type": "tool_use", "id": "a", "name": "stock", "input": {}}
 
 

@@ -64,6 +64,9 @@ class Negotiation:
         """The names of those that were made."""
         self._lessons: dict[str, Any] = {}
         self._left_out: set[str] = set()
+        if _follows_withholding(messages, self.messages):
+            warning = "withheld its last answer, so it is sent a note in place of what it did not answer."
+            warnings.warn(f"{route.model} {warning}", TurnbuckleWarning, stacklevel=2)
 
     def repair(self, failure: Failure) -> bool:
         """Change the request as `failure` calls for, with a warning. False if no change would help."""
@@ -94,14 +97,8 @@ class Negotiation:
         """The provider withheld its answer. Keep the cause out of later requests, but do not ask again."""
         from turnbuckle.llm._repairs import causes_of_withholding
 
-        if causes := causes_of_withholding(self.messages, blames_request):
-            self._left_out.update(map(self.wire.history.key, causes))
-            warnings.warn(
-                f"{self.route.model} withheld its answer, so later requests have a note in place of the "
-                "prompts and results that it did not answer.",
-                TurnbuckleWarning,
-                stacklevel=2,
-            )
+        causes = causes_of_withholding(self.messages, blames_request)
+        self._left_out.update(map(self.wire.history.key, causes))
 
     def accepted(self, response: ModelResponse) -> ModelResponse:
         """Keep the changes that led to `response`."""
@@ -122,3 +119,10 @@ class Negotiation:
         if might_move and self.parameters.tools and wire.thinks(self.settings):
             return wire_for("responses", route.provider, route.model, overrides)
         return wire
+
+
+def _follows_withholding(stored: MessageList, sent: MessageList) -> bool:
+    """Whether this is the first request to go without what made the provider withhold an answer."""
+    last = stored[-2] if len(stored) > 2 else None
+    was_withheld = isinstance(last, ModelResponse) and last.finish_reason == "content_filter"
+    return was_withheld and sent[-3] != stored[-3]
