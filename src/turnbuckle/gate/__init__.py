@@ -10,16 +10,20 @@ from typing import TYPE_CHECKING
 from turnbuckle._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from turnbuckle.gate._foreign import ForeignTool
     from turnbuckle.gate._gate import Gate, GateSession
     from turnbuckle.gate._guard import CallDenied, CallWaiting
+    from turnbuckle.gate._remote import GateUnavailableError, RemoteGate
     from turnbuckle.gate._request import Admitted, Denied, Reported, Waiting
     from turnbuckle.turn.pending import AlwaysAllow, EarlierAttempt
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "turnbuckle.gate._foreign": "ForeignTool",
             "turnbuckle.gate._gate": "Gate GateSession",
             "turnbuckle.gate._guard": "CallDenied CallWaiting",
+            "turnbuckle.gate._remote": "GateUnavailableError RemoteGate",
             "turnbuckle.gate._request": "Admitted Denied Reported Waiting",
             "turnbuckle.turn.pending": "AlwaysAllow EarlierAttempt",
         },
@@ -32,8 +36,11 @@ __all__ = [
     "CallWaiting",
     "Denied",
     "EarlierAttempt",
+    "ForeignTool",
     "Gate",
     "GateSession",
+    "GateUnavailableError",
+    "RemoteGate",
     "Reported",
     "Waiting",
 ]

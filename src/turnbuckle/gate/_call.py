@@ -38,6 +38,7 @@ from turnbuckle.turn.pending import (
 from turnbuckle.turn.shared import Change, Charge, Claim, Conflict
 
 if TYPE_CHECKING:
+    from turnbuckle.gate._foreign import ForeignTool
     from turnbuckle.tools import Tool
 
 WAIT_SIGNALS = (ApprovalRequired, CallDeferred, ChildWaiting)
@@ -138,7 +139,7 @@ class GatedCall:
             self._unwritten.append(receipt)
 
     def describe(
-        self, tool: Tool, args: Mapping[str, Any], sent: Mapping[str, Any] | None
+        self, tool: Tool | ForeignTool, args: Mapping[str, Any], sent: Mapping[str, Any] | None
     ) -> CallRequest | Denied:
         """The request for an attempt. A call whose arguments or target cannot be read is denied."""
         try:
@@ -149,8 +150,23 @@ class GatedCall:
             readable, reason = {}, f"Its arguments or target could not be read ({type(error).__name__})."
         return self._deny(CallRequest(tool_name=tool.name, effects=tool.effects, args=readable), reason)
 
+    async def ask(self, request: CallRequest) -> Waiting | None:
+        """Put the question that this attempt needs, if it needs one. Nothing is admitted or spent."""
+
+        async def commit_nothing(ruling: Ruling, given: Circumstances) -> None: ...
+
+        ruling = await self._gate.rule(request, self._circumstances, commit_nothing)
+        if ruling.verdict != "ask":
+            return None
+        return await self._wait((self._question(request, "approval", ruling),))
+
     async def admit(
-        self, request: CallRequest, *, witness: str | None = None, report_by: datetime | None = None
+        self,
+        request: CallRequest,
+        *,
+        witness: str | None = None,
+        report_by: datetime | None = None,
+        call_key: str | None = None,
     ) -> Admission:
         """Decide one attempt. If it may run, commit its intent with all that it spends.
 
@@ -164,7 +180,7 @@ class GatedCall:
             nonlocal intent
             intent, changes = self._intent(request, ruling, given)
             if witness or report_by:
-                intent = replace(intent, witness=witness, report_by=report_by)
+                intent = replace(intent, witness=witness, report_by=report_by, call_key=call_key)
             await self._ledger.commit(intent, spend=changes)
 
         # One decision at a time, or a hook could use one approval for two attempts at once.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,17 +18,35 @@ from turnbuckle.exceptions import ModelRetry, ToolFailed, UserError
 from turnbuckle.gate import _doubt as doubt
 from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._call import WAIT_SIGNALS, GatedCall
+from turnbuckle.gate._foreign import ForeignTool
 from turnbuckle.gate._guard import GuardedSession, Guards
 from turnbuckle.gate._ledger import check_session_id, late_outcome, now
-from turnbuckle.gate._request import Admission, Admitted, CallRequest, Denied, Unknown, Waiting, digest_of
+from turnbuckle.gate._repeats import Repeats, remember
+from turnbuckle.gate._request import (
+    Admission,
+    Admitted,
+    CallRequest,
+    Denied,
+    Reported,
+    Unknown,
+    Waiting,
+    digest_of,
+)
 from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.gate._session_gate import SessionGate, check_store
 from turnbuckle.gate._standalone import StandaloneLedger, call_prefix
+from turnbuckle.gate._state import LedgerState
 from turnbuckle.policy import Policy
 from turnbuckle.store import open_store
 from turnbuckle.tools import Tool
 from turnbuckle.turn.journal import Doubted, Intent, Journal, Labelled, Store, TurnStarted
 from turnbuckle.turn.people import Principal
+
+if TYPE_CHECKING:
+    from turnbuckle.gate._remote import RemoteGate
+
+POLL_SECONDS = 0.1
+"""How often `wait` reads the session. Any process may answer, so only the store can tell."""
 
 
 class _Running(NamedTuple):
@@ -64,6 +83,13 @@ class Gate(Guards):
         self._rules_checked = True
         check_store(self.store, self.policy, ())
 
+    @staticmethod
+    def connect(url: str, *, token: str, name: str | None = None, runtime: str = "gate") -> RemoteGate:
+        """The gate of the `turnbuckle serve` at `url`, which holds the policy and the store."""
+        from turnbuckle.gate._remote import RemoteGate
+
+        return RemoteGate(url, token=token, name=name, runtime=runtime)
+
     def _register(self, tool: Tool) -> None:
         check_store(self.store, self.policy, [tool.name] if tool.once else [])
         self._schemas[tool.name] = tool.name, tool.effects, tool.definition.parameters_json_schema
@@ -94,22 +120,34 @@ class GateSession(GuardedSession):
         self._prompts = prompts
 
     async def admit(
-        self, tool: Tool, args: Mapping[str, Any], *, report_within: float | None = None
+        self,
+        tool: Tool | ForeignTool,
+        args: Mapping[str, Any],
+        *,
+        report_within: float | None = None,
+        call_id: str | None = None,
+        request_id: str | None = None,
     ) -> Admission:
         """Ask whether a call may run. After `Admitted`, run it with its `args` and then `report`.
 
         The attempt is in doubt if this process ends first. If another process is to report, pass
         `report_within`, in seconds, and the attempt is in doubt once that time has passed.
         Raises `UserError` for arguments that the tool does not take.
+
+        Once a call with a `call_id` has a result or was denied, making it again gives that ending.
+        A request with the `request_id` of an earlier one is a retry, and gets the same reply.
         """
         sent = to_plain(args)
+        tool = tool.under(self._gate.policy) if isinstance(tool, ForeignTool) else tool
         async with self._held() as ledger:
             gate = self._gate_for(ledger)
             prefix = call_prefix(tool.name, sent, gate.principal)
-            await ledger.recover(with_receipts=True, made_again=prefix)
-            await self._close_expired(gate, ledger)
-            self._begin_turn(ledger, gate)
-            call = GatedCall(gate, ledger.open_call(prefix))
+            repeats = Repeats(ledger, prefix, call_id, request_id)
+            if earlier := await repeats.recall_request():
+                return earlier
+            call = await self._open_call(gate, ledger, prefix)
+            if earlier := await repeats.recall_call():
+                return earlier
             ending = call.take_up(idempotent=tool.idempotent)
             if isinstance(ending, Unknown) and ending.refusal is None:  # its tool is no longer idempotent
                 await self._close(call, ledger, delivered=False)
@@ -124,23 +162,63 @@ class GateSession(GuardedSession):
                 admission = (
                     ending
                     or call.reported
-                    or await self._attempt(call, ledger, tool, args, sent, report_within)
+                    or await self._attempt(call, ledger, tool, args, sent, report_within, repeats.call_key)
                 )
+            await repeats.remember(admission)
             if not isinstance(admission, Admitted | Waiting):
                 untrusted = call.reported and (tool.untrusted or self._gate.policy.distrusts(tool.effects))
                 delivered = bool(call.reported and not call.reported.failed)
                 await self._close(call, ledger, delivered=delivered, source=tool.name if untrusted else None)
             return admission
 
+    async def ask(self, tool: ForeignTool, args: Mapping[str, Any], *, call_id: str | None = None) -> Waiting | None:
+        """Put the call in the inbox if it needs an answer. This is for a caller that cannot pause later."""
+        tool, sent = tool.under(self._gate.policy), to_plain(args)
+        async with self._held() as ledger:
+            gate = self._gate_for(ledger)
+            prefix = call_prefix(tool.name, sent, gate.principal)
+            call = await self._open_call(gate, ledger, prefix)
+            if await Repeats(ledger, prefix, call_id, None).recall_call():
+                return None
+            if call.history.phase == "new":
+                return await call.ask(CallRequest.of(tool, sent))
+            return Waiting(call.history.questions) if call.history.phase == "waiting" else None
+
+    async def wait(self, question_id: str, seconds: float) -> bool:
+        """Wait until a question is answered or expires, and say whether that happened within `seconds`."""
+        deadline, state, read = time.monotonic() + seconds, LedgerState(), 0
+        while True:
+            for entry in await self._gate.store.entries(self.id, start=read):
+                state.apply(entry)
+                read += 1
+            check_tenant(state, self.principal)
+            if not any(each.id == question_id and not each.expired for each in state.pending):
+                return True
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            await asyncio.sleep(min(left, POLL_SECONDS))
+
+    async def _open_call(self, gate: SessionGate, ledger: StandaloneLedger, prefix: str) -> GatedCall:
+        await ledger.recover(with_receipts=True, made_again=prefix)
+        await self._close_expired(gate, ledger)
+        self._begin_turn(ledger, gate)
+        return GatedCall(gate, ledger.open_call(prefix))
+
     async def _attempt(
         self,
         call: GatedCall,
         ledger: StandaloneLedger,
-        tool: Tool,
+        tool: Tool | ForeignTool,
         args: Mapping[str, Any],
         sent: Mapping[str, Any],
         report_within: float | None,
+        call_key: str | None,
     ) -> Admission:
+        if call.override and isinstance(tool, ForeignTool) and tool.known_targets is not None:
+            call.refuse(
+                reason := "Its approver changed the arguments, which this tool does not allow."
+            )
+            return Denied(reason)
         try:
             valid = tool.validate(call.override[1] if call.override else args, call.history.latest_args)
         except ModelRetry as invalid:
@@ -155,45 +233,90 @@ class GateSession(GuardedSession):
         if isinstance(request, Denied):
             return request
         if report_within is not None:
-            admission = await call.admit(request, report_by=now() + timedelta(seconds=report_within))
+            report_by = now() + timedelta(seconds=report_within)
+            admission = await call.admit(request, report_by=report_by, call_key=call_key)
         else:
             async with AsyncExitStack() as unless_admitted:
                 lease = await ledger.store.open(witness := new_id("running"))
                 unless_admitted.push_async_callback(lease.close)
-                admission = await call.admit(request, witness=witness)
+                admission = await call.admit(request, witness=witness, call_key=call_key)
                 if isinstance(admission, Admitted):
                     self._gate._running[admission.id] = _Running(admission.intent, request, lease)
                     unless_admitted.pop_all()
         return replace(admission, values=valid) if isinstance(admission, Admitted) else admission
 
-    async def report(self, attempt_id: str, error: BaseException | None = None) -> Waiting | None:
+    async def report(
+        self, attempt_id: str, error: BaseException | None = None, *, result: Any = None
+    ) -> Waiting | None:
         """Record that the attempt with this `Admitted.id` succeeded, or raised `error`.
 
         Pass `ToolFailed` to say that nothing happened. Any other error leaves the attempt in doubt, except
         `ApprovalRequired` and `CallDeferred`, which make the call wait. A second report changes nothing.
+        `result` is kept only for a call that has a `call_id`.
         """
         running = self._gate._running.pop(attempt_id, None)
-        return await finish(asyncio.create_task(self._report(attempt_id, error, running)))
+        return await finish(asyncio.create_task(self._report(attempt_id, error, result, running)))
+
+    async def report_call(
+        self, tool_name: str, args: Mapping[str, Any], error: BaseException | None = None
+    ) -> bool:
+        """`report` for a caller that has not kept the attempt's id. Says whether such an attempt was open.
+
+        A call that ran with other arguments than were admitted matches none, so it stays in doubt.
+        """
+        ran = tool_name, doubt.value_digests(to_plain(args))
+        async with self._held() as ledger:
+            self._gate_for(ledger)
+            open_attempts = [
+                (call.phase != "running", Admitted.id_of(intent))
+                for call in ledger.state.calls.values()
+                for intent in call.intents[-1:]
+                if intent.report_by and (intent.tool_name, doubt.value_digests(intent.args)) == ran
+                if self._is_own(intent)
+            ]
+            if open_attempts:
+                _, attempt_id = min(open_attempts, key=lambda each: each[0])
+                await self._record(ledger, attempt_id, error, None, None)
+        return bool(open_attempts)
+
+    def _is_own(self, intent: Intent) -> bool:
+        """Nobody reports another's attempt, which would end a doubt with no answer."""
+        return self.principal is None or self.principal.is_same_person(intent.requester)
 
     async def _report(
-        self, attempt_id: str, error: BaseException | None, running: _Running | None
+        self, attempt_id: str, error: BaseException | None, result: Any, running: _Running | None
     ) -> Waiting | None:
         async with AsyncExitStack() as stack:
             if running:  # the lease goes only once the outcome is on record, or the attempt would look dead
                 stack.push_async_callback(running.lease.close)
             ledger = await stack.enter_async_context(self._held())
-            call = GatedCall(self._gate_for(ledger), attempt_id.rpartition(".")[0])
-            intent = next((each for each in call.history.intents if Admitted.id_of(each) == attempt_id), None)
-            if intent is None:
-                if running:  # its turn was cancelled meanwhile
-                    await self.report_late(running.intent, passed=error is None)
-            elif call.history.status_of(intent) == "unknown":
-                await self._settle_late(call, ledger, intent, error)
-            elif call.history.status_of(intent) is None:
-                if running and isinstance(error, WAIT_SIGNALS):
-                    return await call.defer(running.request, error, intent)
-                await call.report(intent, error, elsewhere=running is None, hold=True)
-                await self._close(call, ledger, delivered=error is None)
+            return await self._record(ledger, attempt_id, error, result, running)
+
+    async def _record(
+        self,
+        ledger: StandaloneLedger,
+        attempt_id: str,
+        error: BaseException | None,
+        result: Any,
+        running: _Running | None,
+    ) -> Waiting | None:
+        call = GatedCall(self._gate_for(ledger), attempt_id.rpartition(".")[0])
+        intent = next((each for each in call.history.intents if Admitted.id_of(each) == attempt_id), None)
+        if intent is None:
+            if running:  # its turn was cancelled meanwhile
+                await self.report_late(running.intent, passed=error is None)
+            return None
+        if not self._is_own(intent):
+            raise UserError(f"Someone else was admitted to run {attempt_id!r}, and only they may report it.")
+        if error is None:  # before the outcome, so that a crash between the two cannot lead to a repeat
+            await remember(ledger, intent.call_key, Reported(result))
+        if call.history.status_of(intent) == "unknown":
+            await self._settle_late(call, ledger, intent, error)
+        elif call.history.status_of(intent) is None:
+            if running and isinstance(error, WAIT_SIGNALS):
+                return await call.defer(running.request, error, intent)
+            await call.report(intent, error, elsewhere=running is None, hold=True)
+            await self._close(call, ledger, delivered=error is None)
         return None
 
     async def _settle_late(

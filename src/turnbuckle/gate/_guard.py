@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 from turnbuckle._sync import run_sync
 from turnbuckle.exceptions import ToolFailed, TurnbuckleError, UserError
 from turnbuckle.gate._execute import execute, refuse_if_lazy
+from turnbuckle.gate._foreign import ForeignTool
 from turnbuckle.gate._request import Admission, Admitted, Denied, Reported, Waiting
 from turnbuckle.tools import Tool, ToolOptions
 from turnbuckle.turn.journal import Intent
@@ -77,10 +78,33 @@ class GuardedSession(ABC):
         self.__exit__()
 
     @abstractmethod
-    async def admit(self, tool: Tool, args: Mapping[str, Any]) -> Admission: ...
+    async def admit(
+        self,
+        tool: Tool | ForeignTool,
+        args: Mapping[str, Any],
+        *,
+        report_within: float | None = None,
+        call_id: str | None = None,
+    ) -> Admission: ...
 
     @abstractmethod
-    async def report(self, attempt_id: str, error: BaseException | None = None) -> Waiting | None: ...
+    async def ask(self, tool: ForeignTool, args: Mapping[str, Any], *, call_id: str | None = None) -> Waiting | None: ...
+
+    @abstractmethod
+    async def wait(self, question_id: str, seconds: float) -> bool: ...
+
+    @abstractmethod
+    async def report(
+        self, attempt_id: str, error: BaseException | None = None, *, result: Any = None
+    ) -> Waiting | None: ...
+
+    @abstractmethod
+    async def report_call(
+        self, tool_name: str, args: Mapping[str, Any], error: BaseException | None = None
+    ) -> bool: ...
+
+    @abstractmethod
+    async def label(self, source: str) -> None: ...
 
     @abstractmethod
     async def report_late(self, intent: Intent, *, passed: bool) -> None:
@@ -155,6 +179,9 @@ class GuardedSession(ABC):
 
 class Guards(ABC):
     """Gives a gate its `guard` decorator."""
+
+    @abstractmethod
+    def session(self, id: str, *, prompts: Iterable[str] = ()) -> GuardedSession: ...
 
     @abstractmethod
     def _register(self, tool: Tool) -> None:

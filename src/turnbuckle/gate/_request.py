@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from turnbuckle._record import Record
 from turnbuckle._text import canonical_json, to_plain
+from turnbuckle.gate._foreign import ForeignTool
 from turnbuckle.turn.journal import Intent
 from turnbuckle.turn.pending import PendingCall
 
@@ -38,21 +39,24 @@ class CallRequest(Record, frozen=True, kw_only=True):
     untrusted: bool = False
 
     @classmethod
-    def of(cls, tool: Tool, args: Mapping[str, Any], sent: Mapping[str, Any] | None = None) -> CallRequest:
+    def of(
+        cls, tool: Tool | ForeignTool, args: Mapping[str, Any], sent: Mapping[str, Any] | None = None
+    ) -> CallRequest:
         """Describe a call of `tool` with validated arguments. Its target function may raise anything."""
+        terms = tool.terms if isinstance(tool, ForeignTool) else tool
         return cls(
             tool_name=tool.name,
             effects=tool.effects,
             targets=tool.targets(args),
             args=to_plain(args),
             digest=digest_of(tool.name, args),
-            values=tool.as_in_schema(args),
+            values=args if isinstance(tool, ForeignTool) else tool.as_in_schema(args),
             sent=sent,
             folder=tool.folder,
-            requires_approval=tool.requires_approval,
-            brings_grant=tool.brings_grant,
+            requires_approval=terms.requires_approval,
+            brings_grant=not isinstance(tool, ForeignTool) and tool.brings_grant,
             idempotent=tool.idempotent,
-            once=tool.once,
+            once=terms.once,
             untrusted=tool.untrusted,
         )
 

@@ -118,6 +118,8 @@ class Intent(_Entry, frozen=True, tag="intent"):
     """Who must approve repeating it. After a crash that is asked by a writer who may not have the policy."""
     report_by: datetime | None = None
     """For a tool that runs elsewhere: with no outcome by this time, the attempt is in doubt."""
+    call_key: str | None = None
+    """With no agent: the request key under which its result is kept, if its caller gave the call an id."""
 
 
 class Outcome(_Entry, frozen=True, tag="outcome"):
