@@ -1,14 +1,16 @@
-"""What the adapters share: finding a call's session, and recording how its tool ended."""
+"""What the adapters share: finding the session of a call, and waiting for its answer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import UserError
+from turnbuckle.gate._foreign import ForeignTool
 from turnbuckle.gate._guard import GuardedSession, Guards
-from turnbuckle.gate._request import Waiting
+from turnbuckle.gate._request import Admission, Waiting
 
 SessionChoice: TypeAlias = str | Callable[[Any], str | GuardedSession] | None
 """A session's id, or a function from the framework's context to an id or to `gate.session(...)`."""
@@ -30,3 +32,24 @@ def session_for(gate: Guards, choice: SessionChoice, context: Any, default: obje
 def describe_wait(session: GuardedSession, waiting: Waiting) -> dict[str, Any]:
     """What a paused run shows its caller, as JSON."""
     return {"session_id": session.id, "question": to_plain(waiting.questions[0])}
+
+
+async def admit_when_answered(
+    session: GuardedSession,
+    tool: ForeignTool,
+    args: Mapping[str, Any],
+    *,
+    wait: float,
+    report_within: float | None = None,
+) -> Admission:
+    """Admit a call, for a caller that cannot pause. A call that asks gets `wait` seconds to be answered."""
+    deadline = time.monotonic() + wait
+    while True:
+        admission = await session.admit(tool, args, report_within=report_within)
+        left = deadline - time.monotonic()
+        if not (
+            isinstance(admission, Waiting)
+            and left > 0
+            and await session.wait(admission.questions[0].id, left)
+        ):
+            return admission

@@ -78,7 +78,9 @@ class _Call:
     async def admit(self) -> Admission:
         """LangGraph runs a node again on resume. The id makes a call that has run give its old result."""
         call_id = f"{self._message_id()}/{self._id}"
-        return await self.session.admit(ForeignTool(self._name), self._request.tool_call["args"], call_id=call_id)
+        return await self.session.admit(
+            ForeignTool(self._name), self._request.tool_call["args"], call_id=call_id
+        )
 
     def _message_id(self) -> str | None:
         """Some models use one call id again in their next response."""

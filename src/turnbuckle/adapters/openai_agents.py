@@ -9,7 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from agents import FunctionTool, ModelBehaviorError, RunContextWrapper
-from agents.tool import maybe_invoke_function_tool_failure_error_function, set_function_tool_failure_error_function
+from agents.tool import (
+    maybe_invoke_function_tool_failure_error_function,
+    set_function_tool_failure_error_function,
+)
 from agents.tool_context import ToolContext
 
 from turnbuckle.adapters._calls import SessionChoice, check_gate, session_for
@@ -45,7 +48,7 @@ class _GatedTool:
         self.tool.on_invoke_tool = self._invoke
 
     async def _needs_approval(self, ctx: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
-        """This is the SDK's only pause, and a guardrail may yet stop the call, so nothing is admitted here."""
+        """The SDK can pause only here. A guardrail may yet stop the call, so nothing is admitted."""
         if await session_for(self._gate, self._choice, ctx).ask(self._foreign, args, call_id=call_id):
             return True
         own = self._original.needs_approval
@@ -68,7 +71,9 @@ class _GatedTool:
             result = await self._raising.on_invoke_tool(ctx, admitted)
         except BaseException as error:
             invalid = isinstance(error, ModelBehaviorError) and str(error).startswith("Invalid JSON input")
-            await session.report(admission.id, ToolFailed("Its arguments were not valid.") if invalid else error)
+            await session.report(
+                admission.id, ToolFailed("Its arguments were not valid.") if invalid else error
+            )
             if not isinstance(error, Exception) or (text := await self._explain(ctx, error)) is None:
                 raise
             return text

@@ -36,7 +36,7 @@ class GateCapability(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        """A toolset sees a call after every hook has changed its arguments, and before any hides its error."""
+        """A toolset sees a call after hooks have changed its arguments, and before they hide its error."""
         return _GatedToolset(toolset, self._gate, self._session)
 
 
@@ -63,7 +63,9 @@ class _GatedToolset(WrapperToolset[Any]):
             result = await self.wrapped.call_tool(name, args, ctx, tool)
         except BaseException as error:
             nothing_happened = isinstance(error, ToolFailed | ModelRetry | ApprovalRequired)
-            await session.report(admission.id, exceptions.ToolFailed(str(error)) if nothing_happened else error)
+            await session.report(
+                admission.id, exceptions.ToolFailed(str(error)) if nothing_happened else error
+            )
             raise
         await session.report(admission.id, result=result)
         return result

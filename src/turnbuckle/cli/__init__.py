@@ -30,6 +30,7 @@ _COMMANDS = {
     "grants": ("_grants:app", "List or revoke the grants that approvers have stored."),
     "budgets": ("_budgets:budgets", "Show what each budget has spent and has left."),
     "serve": ("_serve:serve", "Serve agents over HTTP, with a console for approvals."),
+    "hook": ("_hook:app", "Put Claude Code, Codex or Gemini CLI behind the gate."),
     "worker": ("_worker:worker", "Run the turns that are submitted through Temporal."),
     "mcp": ("_mcp:app", "Log in to an MCP server that uses OAuth, or log out."),
     "schema": ("_plan:schema", "Print the JSON Schema of spec files, for editors."),
@@ -67,6 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             print(f"turnbuckle {__version__}")
             return 0
+        case ["hook", "claude-code" | "codex" | "gemini-cli", *options] if not {"--help", "-h"} & {*options}:
+            from turnbuckle.adapters.clis import _client  # A tool call cannot wait for Cyclopts to load.
+
+            return _client.main(arguments[1:])
         case ["help", *command]:
             arguments = [*command, "--help"]
 

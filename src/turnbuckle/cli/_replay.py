@@ -184,7 +184,8 @@ class _Books:
             prompts=lambda: [text for time, text in self._history.prompts[root] if time <= now],
             now=now,
         )
-        matrix = policy.matrix((past.intent or past.receipt or past.turn).runtime)
+        runtime = (past.intent or past.receipt or past.turn).runtime
+        matrix = policy.matrix("native" if past.turn.standalone else runtime)
         ruling = rule(policy, action, [matrix], self._totals.__getitem__, self._spent)
         if ruling.verdict == "allow" or (ruling.verdict == "ask" and past.ran):
             self._charge(past, ruling)

@@ -22,6 +22,7 @@ from turnbuckle.cli._serving import (
 )
 from turnbuckle.cli._terminal import say
 from turnbuckle.exceptions import UserError
+from turnbuckle.policy import Policy
 from turnbuckle.server import OIDC, AgentServer, Limits, Token
 from turnbuckle.server._callers import SCOPES, read_tokens
 from turnbuckle.server._listening import Listener, allow_open_files, bind
@@ -36,6 +37,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8750,
     store: StoreOption = None,
+    policy: str | None = None,
     tokens: str | None = None,
     allow_host: list[str] | None = None,
     deps: str | None = None,
@@ -56,6 +58,7 @@ def serve(
     Args:
         host: The address to listen on, 127.0.0.1 by default.
         port: 8750 by default. 0 takes any free one.
+        policy: A policy file for hooks, gateways and other programs that use this server as their gate.
         tokens: A file with NAME:SCOPES:SECRET on each line. By default `TURNBUCKLE_TOKENS`, else one is made.
         allow_host: A name, beyond loopback, that the server is reached by. May be repeated.
         deps: `file.py:name` of a function that makes a turn's deps from its `TurnRequest`.
@@ -71,8 +74,8 @@ def serve(
         authenticate: `file.py:name` of a function that gives the `Principal` or `Caller` of a request.
         notify: `file.py:name` of a list of the `Webhook` and `Slack` destinations to send events to.
     """
-    if not agents:
-        raise UserError("Name an agent to serve, as in: turnbuckle serve agent.yaml")
+    if not (agents or policy):
+        raise UserError("Name an agent to serve, as in: turnbuckle serve agent.yaml. Or give --policy FILE.")
     given = _given_tokens(tokens)
     made = None if given or oidc or authenticate else Token("owner", secrets.token_urlsafe(24), SCOPES)
     loaded = load_named(agents)
@@ -82,6 +85,7 @@ def serve(
     client = temporal and run_sync(connect(temporal, namespace=namespace, task_queue=task_queue, tls=tls))
     app = AgentServer(
         loaded,
+        policy=Policy.from_file(policy) if policy else None,
         tokens=[made] if made else given,
         store=Where.choose(store, next(iter(own.values()), None)).store,
         oidc=named("--oidc", oidc, OIDC, "an OIDC object") if oidc else None,
@@ -103,7 +107,7 @@ def serve(
             say(f"Token, shown only this once: {made.secret}")
         if not ip_address(address).is_loopback:
             say("warning: this is plain HTTP, so put a proxy with TLS in front of it.", "yellow")
-        say(f"Serving {', '.join(str(agent.name) for agent in loaded)} at http://{shown}:{port}/")
+        say(f"Serving {', '.join(str(agent.name) for agent in loaded) or 'a gate'} at http://{shown}:{port}/")
         Listener(app).run([listener])
 
 

@@ -74,6 +74,8 @@ def repeated_by(request: CallRequest, attempts: Iterable[EarlierAttempt]) -> lis
     if not candidates:
         return []
     sent, targets = value_digests(request.args if request.sent is None else request.sent), _names(request)
+    if request.targets_name_the_tool:
+        targets = set()
     identical, similar = [], []
     for attempt in candidates:
         if attempt.digest == request.digest:

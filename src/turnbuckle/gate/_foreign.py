@@ -15,6 +15,7 @@ MAX_TOOL_NAME = 200
 
 UNKNOWN = ToolTerms("tool.unknown")
 """The terms of a tool that nobody has described. Its effect needs a grant like any other, so it asks."""
+_MCP = ToolTerms("mcp.call", untrusted=True)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,21 @@ class ForeignTool:
         name = self.name
         if not (isinstance(name, str) and 0 < len(name) <= MAX_TOOL_NAME and name.isprintable()):
             raise UserError(f"A tool's name is 1 to {MAX_TOOL_NAME} printable characters, not {name!r:.80}.")
+
+    @classmethod
+    def of_mcp(cls, server: str, tool: str) -> ForeignTool:
+        """A tool of an MCP server. A policy names it `mcp__SERVER__TOOL`, and a grant `SERVER/TOOL`."""
+        target = f"{server.replace('%', '%25').replace('/', '%2F')}/{tool}"
+        return cls(f"mcp__{server}__{tool}", _MCP, (target,))
+
+    @property
+    def is_unmapped_mcp(self) -> bool:
+        return self.terms == _MCP and self.known_targets is not None
+
+    @property
+    def takes_changed_args(self) -> bool:
+        """Whether the gate could tell what the call acts on, if an approver changed its arguments."""
+        return self.known_targets is None or self.is_unmapped_mcp
 
     def under(self, policy: Policy) -> ForeignTool:
         """The tool as `policy` describes it."""

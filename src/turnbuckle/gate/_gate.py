@@ -171,7 +171,9 @@ class GateSession(GuardedSession):
                 await self._close(call, ledger, delivered=delivered, source=tool.name if untrusted else None)
             return admission
 
-    async def ask(self, tool: ForeignTool, args: Mapping[str, Any], *, call_id: str | None = None) -> Waiting | None:
+    async def ask(
+        self, tool: ForeignTool, args: Mapping[str, Any], *, call_id: str | None = None
+    ) -> Waiting | None:
         """Put the call in the inbox if it needs an answer. This is for a caller that cannot pause later."""
         tool, sent = tool.under(self._gate.policy), to_plain(args)
         async with self._held() as ledger:
@@ -192,7 +194,7 @@ class GateSession(GuardedSession):
                 state.apply(entry)
                 read += 1
             check_tenant(state, self.principal)
-            if not any(each.id == question_id and not each.expired for each in state.pending):
+            if not state.waits_on(question_id):
                 return True
             if (left := deadline - time.monotonic()) <= 0:
                 return False
@@ -214,10 +216,8 @@ class GateSession(GuardedSession):
         report_within: float | None,
         call_key: str | None,
     ) -> Admission:
-        if call.override and isinstance(tool, ForeignTool) and tool.known_targets is not None:
-            call.refuse(
-                reason := "Its approver changed the arguments, which this tool does not allow."
-            )
+        if call.override and isinstance(tool, ForeignTool) and not tool.takes_changed_args:
+            call.refuse(reason := "Its approver changed the arguments, which this tool does not allow.")
             return Denied(reason)
         try:
             valid = tool.validate(call.override[1] if call.override else args, call.history.latest_args)

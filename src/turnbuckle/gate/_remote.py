@@ -49,7 +49,9 @@ class RemoteGate(Guards):
 
     def __init__(self, url: str, *, token: str, name: str | None = None, runtime: str = "gate") -> None:
         if not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
-            raise UserError("A gate's address looks like https://gate.example.com, with no password or query.")
+            raise UserError(
+                "A gate's address looks like https://gate.example.com, with no password or query."
+            )
         if not re.fullmatch(r"[!-~]+", token := token.strip()):
             raise UserError("A token is ASCII text with no space. Pass the secret alone.")
         self.url = url
@@ -59,7 +61,9 @@ class RemoteGate(Guards):
 
     def _register(self, tool: Tool) -> None:
         if tool.once and not isinstance(tool.target, str):
-            raise UserError(f"With a remote gate, the once tool {tool.name!r} needs an argument as its target.")
+            raise UserError(
+                f"With a remote gate, the once tool {tool.name!r} needs an argument as its target."
+            )
 
     def session(self, id: str, *, prompts: Iterable[str] = ()) -> RemoteSession:
         """As `Gate.session`."""
@@ -128,7 +132,9 @@ class RemoteSession(GuardedSession):
         if not isinstance(admission, Admitted):
             return admission
         try:
-            return replace(admission, values=valid if admission.args == sent else tool.validate(admission.args))
+            return replace(
+                admission, values=valid if admission.args == sent else tool.validate(admission.args)
+            )
         except ModelRetry as invalid:
             reason = f"The arguments that its approver gave are not valid. {invalid.message}"
             await self.report(admission.id, ToolFailed(reason))
@@ -148,7 +154,9 @@ class RemoteSession(GuardedSession):
                 return Reported(decision.result, decision.failed)
         call, _, attempt = decision.attempt_id.rpartition(".")
         admitted, runtime = decision.args or {}, self._gate.runtime
-        intent = Intent(call, int(attempt), tool.name, admitted, "", "", runtime, requester=decision.requester)
+        intent = Intent(
+            call, int(attempt), tool.name, admitted, "", "", runtime, requester=decision.requester
+        )
         return Admitted(intent, decision.idempotency_key, decision.approved, admitted)
 
     def _call(self, tool: ForeignTool, args: Mapping[str, Any], call_id: str | None) -> dict[str, Any]:
@@ -164,7 +172,9 @@ class RemoteSession(GuardedSession):
             "runtime": self._gate.runtime,
         }
 
-    async def ask(self, tool: ForeignTool, args: Mapping[str, Any], *, call_id: str | None = None) -> Waiting | None:
+    async def ask(
+        self, tool: ForeignTool, args: Mapping[str, Any], *, call_id: str | None = None
+    ) -> Waiting | None:
         questions = await self._post("ask", self._call(tool, args, call_id), wire.GateQuestions)
         return Waiting(questions.pending) if questions.pending else None
 
@@ -177,7 +187,9 @@ class RemoteSession(GuardedSession):
             if answered or time.monotonic() >= deadline:
                 return answered
 
-    async def report(self, attempt_id: str, error: BaseException | None = None, *, result: Any = None) -> None:
+    async def report(
+        self, attempt_id: str, error: BaseException | None = None, *, result: Any = None
+    ) -> None:
         await self._report({"attempt_id": attempt_id, "result": keepable(result)}, error)
 
     async def report_call(

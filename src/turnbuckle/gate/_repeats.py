@@ -48,7 +48,9 @@ class Repeats:
         if self.call_key is None:
             return None
         running = (call for call in self._ledger.state.calls.values() if call.phase == "running")
-        if any(each.witness and each.call_key == self.call_key for call in running for each in call.unfinished):
+        if any(
+            each.witness and each.call_key == self.call_key for call in running for each in call.unfinished
+        ):
             return _RUNNING
         return await self._recall(self.call_key)
 

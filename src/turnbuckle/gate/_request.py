@@ -30,6 +30,8 @@ class CallRequest(Record, frozen=True, kw_only=True):
     """The validated arguments, which rules test."""
     sent: Mapping[str, Any] | None = None
     """The arguments as the caller sent them, before defaults and hooks. None if they are `args`."""
+    targets_name_the_tool: bool = False
+    """The targets are there for grants, and say nothing of what the call acts on."""
     folder: str | None = None
     """Where its shell command starts, if that is known."""
     requires_approval: bool = False
@@ -52,6 +54,7 @@ class CallRequest(Record, frozen=True, kw_only=True):
             digest=digest_of(tool.name, args),
             values=args if isinstance(tool, ForeignTool) else tool.as_in_schema(args),
             sent=sent,
+            targets_name_the_tool=isinstance(tool, ForeignTool) and tool.is_unmapped_mcp,
             folder=tool.folder,
             requires_approval=terms.requires_approval,
             brings_grant=not isinstance(tool, ForeignTool) and tool.brings_grant,

@@ -177,6 +177,10 @@ class LedgerState:
             if question.id not in self.answers
         )
 
+    def waits_on(self, question_id: str) -> bool:
+        """Whether the question is open: neither answered, nor expired, nor withdrawn."""
+        return any(each.id == question_id and not each.expired for each in self.pending)
+
     def _calls_in_order(self) -> Iterable[CallState]:
         return self.calls.values()
 

@@ -70,7 +70,7 @@ class GateAnswered(Struct):
 class GateRecorded(Struct):
     """`found` is false if a report named its call by tool and arguments, and no such attempt was open."""
 
-    found: bool = True
+    found: bool
 
 
 class ToolError(Exception):

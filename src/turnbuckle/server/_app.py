@@ -18,7 +18,9 @@ from starlette.types import Receive, Scope, Send
 from turnbuckle._version import __version__
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import StoreError, TurnbuckleError, UserError
+from turnbuckle.gate import Gate
 from turnbuckle.notify import Destination, Notifier, Slack
+from turnbuckle.policy import Policy
 from turnbuckle.server._access import Guard
 from turnbuckle.server._authentication import Authenticate, Authenticator
 from turnbuckle.server._callers import Token
@@ -42,6 +44,8 @@ class AgentServer:
     A caller is known by one of `tokens`, by a JWT of the `oidc` provider, or by `authenticate(request)`, a
     sync or async function that returns a `Principal`, a `Caller` or None.
 
+    With a `policy`, it is also the gate that `Gate.connect` reaches, and needs no agent.
+
     The agents share one store: `store`, which is assigned to each, or the one that they already have.
     `deps` is a sync or async function that makes a turn's deps, each time that one starts or goes on.
     `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address or a
@@ -51,8 +55,9 @@ class AgentServer:
 
     def __init__(
         self,
-        agents: Iterable[Agent[Any, Any]],
+        agents: Iterable[Agent[Any, Any]] = (),
         *,
+        policy: Policy | None = None,
         tokens: Iterable[Token] = (),
         oidc: OIDC | None = None,
         authenticate: Authenticate | None = None,
@@ -64,6 +69,8 @@ class AgentServer:
         notify: Iterable[Destination] = (),
     ) -> None:
         named, limits = _by_name(agents), limits or Limits()
+        if not (named or policy):
+            raise UserError("Name at least one agent to serve, or give a policy= to serve only a gate.")
         app = _Api(
             title="Turnbuckle",
             version=__version__,
@@ -78,12 +85,14 @@ class AgentServer:
         app.state.authenticator = Authenticator(tokens, oidc, authenticate)
         self._guard = Guard(app, app.state.authenticator, hosts, limits.body_bytes)
         shared = _shared(named.values(), store)
+        if policy is not None:
+            Gate(policy, store=shared)  # which refuses a store that cannot keep what the policy needs
         if temporal is not None and deps:
             raise UserError("With Temporal, turns run on workers, so give deps to those.")
         if temporal is not None and not shared.durable:
             raise UserError("With Temporal, the server needs the workers' store, such as 'postgresql://...'.")
         turns = InProcess() if temporal is None else OnTemporal(temporal)
-        self._service = app.state.service = Service(named, shared, turns, limits, deps)
+        self._service = app.state.service = Service(named, shared, turns, limits, deps, policy)
         self._notifier = Notifier(shared, notify) if notify else None
         destinations = self._notifier.destinations if self._notifier else ()
         app.state.slack_channels = [each for each in destinations if isinstance(each, Slack)]
@@ -140,13 +149,15 @@ def _by_name(agents: Iterable[Agent[Any, Any]]) -> dict[str, Agent[Any, Any]]:
             )
         if named.setdefault(agent.name, agent) is not agent:
             raise UserError(f"Two agents are named {agent.name!r}. Give each its own name.")
-    if not named:
-        raise UserError("Name at least one agent to serve.")
     return named
 
 
 def _shared(agents: Iterable[Agent[Any, Any]], given: Store | str | os.PathLike[str] | None) -> Store:
-    first, *others = agents = list(agents)
+    if not (agents := list(agents)):
+        if given is None:
+            raise UserError("A server with no agents needs a store, such as store='gate.db'.")
+        return open_store(given)
+    first, *others = agents
     if given is None and any(other.store is not first.store for other in others):
         raise UserError("Served agents share one store, and these do not. Name one with store= or --store.")
     store = first.store if given is None else open_store(given)

@@ -19,7 +19,7 @@ from turnbuckle.server._callers import Caller, for_staff
 from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused, Session
 from turnbuckle.server._service import Service, TurnRequest
-from turnbuckle.server._turns import AlreadyStarted, Job, receipt_key
+from turnbuckle.server._turns import AlreadyStarted, Job
 from turnbuckle.store import RequestKey, RequestStore
 from turnbuckle.turn.pending import AlwaysAllow, Answer, ToolApproved, ToolDenied, ToolOutcome
 
@@ -189,7 +189,7 @@ async def cancel(service: Service, caller: Caller, session_id: str) -> Session:
         await asyncio.wait([task])
     if (session := await service.show(caller, session_id)).status not in ("open", "suspended"):
         return session
-    key = receipt_key(service.agents.get(session.agent or ""))
+    key = service.receipt_key((await service.read(caller, session_id)).state.turn)
     await sessions.cancel(service.store, session_id, receipt_key=key)
     return await service.show(caller, session_id)
 

@@ -19,7 +19,6 @@ from turnbuckle.server._callers import Caller
 from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused
 from turnbuckle.server._service import Service
-from turnbuckle.server._turns import receipt_key
 from turnbuckle.store import ListedReceipt, ListedSession
 from turnbuckle.turn.journal import Answered, Asked, Entry, Intent, LateOutcome, Receipted, Store, TurnStarted
 from turnbuckle.turn.pending import PendingCall, ToolOutcome
@@ -76,7 +75,7 @@ async def _chain(service: Service, session_id: str) -> list[replies.Chain]:
     turn = SessionState(entries).turn
     if turn and turn.caller:  # a delegation signs with its caller's key
         turn = (await service.readers.read(turn.caller)).state.turn
-    verification = verify(receipts, receipt_key(service.agents.get(turn.agent or "") if turn else None))
+    verification = verify(receipts, service.receipt_key(turn))
     return [replies.Chain(session_id, verification, receipts, _reports(entries))]
 
 

@@ -24,7 +24,7 @@ from turnbuckle.server._reader import Reader, Readers, shown_to
 from turnbuckle.server._replies import Refused, Session, describe, log, no_session
 from turnbuckle.server._turns import Job, Turns
 from turnbuckle.store import Filter, ListStore
-from turnbuckle.turn.journal import Store
+from turnbuckle.turn.journal import Store, TurnStarted
 from turnbuckle.turn.people import Principal
 
 Work = Callable[[Job], Coroutine[Any, Any, None]]
@@ -74,8 +74,11 @@ class Service:
         turns: Turns,
         limits: Limits,
         deps: Callable[[TurnRequest], Any] | None,
+        gate_policy: Policy | None = None,
     ) -> None:
         self.agents, self.store, self.turns = agents, store, turns
+        self.gate_policy = gate_policy
+        """For the calls that run elsewhere, if this server is their gate."""
         self.readers = Readers(store)
         self.channels = Channels(store, self.read, limits.buffer_bytes)
         self.running: dict[str, asyncio.Task[None]] = {}
@@ -163,6 +166,8 @@ class Service:
             named = named or turn.agent
         elif reader.session_id in self.running:
             raise SessionBusyError(reader.session_id)
+        if not self.agents:
+            raise Refused(404, "no_agent", "This server is only a gate, and serves no agent.")
         if named is None and len(self.agents) > 1:
             raise Refused(422, "invalid_request", f"Name an agent: {', '.join(self.agents)}.")
         if named is not None and named not in self.agents:
@@ -171,11 +176,19 @@ class Service:
 
     @property
     def policies(self) -> dict[str, Policy]:
-        return {name: agent.policy or Policy() for name, agent in self.agents.items()}
+        own = {name: agent.policy or Policy() for name, agent in self.agents.items()}
+        return own | {"(the gate)": self.gate_policy} if self.gate_policy else own
 
     def policy_of(self, agent: str | None, *, standalone: bool) -> Policy | None:
         """The policy that a session runs under, if this server knows it."""
-        return None if standalone or agent not in self.agents else self.agents[agent or ""].policy
+        if standalone:
+            return self.gate_policy
+        return self.agents[agent].policy if agent in self.agents else None
+
+    def receipt_key(self, turn: TurnStarted | None) -> bytes | None:
+        """The key of the policy that this turn runs under, or else the environment's."""
+        policy = turn and self.policy_of(turn.agent, standalone=turn.standalone)
+        return (policy or Policy()).receipt_key
 
     @property
     def receipt_keys(self) -> list[bytes | None]:

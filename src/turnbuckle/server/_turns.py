@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import AgentRunError, SessionBusyError, StoreError, TurnSuspended
 from turnbuckle.messages import Emit
-from turnbuckle.policy import Policy
 from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused
 from turnbuckle.turn.context import DeliveryChannels
@@ -64,10 +63,6 @@ class Turns(Protocol):
 
     async def cancel(self, session_id: str) -> None:
         """Stop what cancelling the session's job would leave running."""
-
-
-def receipt_key(agent: Agent[Any, Any] | None) -> bytes | None:
-    return ((agent and agent.policy) or Policy()).receipt_key
 
 
 class InProcess:

@@ -1,0 +1,131 @@
+"""One event of a CLI, as a call of the gate."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from turnbuckle._text import to_json, to_plain
+from turnbuckle.adapters._calls import admit_when_answered
+from turnbuckle.adapters._words import in_words
+from turnbuckle.adapters.clis._dialects import Dialect, Event, Json
+from turnbuckle.exceptions import ToolFailed, UserError
+from turnbuckle.gate._guard import GuardedSession
+from turnbuckle.gate._request import Admitted, Denied, Reported, Waiting
+
+REPORT_WITHIN = 1800.0
+"""Seconds for a call to finish. They include any time that it spends at the CLI's own permission prompt."""
+
+
+class _Write(NamedTuple):
+    """An admitted write that the CLI has not reported, and its files as they were before it."""
+
+    attempt_id: str
+    files: dict[str, object]
+
+
+class Hook:
+    """Answers the events of one CLI. `open_session` takes the id of the CLI's own session.
+
+    A CLI sends no event for a patch that did not apply, or for an edit that its user declined. Each would
+    end in doubt, so the hook notes the files of each write and later looks whether they have changed.
+    """
+
+    def __init__(self, dialect: Dialect, open_session: Callable[[str], GuardedSession], wait: float) -> None:
+        self._dialect = dialect
+        self._open_session = open_session
+        self._wait = wait
+        self._writes: dict[tuple[str, str | None], list[_Write]] = {}
+
+    async def handle(self, data: bytes) -> bytes:
+        """What the hook prints. It is silent on a call that may run, so the CLI's own rules apply too."""
+        try:
+            event = msgspec.convert(to_plain(json.loads(data)), Event)  # msgspec refuses lone surrogates
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"Its input is not an event of {self._dialect.id}: {error}.") from None
+        session, dialect = self._open_session(event.session_id), self._dialect
+        if event.hook_event_name == dialect.before:
+            reply = await self._before(session, event)
+            return to_json(reply) if reply else b""
+        if event.hook_event_name in dialect.after:
+            await self._after(session, event)
+        elif event.hook_event_name == dialect.stop:
+            await self._settle_writes(session, event, None)
+        else:
+            raise UserError(
+                f"{event.hook_event_name!r:.80} is not an event that the {dialect.id} hook takes."
+            )
+        return b""
+
+    async def _before(self, session: GuardedSession, event: Event) -> Json | None:
+        tool, args = self._dialect.tool(event), self._dialect.args(event)
+        writes = tool.effects == ("file.write",)
+        if writes:
+            await self._settle_writes(session, event, tool.targets(args))
+        admission = await admit_when_answered(
+            session, tool, args, wait=self._wait, report_within=REPORT_WITHIN
+        )
+        if not isinstance(admission, Admitted):
+            return self._refusal(session, tool.name, admission)
+        if admission.args != args:
+            if change := self._dialect.change(event, admission.args):
+                return change
+            reason = f"Its approver removed an argument, which {self._dialect.id} does not allow."
+            await session.report(admission.id, ToolFailed(reason))
+            return self._refusal(session, tool.name, Denied(reason))
+        if writes:
+            files = {path: _version(path) for path in tool.targets(args)}
+            self._writes.setdefault((event.session_id, event.agent_id), []).append(
+                _Write(admission.id, files)
+            )
+        return None
+
+    async def _after(self, session: GuardedSession, event: Event) -> None:
+        tool, args = self._dialect.tool(event), self._dialect.args(event)
+        if tool.effects == ("file.write",):
+            self._take_writes(event, tool.targets(args))
+        await session.report_call(tool.name, args, self._dialect.failure(event))
+
+    async def _settle_writes(
+        self, session: GuardedSession, event: Event, files: tuple[str, ...] | None
+    ) -> None:
+        """An agent's earlier write is over once it stops, or writes to one of the same `files` again."""
+        for write in self._take_writes(event, files):
+            if all(version and version == _version(path) for path, version in write.files.items()):
+                await session.report(
+                    write.attempt_id, ToolFailed("It was not reported, and changed no file.")
+                )
+
+    def _take_writes(self, event: Event, files: tuple[str, ...] | None) -> list[_Write]:
+        open_writes = self._writes.pop(agent := (event.session_id, event.agent_id), [])
+        taken = [write for write in open_writes if files is None or write.files.keys() & files]
+        if left := [write for write in open_writes if write not in taken]:
+            self._writes[agent] = left
+        return taken
+
+    def _refusal(self, session: GuardedSession, tool_name: str, ending: Denied | Waiting | Reported) -> Json:
+        to_model = in_words(session.id, ending)
+        match ending:
+            case Denied(reason):
+                to_person = f"denied. {reason}"
+            case Waiting([question, *_]):
+                to_person = f"put in the inbox, as {question.id} in session {session.id}. {question.reason}"
+            case _:
+                to_model = f"This call was not run again, because a person has said how it ended: {to_model}"
+                to_person = "not run again, because a person has said how it ended."
+        return self._dialect.refusal(to_model, f"Turnbuckle: a call of {tool_name} was {to_person}")
+
+
+def _version(path: str) -> object:
+    """Differs after any write to the file. None if that cannot be told."""
+    try:
+        found = Path(path).stat() if path.startswith("/") else None
+    except FileNotFoundError:
+        return "absent"
+    except (OSError, ValueError):
+        return None
+    return found and (found.st_ino, found.st_size, found.st_ctime_ns)

@@ -1,0 +1,54 @@
+"""What each CLI's own tools do. A policy file's `tools:` comes first, and a tool in neither place asks."""
+
+from turnbuckle.policy import ToolTerms
+
+BOOKKEEPING = ToolTerms([])
+"""These change only the CLI's own state. The calls of a subagent come through the hook themselves."""
+
+_SHELL = ToolTerms("shell.execute", target="command")
+_READ = ToolTerms("file.read", target="file_path")
+_WRITE = ToolTerms("file.write", target="file_path")
+_NETWORK = ToolTerms("network.access")
+
+
+def _each(names: str, terms: ToolTerms) -> dict[str, ToolTerms]:
+    return dict.fromkeys(names.split(), terms)
+
+
+CLAUDE_CODE = {
+    "Bash": _SHELL,
+    "Read": _READ,
+    **_each("Glob Grep", ToolTerms("file.read", target="path")),
+    **_each("Write Edit", _WRITE),
+    "NotebookEdit": ToolTerms("file.write", target="notebook_path"),
+    "WebFetch": ToolTerms("network.access", target="url"),
+    "WebSearch": _NETWORK,
+    **_each("ListMcpResourcesTool ReadMcpResourceTool", ToolTerms("mcp.call")),
+    **_each("Agent ListAgents Skill ToolSearch AskUserQuestion EnterPlanMode ExitPlanMode", BOOKKEEPING),
+    **_each("TodoWrite TaskCreate TaskGet TaskList TaskUpdate TaskOutput TaskStop", BOOKKEEPING),
+    **_each("ReportFindings StructuredOutput", BOOKKEEPING),
+}
+
+CODEX = {
+    "Bash": _SHELL,
+    "apply_patch": ToolTerms("file.write"),
+    "view_image": ToolTerms("file.read", target="path"),
+    **_each("list_mcp_resources list_mcp_resource_templates read_mcp_resource", ToolTerms("mcp.call")),
+    **_each("update_plan request_user_input tool_search get_goal create_goal update_goal", BOOKKEEPING),
+    **_each("spawn_agent send_input wait_agent resume_agent close_agent list_agent_models", BOOKKEEPING),
+}
+
+GEMINI_CLI = {
+    "run_shell_command": _SHELL,
+    "read_file": _READ,
+    "read_many_files": ToolTerms("file.read", target="include"),
+    **_each("list_directory glob grep_search", ToolTerms("file.read", target="dir_path")),
+    **_each("write_file replace", _WRITE),
+    **_each("web_fetch google_web_search", _NETWORK),
+    **_each("list_mcp_resources read_mcp_resource", ToolTerms("mcp.call")),
+    **_each("write_todos update_topic ask_user enter_plan_mode exit_plan_mode complete_task", BOOKKEEPING),
+    **_each("invoke_agent activate_skill get_internal_docs", BOOKKEEPING),
+    **_each("list_background_processes read_background_output", BOOKKEEPING),
+    **_each("tracker_create_task tracker_get_task tracker_list_tasks tracker_update_task", BOOKKEEPING),
+    **_each("tracker_add_dependency tracker_visualize", BOOKKEEPING),
+}

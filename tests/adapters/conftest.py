@@ -1,0 +1,3 @@
+from tests.adapters.office import office
+
+__all__ = ["office"]
