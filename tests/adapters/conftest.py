@@ -1,3 +1,4 @@
+from tests.adapters.hooks import workspace
 from tests.adapters.office import office
 
-__all__ = ["office"]
+__all__ = ["office", "workspace"]
