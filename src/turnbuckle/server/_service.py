@@ -183,7 +183,7 @@ class Service:
         """The policy that a session runs under, if this server knows it."""
         if standalone:
             return self.gate_policy
-        return self.agents[agent].policy if agent in self.agents else None
+        return self.agents[agent].policy if agent and agent in self.agents else None
 
     def receipt_key(self, turn: TurnStarted | None) -> bytes | None:
         """The key of the policy that this turn runs under, or else the environment's."""
