@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from turnbuckle import Agent
-from turnbuckle.capabilities import FileSystem, Shell
+from turnbuckle.capabilities import FileSystem, ProjectInstructions, Shell
 from turnbuckle.policy import Policy
 
 INSTRUCTIONS = (
@@ -21,6 +21,7 @@ def coding_agent(repository, model=None, **options):
         name="coder",
         instructions=INSTRUCTIONS,
         capabilities=[
+            ProjectInstructions(repository),
             FileSystem(repository, exclude=[".git", ".env"]),
             Shell(repository, read_paths=python, env={"PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}),
         ],

@@ -130,6 +130,9 @@ class AgentRunError(TurnbuckleError, RuntimeError):
 class UsageLimitExceeded(AgentRunError):
     """A turn reached one of its `UsageLimits`."""
 
+    limit_name: str | None = None
+    """Which one, such as "request_limit"."""
+
 
 class GuardrailBlocked(AgentRunError):
     """`Guardrails` refused the prompt or the output. `stage` is "input" or "output"."""

@@ -130,7 +130,9 @@ class UsageLimits(Record, frozen=True, kw_only=True):
 
 def _check(name: str, limit: int | None, needed: int) -> None:
     if limit is not None and needed > limit:
-        raise UsageLimitExceeded(
+        error = UsageLimitExceeded(
             f"This turn needs {needed}, past its {name} of {limit}. "
             f"If that is expected, pass usage_limits=UsageLimits({name}=...)."
         )
+        error.limit_name = name
+        raise error

@@ -33,6 +33,7 @@ from turnbuckle.tools import Tool
 from turnbuckle.toolsets import ToolDecorators
 from turnbuckle.turn.journal import Store
 from turnbuckle.turn.result import OutputT
+from turnbuckle.usage import UsageLimits
 
 if TYPE_CHECKING:
     from turnbuckle.agent._handoff import Handoff
@@ -64,6 +65,7 @@ class _Parts(TypedDict, total=False):
     runtime: RuntimeParam
     model_settings: ModelSettings | None
     retries: Retries
+    usage_limits: UsageLimits | None
     policy: Policy | None
     store: Store | str | os.PathLike[str] | None
 
@@ -142,6 +144,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         deps_type: type[Any] | None = None,
         model_settings: ModelSettings | None = None,
         retries: Retries = 1,
+        usage_limits: UsageLimits | None = None,
         policy: Policy | None = None,
         store: Store | str | os.PathLike[str] | None = None,
         **unknown: Any,
@@ -158,6 +161,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         for keyword, given in (("tools", tools), ("capabilities", capabilities), ("handoffs", handoffs)):
             if type(given) not in (list, tuple):
                 check_kind(keyword, given)
+        check_kind("usage_limits", usage_limits)
         self.name = name
         self.tools = list(tools or ())
         self.capabilities = [as_capability(capability) for capability in capabilities or ()]
@@ -166,6 +170,8 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         self.deps_type = deps_type
         self.model_settings = merge_settings(model_settings) if model_settings else None
         self.retries = retries
+        self.usage_limits = usage_limits
+        """For each turn that is given none of its own."""
         self.policy = policy
         self.description: str | None = None
         """What an agent that may hand off to this one is told about it."""
@@ -318,7 +324,14 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
     def _snapshot(self) -> Snapshot:
         policy = self.policy or self._default_policy
         return Snapshot(
-            self._compiled(), self._model, self._runtime, policy, self.store, self._history, self.source
+            self._compiled(),
+            self._model,
+            self._runtime,
+            policy,
+            self.store,
+            self._history,
+            self.source,
+            usage_limits=self.usage_limits,
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from turnbuckle.messages import ModelMessage
 from turnbuckle.policy import Policy
 from turnbuckle.runtime._builder import Prompt, Snapshot
 from turnbuckle.runtime._options import RunOptions, TurnOptions, check_options
+from turnbuckle.turn.context import DeliveryChannels
 
 if TYPE_CHECKING:
     from turnbuckle.agent._agent import Agent
@@ -44,6 +45,7 @@ class ChildTurn:
             "deps": caller.ctx.deps,
             "usage": caller.ctx.usage,
             "usage_limits": caller.setup.limits,
+            "delivery": _relayed(caller.context.delivery, agent.name or "agent"),
         }
         self._history: Sequence[ModelMessage] = ()
         self._answered = False
@@ -103,6 +105,15 @@ class ChildTurn:
             raise TurnSuspended(session.id, result.pending)
         self._answered = True
         return result.output
+
+
+def _relayed(callers: DeliveryChannels, name: str) -> DeliveryChannels | None:
+    if (listener := callers.delegate_callback) is None:
+        return None
+    return DeliveryChannels(
+        callbacks=[lambda event: listener((name,), event)],
+        delegate_callback=lambda path, event: listener((name, *path), event),
+    )
 
 
 def _under(caller: Turn, agent: Agent[Any, Any]) -> Snapshot:

@@ -14,7 +14,7 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "run": ("_run:run", "Run one turn of an agent."),
-    "chat": ("_run:chat", "Talk with an agent."),
+    "chat": ("_chat:chat", "Talk with an agent."),
     "plan": ("_plan:plan", "Show what a turn would use and may do, without calling a model."),
     "runtimes": ("_runtimes:runtimes", "Show each runtime's features and effects, side by side."),
     "doctor": ("_doctor:doctor", "Show what is installed and configured; probe a model or a CLI."),

@@ -24,18 +24,34 @@ def result_line(result: messages.ToolResultPart) -> str:
 
 
 class Display:
+    """Plain lines, which suit a pipe as well as a terminal."""
+
     def __init__(self) -> None:
         self._stdout = sys.stdout  # while a turn runs, sys.stdout is stderr
         self._closed = False
-        self._shown = ""
+        self.said = ""
         """The text since the last thing that was not text."""
+
+    def begin(self) -> None:
+        """The turn starts, or goes on after a question."""
+
+    def pause(self) -> None:
+        """The turn has stopped running, so nothing on the screen should move."""
+
+    def end_line(self) -> None:
+        """Leave the terminal ready for something else to be written."""
+        if self.said and not self.said.endswith("\n"):
+            self._stream("\n")
+        self.said = ""
 
     def text(self, event: messages.AgentStreamEvent) -> None:
         match event:
-            case messages.PartStartEvent(part=messages.TextPart(content=piece)):
-                self._add(piece)
-            case messages.PartDeltaEvent(delta=messages.TextPartDelta(piece)):
-                self._add(piece)
+            case (
+                messages.PartStartEvent(part=messages.TextPart(content=piece))
+                | messages.PartDeltaEvent(delta=messages.TextPartDelta(piece))
+            ):
+                self.said += piece
+                self._stream(piece)
 
     def activity(self, event: messages.AgentStreamEvent) -> None:
         match event:
@@ -48,25 +64,27 @@ class Display:
             case messages.StreamResetEvent(reason):
                 self._note(f"Starting the answer again: {reason}", "yellow")
 
+    def delegate(self, path: tuple[str, ...], event: messages.AgentStreamEvent) -> None:
+        """A delegate's calls. Results and text are left out, since the caller's guardrails may hide those."""
+        if isinstance(event, messages.FunctionToolCallEvent):
+            self._note(f"  {' > '.join(path)} > {call_line(event.part)}", "dim cyan")
+
     def answer(self, output: Any) -> None:
         """Print the output, unless it is what was just streamed."""
         text = (
             output if isinstance(output, str) else json.dumps(to_plain(output), indent=2, ensure_ascii=False)
         )
-        streamed = self._shown.strip()
+        streamed = self.said.strip()
         self.end_line()
         if self._closed:
             raise OutputClosed
         if not streamed or streamed != text.strip():
-            write(text if text.endswith("\n") else f"{text}\n", self._stdout)
+            self._print_answer(output, text)
 
-    def end_line(self) -> None:
-        if self._shown and not self._shown.endswith("\n"):
-            self._add("\n")
-        self._shown = ""
+    def _print_answer(self, output: Any, text: str) -> None:
+        write(text if text.endswith("\n") else f"{text}\n", self._stdout)
 
-    def _add(self, piece: str) -> None:
-        self._shown += piece
+    def _stream(self, piece: str) -> None:
         try:
             write(piece, self._stdout)
         except OutputClosed:  # a reader that leaves must not cut a turn off between its effects

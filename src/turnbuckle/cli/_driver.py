@@ -5,72 +5,80 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Coroutine, Mapping
-from contextlib import redirect_stdout
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from contextlib import redirect_stdout, suppress
+from typing import Any, TypeAlias
 
-from cyclopts import Parameter
-
+from turnbuckle import sessions
 from turnbuckle._sync import run_sync
 from turnbuckle.agent import Agent, AgentRunResult
 from turnbuckle.cli._dispatch import SUSPENDED
 from turnbuckle.cli._display import Display
+from turnbuckle.cli._flags import OVERRIDES, TurnFlags
 from turnbuckle.cli._interview import Interview, Unattended
-from turnbuckle.cli._options import ModelOption, RuntimeOption, StoreOption, Where
-from turnbuckle.cli._people import NOBODY, Who
+from turnbuckle.cli._options import Where
 from turnbuckle.cli._questions import way_on
-from turnbuckle.cli._terminal import say, write, write_json
-from turnbuckle.exceptions import StoreError, TurnSuspended, UserError
+from turnbuckle.cli._session_list import dollars
+from turnbuckle.cli._terminal import exact, say, write, write_json
+from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UsageLimitExceeded, UserError
 from turnbuckle.gate._reviews import check_tenant
+from turnbuckle.messages import ModelRequest, ModelResponse, TextPart
 from turnbuckle.runtime._builder import Prompt
 from turnbuckle.runtime._options import TurnOptions
 from turnbuckle.store import RuleStore
 from turnbuckle.turn.context import DeliveryChannels
-from turnbuckle.turn.journal import ValueSet
+from turnbuckle.turn.journal import Entry, MessageAdded, ValueSet
 from turnbuckle.turn.pending import Answer
+from turnbuckle.turn.session import SessionState
+from turnbuckle.usage import RunUsage, request_cost
 
-OVERRIDES = "command.overrides"
-"""The session's value that keeps `--model` and `--runtime`, so that `resume` carries on with the same."""
+CUT_SHORT = "command.cut_short"
+"""The session's value that keeps what the model was saying at Ctrl-C, with the transcript's length then.
+
+It enters the transcript only before a new prompt, since `resume` would take it for a finished answer.
+"""
 
 Result: TypeAlias = AgentRunResult[Any]
 
 
-@Parameter(name="*")
-@dataclass(frozen=True, kw_only=True)
-class TurnFlags:
-    model: ModelOption = None
-    runtime: RuntimeOption = None
-    store: StoreOption = None
-    json: Annotated[bool, Parameter(help="Print the result as JSON, and ask nothing.")] = False
-    live: Annotated[bool, Parameter(help="Stream text and show tool calls, also in a pipe.")] = False
-    no_input: Annotated[bool, Parameter(help="Never ask at the terminal: exit with 3 instead.")] = False
-    unattended: Annotated[bool, Parameter(help="Deny each call that would ask, and carry on.")] = False
-    who: Who = NOBODY
-
-    @property
-    def overrides(self) -> dict[str, str]:
-        return {name: value for name, value in (("model", self.model), ("runtime", self.runtime)) if value}
-
-
 class Driver:
-    def __init__(self, agent: Agent[Any, Any], where: Where, session: str, flags: TurnFlags) -> None:
+    """With `chat`, a person is at that display and goes on talking, so Ctrl-C always ends the turn."""
+
+    def __init__(
+        self,
+        agent: Agent[Any, Any],
+        where: Where,
+        session: str,
+        flags: TurnFlags,
+        chat: Display | None = None,
+    ) -> None:
         agent.store = where.store
-        self._agent, self._where, self._session, self._flags = agent, where, session, flags
-        self._display = Display()
-        self._interview: Interview | None = None
-        if sys.stdin.isatty() and sys.stderr.isatty() and not (flags.no_input or flags.json):
-            keeps_grants = isinstance(where.store, RuleStore)
-            self._interview = Interview(flags.who, self._display.end_line, keeps_grants=keeps_grants)
+        self._agent, self._where, self._session, self.flags = agent, where, session, flags
+        self._display, self._in_chat = chat or Display(), chat is not None
+        self.limits = flags.limits_over(agent.usage_limits)
+        self.result: Result | None = None
+        self.asks = sys.stdin.isatty() and sys.stderr.isatty()
+        self.asks &= not (flags.no_input or flags.json or flags.unattended)
+        keeps_grants = isinstance(where.store, RuleStore)
+        self._interview = (
+            Interview(flags.who, self._display, keeps_grants=keeps_grants) if self.asks else None
+        )
         answerer = Unattended() if flags.unattended else self._interview
-        streams = (flags.live or sys.stdout.isatty()) and not flags.json
-        listeners = [self._display.text] if streams else []
-        if streams or flags.live or sys.stderr.isatty():
-            listeners.append(self._display.activity)
         self._options: TurnOptions = {
-            "delivery": DeliveryChannels(callbacks=listeners, enable_streaming=streams),
+            "delivery": self._delivery(),
             "principal": flags.who.as_principal(),
             "capabilities": [answerer] if answerer else None,
+            "usage_limits": self.limits,
         }
+
+    def _delivery(self) -> DeliveryChannels:
+        flags, display = self.flags, self._display
+        streams = (flags.live or sys.stdout.isatty()) and not flags.json
+        if not (streams or flags.live or sys.stderr.isatty()):
+            return DeliveryChannels()
+        listeners = [display.text, display.activity] if streams else [display.activity]
+        return DeliveryChannels(
+            callbacks=listeners, enable_streaming=streams, delegate_callback=display.delegate
+        )
 
     def start(self, prompt: Prompt) -> int:
         """Run a new turn, print how it came out, and return the exit status."""
@@ -85,43 +93,76 @@ class Driver:
         return self._finish(self._advance(self._resume(answers)))
 
     async def _start(self, prompt: Prompt) -> Result:
-        await self._keep_overrides(new_turn=True)
+        await self._prepare(new_turn=True)
         return await self._agent.run(prompt, session_id=self._session, **self._options)
 
     async def _resume(self, answers: Mapping[str, Answer]) -> Result:
-        await self._keep_overrides(new_turn=False)
+        await self._prepare(new_turn=False)
         return await self._agent.resume(self._session, answers, **self._options)
 
-    async def _keep_overrides(self, *, new_turn: bool) -> None:
+    async def _prepare(self, *, new_turn: bool) -> None:
         journal = await self._where.store.open(self._session)
         try:
-            state, overrides = journal.state, self._flags.overrides
+            state, kept = journal.state, self.flags.kept
             check_tenant(state, self._options["principal"])
-            will_be_refused = new_turn and state.waiting
-            if state.builtin_values.get(OVERRIDES, {}) != overrides and not will_be_refused:
-                await journal.append([ValueSet(OVERRIDES, overrides, "turnbuckle")])
+            entries = _words_cut_short(state) if new_turn else []
+            if state.builtin_values.get(OVERRIDES, {}) != kept:
+                entries.append(ValueSet(OVERRIDES, kept, "turnbuckle"))
+            if entries and not (new_turn and state.waiting):  # That prompt will be refused.
+                await journal.append(entries)
+        finally:
+            await journal.close()
+
+    async def _keep_words(self, said: str) -> None:
+        journal = await self._where.store.open(self._session)
+        try:
+            await journal.append([ValueSet(CUT_SHORT, [len(journal.state.messages), said], "turnbuckle")])
         finally:
             await journal.close()
 
     def _advance(self, turn: Coroutine[Any, Any, Result]) -> Result:
-        interview = self._interview
-        try:
-            with redirect_stdout(sys.stderr):  # what a tool prints is not the answer
+        interview, display = self._interview, self._display
+        with redirect_stdout(sys.stderr):  # what a tool prints is not the answer
+            try:
+                display.begin()
                 result = run_sync(_sparing_questions(turn, interview) if interview else turn)
-            if interview and interview.interrupted:
-                raise KeyboardInterrupt
-        except BaseException as error:
-            self._display.end_line()
-            if interview and interview.interrupted:
-                interview.interrupted = False
-                error.add_note(f"It still waits. See: {self._where.command('pending', self._session)}")
-            elif self._where.store.durable and not isinstance(error, UserError | StoreError):
-                error.add_note(f"To carry on from here: {self._where.command('resume', self._session)}")
-            raise
+                if interview and interview.interrupted:
+                    raise KeyboardInterrupt
+            except BaseException as error:
+                said = display.said
+                display.end_line()
+                self._after_stopping(error, said)
+                raise
+            finally:
+                display.pause()
+        self.result = result
         return result
 
+    def _after_stopping(self, error: BaseException, said: str) -> None:
+        """Leave the session ready for what may come next, and add to `error` how to get there."""
+        where, session, policy = self._where, self._session, self._agent.policy
+        if self._interview and self._interview.interrupted:
+            if self._in_chat:
+                run_sync(
+                    sessions.cancel(where.store, session, receipt_key=policy.receipt_key if policy else None)
+                )
+            error.add_note(f"It still waits. See: {where.command('pending', session)}")
+            return
+        if isinstance(error, KeyboardInterrupt) and said.strip():
+            with suppress(SessionBusyError):  # A second Ctrl-C left the turn before it had ended.
+                run_sync(self._keep_words(said))
+        if isinstance(error, UserError | StoreError):
+            return
+        more = []
+        if isinstance(error, UsageLimitExceeded) and (name := error.limit_name):
+            more = [f"--{name.replace('_', '-')}", str(2 * (getattr(self.limits, name) or 0) or 1)]
+        if self._in_chat:
+            error.add_note("/resume carries on from here.")
+        elif where.store.durable:
+            error.add_note(f"To carry on from here: {where.command('resume', session, *more)}")
+
     def _finish(self, result: Result) -> int:
-        if self._flags.json:
+        if self.flags.json:
             write_json(_summary(result))
         elif result.status == "completed":
             self._display.answer(result.output)
@@ -129,7 +170,7 @@ class Driver:
             return 0
         self._display.end_line()
         for call in result.pending:
-            if call.kind == "handoff" and not self._flags.json:
+            if call.kind == "handoff" and not self.flags.json:
                 write(f"{call.args['prompt']}\n")
         say(f"\nSession {self._session} is waiting.\n", "yellow")
         if self._where.store.durable:
@@ -150,8 +191,32 @@ async def _sparing_questions(turn: Coroutine[Any, Any, Result], interview: Inter
         return await running
 
 
+def _words_cut_short(state: SessionState) -> list[Entry]:
+    length, said = state.builtin_values.get(CUT_SHORT, (None, ""))
+    if length != len(state.messages) or not isinstance(state.messages[-1], ModelRequest):
+        return []
+    text = f"{said.rstrip()}\n\n[The user stopped this response here.]"
+    return [MessageAdded(ModelResponse([TextPart(text)], run_id=state.messages[-1].run_id))]
+
+
+def footer(result: Result) -> str:
+    """What ran the turn, and what the turn and its delegations used."""
+    usage, model = result.usage, result.response and result.response.model_name
+    facts = [
+        exact(f"{model} on {result.runtime}" if model else result.runtime),
+        f"{usage.requests:,} request{'s' * (usage.requests != 1)}",
+        f"{usage.input_tokens:,} in, {usage.output_tokens:,} out",
+        "price unknown" if usage.cost is None else dollars(usage.cost) + "+" * bool(_unpriced(usage)),
+    ]
+    return " · ".join(facts)
+
+
+def _unpriced(usage: RunUsage) -> int:
+    return sum(request_cost(*request) is None for request in usage.by_request)
+
+
 def _summary(result: Result) -> dict[str, Any]:
-    counts = ("requests", "tool_calls", "input_tokens", "output_tokens")
+    counts = ("requests", "tool_calls", "input_tokens", "output_tokens", "cost")
     return {
         "status": result.status,
         "output": result.output,
@@ -159,5 +224,6 @@ def _summary(result: Result) -> dict[str, Any]:
         "runtime": result.runtime,
         "pending": list(result.pending),
         "receipts": result.receipts,
-        "usage": {name: getattr(result.usage, name) for name in counts},
+        "usage": {name: getattr(result.usage, name) for name in counts}
+        | {"unpriced_requests": _unpriced(result.usage)},
     }

@@ -7,14 +7,16 @@ process can finish a turn that began at a terminal.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
 
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
+from turnbuckle.cli._diff import diff_of, style_of
+from turnbuckle.cli._display import Display
 from turnbuckle.cli._people import Who
-from turnbuckle.cli._questions import LONG, describe, targets
+from turnbuckle.cli._questions import LONG, argument_lines, fact_lines, heading, targets
 from turnbuckle.cli._terminal import exact, say
 from turnbuckle.exceptions import UserError
 from turnbuckle.gate._answers import STORED_GRANT_LIFETIME
@@ -30,6 +32,7 @@ from turnbuckle.turn.pending import (
 )
 from turnbuckle.turn.run_context import RunContext
 
+_SCREENFUL = 30
 _ASKED_HERE = ("approval", "outcome_unknown")
 _CHOICES = {
     "grantable": "Run {}? [y]es, [a]lways, [n]o and why, [l]ater:",
@@ -62,9 +65,9 @@ class Unattended(_Answerer):
 class Interview(_Answerer):
     """Puts each question to the person at the terminal. There is no default answer: Enter asks again."""
 
-    def __init__(self, who: Who, before_asking: Callable[[], None], *, keeps_grants: bool) -> None:
+    def __init__(self, who: Who, display: Display, *, keeps_grants: bool) -> None:
         self._signature = who.signature()
-        self._before_asking = before_asking
+        self._display = display
         self._keeps_grants = keeps_grants
         self._asking: asyncio.Task[dict[str, Answer]] | None = None
         self.interrupted = False
@@ -96,6 +99,7 @@ class Interview(_Answerer):
 
     async def _ask_each(self, calls: DeferredToolRequests) -> dict[str, Answer]:
         answers = {call.id: await self._ask(call) for call in calls if self._may_answer(call)}
+        self._display.begin()
         # An answer that came too late would be refused, and the gate denies that call by itself.
         return {call.id: answer for call in calls if (answer := answers.get(call.id)) and not call.expired}
 
@@ -111,12 +115,8 @@ class Interview(_Answerer):
         from turnbuckle.cli._keyboard import ask
 
         form, signature = self._form(call), self._signature
-        self._before_asking()
-        say(f"\n{(description := describe(call))}")
-        if form == "grantable":
-            say(f"  always:  {what_always_allows(call, AlwaysAllow())}")
-        if len(description) > 3 * LONG:
-            say(f"That is {len(description):,} characters. Scroll up to read them all.", "yellow")
+        self._display.end_line()
+        _show(call, offers_always=form == "grantable")
         while (line := await ask(_CHOICES[form].format(exact(call.tool_name)))) is not None:
             word, _, rest = line.partition(" ")
             match form, word.lower().rstrip(","), rest.strip():
@@ -140,6 +140,21 @@ class Interview(_Answerer):
         if call.repeats:
             return "repeat"
         return "grantable" if self._keeps_grants and not why_not_always(call) else "plain"
+
+
+def _show(call: PendingCall, *, offers_always: bool) -> None:
+    """The question, with an edit as a diff in place of the arguments that it stands for."""
+    diff = diff_of(call.tool_name, call.args, call.targets) if "file.write" in call.effects else None
+    changes, shown = diff or ([], ())
+    lines = [*argument_lines(call, without=shown), *fact_lines(call)]
+    if offers_always:
+        lines.append(f"  always:  {what_always_allows(call, AlwaysAllow())}")
+    say(f"\n{heading(call)}", "bold red" if call.repeats else "bold yellow")
+    for style, run in groupby(changes, style_of):
+        say("\n".join(f"    {line}" for line in run), style)
+    say("\n".join(lines))
+    if (length := sum(map(len, (*changes, *lines)))) > 3 * LONG or len(changes) > _SCREENFUL:
+        say(f"That is {length:,} characters. Scroll up to read them all.", "yellow")
 
 
 def why_not_always(call: PendingCall) -> str | None:

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.filters import Condition
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
 
 from turnbuckle.cli._terminal import say
 
@@ -29,3 +36,42 @@ async def ask(question: str) -> str | None:
         return (await session.prompt_async("? ", handle_sigint=False, set_exception_handler=False)).strip()
     except EOFError:
         return None
+
+
+class Prompter:
+    """Reads a chat's prompts. What is pasted stays one prompt, however many lines it has."""
+
+    def __init__(self, history: Path | None, commands: Sequence[str]) -> None:
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        # With nothing typed, Ctrl-C keeps its usual meaning.
+        has_text = Condition(lambda: bool(self._session.default_buffer.text))
+        keys.add("c-c", filter=has_text)(lambda event: event.current_buffer.reset())
+        self._session: PromptSession[str] = PromptSession(
+            [("bold ansigreen", "you> ")],
+            history=_history(history),
+            completer=WordCompleter(list(commands), sentence=True),
+            complete_style=CompleteStyle.READLINE_LIKE,
+            key_bindings=keys,
+            output=create_output(sys.stderr),
+        )
+
+    def lines(self) -> Iterator[str]:
+        """Until Ctrl-D."""
+        with suppress(EOFError):
+            while True:
+                yield self._session.prompt()
+
+
+def _history(file: Path | None) -> History:
+    if file is None:
+        return InMemoryHistory()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o600)
+    except OSError as error:
+        say(
+            f"warning: what you type is not kept, since {file} cannot be written: {error.strerror}.", "yellow"
+        )
+        return InMemoryHistory()
+    return FileHistory(file)

@@ -1,26 +1,23 @@
-"""The commands that run turns: `run`, `chat` and `resume`."""
+"""The commands that run one turn: `run` and `resume`."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import chdir, nullcontext, suppress
-from dataclasses import replace
+from contextlib import chdir, nullcontext
 from pathlib import Path
 
 from turnbuckle import messages, sessions
 from turnbuckle._sync import run_sync
 from turnbuckle._text import new_id
-from turnbuckle.cli._dispatch import explain
-from turnbuckle.cli._driver import OVERRIDES, Driver, TurnFlags
+from turnbuckle.cli._driver import Driver, footer
+from turnbuckle.cli._flags import NO_FLAGS, TurnFlags
 from turnbuckle.cli._options import AgentArgument, SessionArgument, Where, load, read_text
 from turnbuckle.cli._people import Who
 from turnbuckle.cli._sessions import is_standalone
 from turnbuckle.cli._terminal import STDIN, say
-from turnbuckle.exceptions import AgentRunError, UserError
+from turnbuckle.exceptions import UserError
 from turnbuckle.turn.pending import DeferredToolRequests, ToolOutcome
 
-_NO_FLAGS = TurnFlags()
 _BY_ADDRESS: dict[str, type[messages.ImageUrl | messages.AudioUrl | messages.VideoUrl]] = {
     "image": messages.ImageUrl,
     "audio": messages.AudioUrl,
@@ -35,7 +32,7 @@ def run(
     *,
     session: str | None = None,
     attach: list[str] | None = None,
-    flags: TurnFlags = _NO_FLAGS,
+    flags: TurnFlags = NO_FLAGS,
 ) -> int:
     """Run one turn of an agent. The answer goes to stdout, and progress to stderr.
 
@@ -52,9 +49,10 @@ def run(
         raise UserError("There is no prompt. Give it after the agent, in quotes, or on standard input.")
     loaded = load(agent, **flags.overrides)
     where, session = Where.choose(flags.store, loaded), new_id("run") if session is None else session
-    status = Driver(loaded, where, session, flags).start([*words, *files] if files else words[0])
-    if status == 0 and sys.stderr.isatty() and where.store.durable:
-        say(f"session {session}", "dim")
+    driver = Driver(loaded, where, session, flags)
+    status = driver.start([*words, *files] if files else words[0])
+    if driver.result and status == 0 and sys.stderr.isatty():
+        say(f"session {session} · " * where.store.durable + footer(driver.result), "dim")
     return status
 
 
@@ -66,51 +64,13 @@ def _attachment(name: str) -> messages.UserContent:
     return _BY_ADDRESS.get(media_type.partition("/")[0], messages.DocumentUrl)(name)
 
 
-def chat(agent: AgentArgument, /, *, session: str | None = None, flags: TurnFlags = _NO_FLAGS) -> int:
-    """Talk with an agent: each line is a turn. Ctrl-C stops a turn; Ctrl-D or `/exit` leaves.
-
-    Args:
-        session: Carry on this conversation, or start one with this id.
-    """
-    loaded = load(agent, **flags.overrides)
-    session = new_id("chat") if session is None else session
-    driver = Driver(loaded, Where.choose(flags.store, loaded), session, flags)
-    if typed := sys.stdin.isatty():
-        say(f"Session {session}. Ctrl-D leaves.", "dim")
-    for line in _typed_lines() if typed else read_text(STDIN).split("\n"):
-        if line.strip() in ("/exit", "/quit"):
-            break
-        try:
-            if line.strip() and (status := driver.start(line)):
-                return status
-        except (KeyboardInterrupt, AgentRunError) as error:
-            if not typed:
-                raise
-            if isinstance(error, AgentRunError):
-                explain(error)
-            else:
-                say("\nStopped.", "yellow")
-    return 0
-
-
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives input() editing and history)
-    with suppress(EOFError):
-        while True:
-            if not sys.stdout.isatty():
-                say("you> ", end="")
-            yield input("you> " if sys.stdout.isatty() else "")
-    say("")
-
-
 def resume(
     session: SessionArgument,
     /,
     agent: str | None = None,
     *,
     reply: str | None = None,
-    flags: TurnFlags = _NO_FLAGS,
+    flags: TurnFlags = NO_FLAGS,
 ) -> int:
     """Carry on a turn that waits, crashed or failed. For one that is complete, print its answer.
 
@@ -131,7 +91,7 @@ def resume(
             f"Session {session!r} does not say where its agent is. Name it: "
             + where.command("resume", session, "file.py:name")
         )
-    flags = replace(flags, **(state.builtin_values.get(OVERRIDES, {}) | flags.overrides))
+    flags = flags.after(state)
     answers = {} if reply is None else _reply(state.pending, reply, flags.who)
     # What was approved was a command or a path as it read in the folder where the turn began.
     folder = None if agent or state.status == "completed" else state.turn and state.turn.folder

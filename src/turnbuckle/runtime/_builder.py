@@ -68,6 +68,7 @@ class Snapshot(Record, frozen=True):
     needs_deltas: bool = False
     begun_on: str | None = None
     """The runtime of the unfinished turn that is being resumed."""
+    usage_limits: UsageLimits | None = None
 
     def _snapshot(self) -> Snapshot:
         return self
@@ -126,7 +127,7 @@ class DefaultTurnContextBuilder:
             resolve_model=partial(_resolve_model, model, source),
             policy=source.policy,
             store=source.store,
-            limits=options.get("usage_limits") or _DEFAULT_LIMITS,
+            limits=options.get("usage_limits") or source.usage_limits or _DEFAULT_LIMITS,
             deps=options.get("deps"),
             usage=options.get("usage"),
             has_prompt=prompt is not None,

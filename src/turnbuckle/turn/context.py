@@ -94,6 +94,9 @@ class DeliveryChannels(Record, frozen=True):
     enable_streaming: bool = False
     """Ask the model for deltas. Without it, each part of a response arrives whole."""
     enable_metrics: bool = False
+    delegate_callback: Callable[[tuple[str, ...], AgentStreamEvent], object] | None = None
+    """Hears each delegate's events, with the names of the agents on the way to it. They have passed that
+    delegate's hooks and guardrails, not this turn's."""
 
     def __post_init__(self) -> None:
         for name in ("callbacks", "async_callbacks"):

@@ -21,6 +21,7 @@ from turnbuckle.agent.spec._templates import apply_templates
 from turnbuckle.agent.spec._values import SpecReader
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import UserError
+from turnbuckle.models import Model
 from turnbuckle.output import StructuredDict
 from turnbuckle.policy import Policy
 from turnbuckle.policy._file import build_policy
@@ -28,6 +29,7 @@ from turnbuckle.runtime._options import retry_limits
 from turnbuckle.runtime._selection import RuntimeChoice, normalise
 from turnbuckle.store import SQLiteStore, Store, open_store
 from turnbuckle.tools import Tool
+from turnbuckle.usage import UsageLimits
 
 AnyAgent: TypeAlias = Agent[Any, Any]
 
@@ -69,9 +71,13 @@ def load_agent(
     with place.blamed():
         agent = _python_agent(reference, place.folder)
     if model or runtime:
-        choice = normalise(_preferring(runtime, agent.runtime)) if runtime else agent.runtime
-        agent._reconfigure(model or agent.model, choice)
+        switch(agent, model or agent.model, runtime)
     return agent
+
+
+def switch(agent: AnyAgent, model: Model | str | None, runtime: str | None) -> None:
+    """Give the agent this model, and this runtime if one is named, on the terms of `load_agent`."""
+    agent._reconfigure(model, normalise(_preferring(runtime, agent.runtime)) if runtime else agent.runtime)
 
 
 def _preferring(name: str, runtime: Any) -> dict[str, Any]:
@@ -212,6 +218,13 @@ def _retries(retries: Any, place: Place) -> Any:
     return retries
 
 
+def _usage_limits(limits: dict[str, int | None], place: Place) -> UsageLimits:
+    for name, limit in limits.items():
+        if limit is not None and limit < 0:
+            raise (place / name).error(f"{name} cannot be negative. For no limit, write null.")
+    return UsageLimits(**limits)
+
+
 def _output(schema: dict[str, Any], place: Place) -> StructuredDict:
     _check_schema(schema, place)
     return StructuredDict(schema, schema.get("title"), schema.get("description"))
@@ -246,6 +259,7 @@ def _store(given: str | Store, place: Place) -> Store | None:
 _MAKERS: dict[str, Callable[[Any, Place], Any]] = {
     "tools": _tools,
     "retries": _retries,
+    "usage_limits": _usage_limits,
     "output_schema": _output,
     "policy": _policy,
     "store": _store,

@@ -54,6 +54,14 @@ class RetriesEntry(TypedDict, total=False):
     output: int
 
 
+class UsageLimitsEntry(TypedDict, total=False):
+    request_limit: int | None
+    tool_calls_limit: int | None
+    input_tokens_limit: int | None
+    output_tokens_limit: int | None
+    total_tokens_limit: int | None
+
+
 class SpecEntry(TypedDict, total=False):
     model: str | Model
     llm: str | Model
@@ -68,6 +76,7 @@ class SpecEntry(TypedDict, total=False):
     providers: Mapping[str, ProviderRule]
     model_settings: ModelSettings
     retries: int | RetriesEntry
+    usage_limits: UsageLimitsEntry
     deps_schema: dict[str, Any]
     output_schema: dict[str, Any]
     policy: PolicyEntry

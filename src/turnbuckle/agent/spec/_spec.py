@@ -37,6 +37,7 @@ class AgentSpec:
     providers: Mapping[str, Mapping[str, str]] | None = None
     model_settings: Mapping[str, Any] | None = None
     retries: int | Mapping[str, int] | None = None
+    usage_limits: Mapping[str, int | None] | None = None
     deps_schema: Mapping[str, Any] | None = None
     """The JSON Schema of `deps`. With it, `{{name}}` in the instructions is filled in from them."""
     output_schema: Mapping[str, Any] | None = None

@@ -122,7 +122,11 @@ class ClaudeConversation(Conversation):
         points = ("PreToolUse", "PostToolUse", "PostToolUseFailure") if self._builtins else ("PreToolUse",)
         hooks = {point: [{"hookCallbackIds": [point], "timeout": _WEEK}] for point in points}
         system = [p.content for m in launch.messages for p in m.parts if isinstance(p, SystemPromptPart)]
-        request = {"subtype": "initialize", "systemPrompt": [launch.instructions, *system], "hooks": hooks}
+        request: Json = {"subtype": "initialize", "hooks": hooks}
+        if launch.builtin_prompt:
+            request["appendSystemPrompt"] = "\n\n".join([launch.instructions, *system])
+        else:
+            request["systemPrompt"] = [launch.instructions, *system]
         self.process.send({"type": "control_request", "request_id": "initialize", "request": request})
         # It edits only files that it has read, and a restart makes it forget which those are.
         for path, seen_at in files_seen(launch.messages if self._builtins else ()).items():

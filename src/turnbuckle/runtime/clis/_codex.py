@@ -157,7 +157,6 @@ class CodexConversation(RpcConversation):
         thread: Json = {
             "model": launch.model,
             "cwd": launch.workspace,
-            "baseInstructions": launch.instructions,
             "dynamicTools": [_listing(tool) for tool in launch.tools.values()],
             "ephemeral": True,
             "experimentalRawEvents": True,
@@ -165,12 +164,17 @@ class CodexConversation(RpcConversation):
             "approvalsReviewer": "user",
             "sandbox": "read-only",
         }
+        added = [launch.instructions] if launch.builtin_prompt else []
+        if not launch.builtin_prompt:
+            thread["baseInstructions"] = launch.instructions
         if launch.builtin_tools:
             # In a sandbox it would run an allowed command there first, and then again outside if that failed.
             thread["sandbox"] = "danger-full-access"
-            thread["developerInstructions"] = "Run one command at a time, never several in parallel."
+            added.append("Run one command at a time, never several in parallel.")
         else:
             thread["environments"] = []  # apply_patch stays listed, and has nowhere to run
+        if added:
+            thread["developerInstructions"] = "\n\n".join(added)
         self.request("thread/start", thread, self._start)
 
     def _start(self, started: Json) -> None:

@@ -102,6 +102,8 @@ class Launch(Record, frozen=True, kw_only=True):
     messages: MessageList
     settings: Mapping[str, Any]
     builtin_tools: bool
+    builtin_prompt: bool = False
+    """Whether the instructions are added to the CLI's own system prompt, and do not replace it."""
     workspace: str
     scratch: Path
     """A private folder that is removed afterwards."""

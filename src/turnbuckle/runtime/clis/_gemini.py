@@ -53,15 +53,12 @@ class GeminiConversation(AcpConversation):
         launch = self.launch
         await super().prepare()
         decisions = {_PREFIX + name: "allow" for name in launch.tools}
-        instructions = launch.instructions
         if launch.builtin_tools:
             decisions |= dict.fromkeys(_BUILTINS, "ask_user")
-            instructions += f"\n\nThe workspace is {launch.workspace}. Give file tools absolute paths in it."
         # It ignores --admin-policy on a machine that has policies of its own, and still reads this folder.
         (policies := self._folder / "policies").mkdir(parents=True)
         rules = [_RULE.format("*", "deny", 800), *(_RULE.format(*rule, 900) for rule in decisions.items())]
         (policies / "host.toml").write_text("\n".join(rules))
-        (self._folder / "system.md").write_text(instructions, encoding="utf-8", errors="replace")
         (self._folder / "settings.json").write_text(json.dumps(self._settings(self._log_in())))
         args = [
             "--acp",
@@ -71,14 +68,21 @@ class GeminiConversation(AcpConversation):
         ]
         env = {
             "GEMINI_CLI_HOME": str(launch.scratch),
-            "GEMINI_SYSTEM_MD": str(self._folder / "system.md"),
             "GEMINI_CLI_TRUST_WORKSPACE": "true",
             "GEMINI_CLI_NO_RELAUNCH": "true",
             "NO_BROWSER": "1",
         }
+        if not launch.builtin_prompt:
+            (system := self._folder / "system.md").write_text(self._instructions(), "utf-8", "replace")
+            env["GEMINI_SYSTEM_MD"] = str(system)
         if key := launch.env.get("GEMINI_API_KEY") or launch.env.get("GOOGLE_API_KEY"):
             env["GEMINI_API_KEY"] = key
         return Invocation([*args, f"--model={launch.model}"] if launch.model else args, env, self.cwd)
+
+    def _instructions(self) -> str:
+        launch = self.launch
+        workspace = f"\n\nThe workspace is {launch.workspace}. Give file tools absolute paths in it."
+        return launch.instructions + workspace * launch.builtin_tools
 
     def _log_in(self) -> str:
         """Share the user's login unless there is a key, and say which kind of login it is."""
@@ -126,6 +130,8 @@ class GeminiConversation(AcpConversation):
 
     def prompt_text(self) -> str:
         text = quoted_prompt(self.launch.messages)
+        if self.launch.builtin_prompt:  # In a GEMINI.md, each "@path" in them would pull in that file.
+            return f"Follow these instructions:\n{self._instructions()}\n\n{text}"
         return f"The user says:\n{text}" if re.match(r"[\s\ufeff]*[/$]", text) else text
 
     def notified(self, method: str, params: Json) -> Iterator[Event]:

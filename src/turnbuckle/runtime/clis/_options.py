@@ -17,6 +17,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "cwd": (str | os.PathLike, "a folder's path"),
     "env": (Mapping, "a mapping of names to text"),
     "builtin_tools": (bool, "true or false"),
+    "builtin_prompt": (bool, "true or false"),
     "max_line_bytes": (int, "a number of bytes"),
 }
 
@@ -26,6 +27,7 @@ class Options(Record, frozen=True):
     cwd: str | None
     env: Mapping[str, str]
     builtin_tools: bool
+    builtin_prompt: bool
     max_line_bytes: int
 
     @classmethod
@@ -49,9 +51,8 @@ class Options(Record, frozen=True):
         if cwd and not Path(cwd).is_dir():
             raise UserError(f"runtime.metadata.cwd is {cwd!r}, which is not a folder.")
         command = _words(given.get("command", program))
-        return cls(
-            command, cwd, env, given.get("builtin_tools", False), given.get("max_line_bytes", 128 << 20)
-        )
+        tools, prompt = given.get("builtin_tools", False), given.get("builtin_prompt", False)
+        return cls(command, cwd, env, tools, prompt, given.get("max_line_bytes", 128 << 20))
 
     def executable(self) -> str | None:
         """The program's absolute path, since the CLI may start in another folder."""

@@ -157,6 +157,7 @@ class CliRuntime(Runtime):
             messages=context.host.messages,
             settings=context.model_ref.model_config,
             builtin_tools=options.builtin_tools,
+            builtin_prompt=options.builtin_prompt,
             workspace=options.cwd or str(Path.cwd() if options.builtin_tools else empty),
             scratch=scratch,
             env={name: value for name, value in inherited.items() if value} | dict(options.env),

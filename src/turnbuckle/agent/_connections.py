@@ -1,0 +1,28 @@
+"""Keeping agents' MCP servers up between turns, for as long as a chat, a server or a worker runs."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from turnbuckle.agent._agent import Agent
+from turnbuckle.agent._sub_agents import delegates
+from turnbuckle.capabilities._mcp.capability import MCP
+
+
+@asynccontextmanager
+async def keep_connected(agents: Iterable[Agent[Any, Any]]) -> AsyncIterator[None]:
+    """Hold the servers of these agents and their delegates.
+
+    Each starts when a turn first needs it, so one that is down fails that turn and not the whole process.
+    """
+    found = list(agents)
+    for agent in found:  # It grows as delegates are found. They may form a cycle.
+        found += [each for each in delegates(agent) if each not in found]
+    sources = (source for agent in found for part in agent._compiled().parts for source in part.sources)
+    async with AsyncExitStack() as stack:
+        for source in sources:
+            if isinstance(source, MCP):
+                await stack.enter_async_context(source._tools)
+        yield
