@@ -178,7 +178,8 @@ class Chat:
                 raise
             return self._turn(lambda driver: driver.resume({}), raised)
         if driver.result and status == 0:
-            whole = cost_of(run_sync(session_usage(self._where.store, self._session)))
+            usage = run_sync(session_usage(self._where.store, self._session))
+            whole = cost_of(usage) if usage.requests > driver.result.usage.requests else ""
             say(footer(driver.result) + f" · {whole} in this session" * bool(whole) + "\n", "dim")
         return status
 
@@ -251,8 +252,9 @@ class Chat:
         try:
             switch(agent, model or agent.model, runtime)
             context = default_context_builder.build_context(agent, "...")
-        except Exception:
+        except Exception as error:
             agent._reconfigure(*before)
+            error.add_note("Nothing has changed. /runtime NAME MODEL changes both at once.")
             raise
         self._flags = replace(
             self._flags, model=model or self._flags.model, runtime=runtime or self._flags.runtime

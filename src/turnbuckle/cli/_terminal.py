@@ -83,8 +83,10 @@ def write_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     columns = (Column(heading, overflow="fold") for heading in headings)
     table = Table(*columns, box=None, pad_edge=False)
+    first = table.columns[0]  # It usually holds ids, which cannot be copied once they are folded.
     for row in rows:
         table.add_row(*(Text(exact(cell)) for cell in row))
+        first.min_width = max(first.min_width or 0, min(len(row[0]), 30))
     console = Console(width=None if sys.stdout.isatty() else 100_000)
     with console.capture() as captured:
         console.print(table)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from turnbuckle._version import __version__
 from turnbuckle.agent import Agent
+from turnbuckle.agent._connections import keep_connected
 from turnbuckle.exceptions import StoreError, TurnbuckleError, UserError
 from turnbuckle.gate import Gate
 from turnbuckle.notify import Destination, Notifier, Slack
@@ -97,6 +98,7 @@ class AgentServer:
         destinations = self._notifier.destinations if self._notifier else ()
         app.state.slack_channels = [each for each in destinations if isinstance(each, Slack)]
         self._needs_startup = self._notifier is not None
+        self._connections = AsyncExitStack()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._needs_startup and scope["type"] == "http":
@@ -107,9 +109,13 @@ class AgentServer:
         return await self._guard(scope, receive, send)
 
     async def startup(self) -> None:
-        """Start sending notifications. If the host of a mounted app does not call this, a request does."""
+        """Start sending notifications, and keep the agents' MCP servers up between turns.
+
+        If the host of a mounted app does not call this and there are notifications to send, a request does.
+        """
         if self._notifier:
             await self._notifier.start()
+        await self._connections.enter_async_context(keep_connected(self._service.agents.values()))
         self._needs_startup = False
 
     async def shutdown(self) -> None:
@@ -121,6 +127,7 @@ class AgentServer:
         try:
             await self._service.shutdown()
         finally:
+            await self._connections.aclose()
             if self._notifier:
                 await self._notifier.stop()
 

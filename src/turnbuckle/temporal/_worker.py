@@ -12,6 +12,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.worker import Worker
 
 from turnbuckle.agent import Agent
+from turnbuckle.agent._connections import keep_connected
 from turnbuckle.exceptions import UserError
 from turnbuckle.notify import Destination, Notifier
 from turnbuckle.store import Store, open_store
@@ -49,6 +50,7 @@ class TemporalWorker:
             raise UserError(f"A worker needs max_turns >= 1 and grace >= 0, not {max_turns} and {grace}.")
         shared = None if store is None else open_store(store)
         work = Activities(_by_name(agents, shared), shared, deps, usage_limits, grace)
+        self._agents = list(work.agents.values())
         stores = dict.fromkeys(shared or agent.store for agent in work.agents.values())
         destinations = list(notify) if isinstance(notify, Iterable) else [notify]
         self._notifiers = [Notifier(each, destinations) for each in stores if destinations]
@@ -76,6 +78,7 @@ class TemporalWorker:
             await self._temporal.workflow_service.describe_namespace(request)
         for notifier in self._notifiers:
             await self._running.enter_async_context(notifier)
+        await self._running.enter_async_context(keep_connected(self._agents))
         await self._running.enter_async_context(self._short)
         await self._running.enter_async_context(self._turns)
         return self

@@ -305,3 +305,12 @@ async def test_the_calls_of_a_refused_response_do_not_run(rig):
     with pytest.raises(ContentFilterError):
         await rig.agent(tools=[erase]).run("Go.")
     assert ran == []
+
+
+async def test_instructions_replace_the_cli_s_own_prompt_or_are_added_to_it(rig):
+    rig.api.add("One.", "Two.")
+    for metadata in ({}, {"builtin_prompt": True}):
+        await rig.agent(metadata, instructions="Speak like a sailor.").run("Go.")
+    replaced, added = rig.heard(0), rig.heard(1)
+    assert (replaced.count("Speak like a sailor."), added.count("Speak like a sailor.")) == (1, 1)
+    assert len(added) > len(replaced) + 2000
