@@ -101,8 +101,9 @@ def test_a_spec_s_limit_holds_and_the_printed_command_goes_past_it(cli, api, add
     add_to_spec("usage_limits: {request_limit: 2, tool_calls_limit: null}")
     api.add(LOOK, LOOK, "Done.")
     stopped = cli("run", "agent.yaml", "Look")
-    assert (stopped.status, stopped.command("resume")[2:]) == (1, ["--request-limit", "4"])
-    assert cli(*stopped.command("resume")).out == "Done.\n"
+    resume = stopped.err.partition("To carry on from here: turnbuckle")[2].split()
+    assert (stopped.status, resume[2:]) == (1, ["--request-limit", "4"])
+    assert cli(*resume).out == "Done.\n"
     add_to_spec("usage_limits: {request_limit: -1}")
     assert "agent.yaml:5" in cli("plan", "agent.yaml").err
 

@@ -1,4 +1,4 @@
-"""Reading what a person types, with line editing. Prompts go to stderr, since stdout is for answers."""
+"""Reading what a person types, with line editing. No prompt goes into a pipe that is for answers."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Prompter:
             completer=WordCompleter(list(commands), sentence=True),
             complete_style=CompleteStyle.READLINE_LIKE,
             key_bindings=keys,
-            output=create_output(sys.stderr),
+            output=create_output(always_prefer_tty=True),
         )
 
     def lines(self) -> Iterator[str]:

@@ -8,6 +8,7 @@ import pytest
 from tests.runtimes.clis.rig import on
 from turnbuckle import Agent, ToolApproved, tool
 from turnbuckle.capabilities import HandleDeferredToolCalls, SubAgents
+from turnbuckle.cli._diff import diff_of
 from turnbuckle.policy import Grant, Policy
 from turnbuckle.runtime.clis._runtime import CliRuntime
 from turnbuckle.testing import Call
@@ -47,6 +48,18 @@ async def test_a_file_that_changed_during_the_wait_is_not_overwritten_unread(rig
     os.utime(notes, (time.time() + 1,) * 2)
     await agent.resume(waiting.session_id, {waiting.pending[0].id: True})
     assert notes.read_text() == "a colleague's work\n"
+
+
+async def test_a_built_in_s_edit_can_be_shown_as_a_diff(rig, notes):
+    patch = f"*** Begin Patch\n*** Update File: {notes}\n@@\n-one\n+three\n*** End Patch"
+    change = {
+        "claude-code": edit(notes),
+        "codex": Call("apply_patch", patch, custom=True),
+        "gemini-cli": Call("replace", {**edit(notes).args, "instruction": "Count on."}),
+    }
+    rig.api.add(*[rig.read("notes")] * (rig.runtime == "claude-code"), change[rig.runtime])
+    [call] = (await rig.agent(ON).run("Go.")).pending
+    assert diff_of(call.tool_name, call.args, call.targets).lines[-3:] == ["-one", "+three", " two"]
 
 
 @on("claude-code")
