@@ -24,7 +24,7 @@ from turnbuckle.cli._terminal import say
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy import Policy
 from turnbuckle.server import OIDC, AgentServer, Limits, Token
-from turnbuckle.server._callers import SCOPES, read_tokens
+from turnbuckle.server._callers import read_tokens
 from turnbuckle.server._listening import Listener, allow_open_files, bind
 
 TOKENS_VARIABLE = "TURNBUCKLE_TOKENS"
@@ -77,7 +77,11 @@ def serve(
     if not (agents or policy):
         raise UserError("Name an agent to serve, as in: turnbuckle serve agent.yaml. Or give --policy FILE.")
     given = _given_tokens(tokens)
-    made = None if given or oidc or authenticate else Token("owner", secrets.token_urlsafe(24), SCOPES)
+    made = (
+        None
+        if given or oidc or authenticate
+        else Token("owner", secrets.token_urlsafe(24), ["run", "approve"])
+    )
     loaded = load_named(agents)
     own = {agent.store: agent for agent in loaded if agent._store is not None}
     if store is None and len(own) > 1:

@@ -112,8 +112,10 @@ async def answer(
 async def _take_answers(
     service: Service, caller: Caller, request: Request, reader: Reader, answers: Mapping[str, Answer]
 ) -> None:
-    principal = caller.acting_for(reader.state.owner)
-    signed = {key: replace(each, principal=principal, by=principal.id) for key, each in answers.items()}
+    who = caller.acting_for(reader.state.owner)
+    name_says_all = not (who.tenant or who.roles or any(call.reviews for call in reader.state.pending))
+    signature = {"by": who.id, "principal": None if name_says_all else who}
+    signed = {key: replace(each, **signature) for key, each in answers.items()}
     asked = None if reader.standalone else _turn_request(caller, request, reader, service.agent_for(reader))
     is_news = _check_answers(reader, signed)
     approvals = [each for each in signed.values() if isinstance(each, ToolApproved)]
