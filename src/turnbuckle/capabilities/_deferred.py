@@ -7,8 +7,8 @@ as the tool's result, and the new tools go at the end of the list.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._calling import given_context, value_of
@@ -16,7 +16,7 @@ from turnbuckle.capabilities._tool_search import SEARCHER, found_in
 from turnbuckle.capabilities.abstract import Contribution, Instruction
 from turnbuckle.exceptions import ModelRetry
 from turnbuckle.hooks._compiler import in_capability
-from turnbuckle.messages import MessageList, ModelResponse, ToolReturnPart
+from turnbuckle.messages import MessageList, ModelMessage, ModelResponse, ToolReturnPart
 from turnbuckle.tools import Tool
 from turnbuckle.turn.run_context import RunContext
 
@@ -67,24 +67,34 @@ def loader(parts: Sequence[Contribution]) -> Tool:
     return Tool(load_capability, takes_ctx=True, idempotent=True).replace(brings_grant=True)
 
 
-def loads_in(messages: MessageList, start: int) -> Iterator[Load]:
-    """What was loaded or found in `messages[start:]`, in order."""
-    for index in range(start, len(messages)):
-        for result in messages[index].parts:
+def loads_in(messages: MessageList) -> tuple[Load, ...]:
+    """What was loaded or found, in order. A session's next step or turn reads only the new messages."""
+    return messages.fold(_add_loads, _Scan()).loads
+
+
+class _Scan(NamedTuple):
+    loads: tuple[Load, ...] = ()
+    last: ModelMessage | None = None
+
+
+def _add_loads(scan: _Scan, messages: list[ModelMessage]) -> _Scan:
+    loads = list(scan.loads)
+    for asking, message in zip([scan.last, *messages], messages, strict=False):
+        for result in message.parts:
             if type(result) is not ToolReturnPart or result.outcome != "success":
                 continue
             if result.tool_name == SEARCHER:
-                yield from ((SEARCHER, name) for name in found_in(result.model_response_str()))
-            elif result.tool_name == LOADER and (id := _loaded_by(result, messages, index)):
-                yield LOADER, id
+                loads += ((SEARCHER, name) for name in found_in(result.model_response_str()))
+            elif result.tool_name == LOADER and (id := _loaded_by(result, message, asking)):
+                loads.append((LOADER, id))
+    return _Scan(tuple(dict.fromkeys(loads)), messages[-1])
 
 
-def _loaded_by(result: ToolReturnPart, messages: MessageList, index: int) -> str | None:
+def _loaded_by(result: ToolReturnPart, message: ModelMessage, asking: ModelMessage | None) -> str | None:
     # The result says what happened and the call does not, since a hook may have skipped or changed it.
     if said := _LOADED.search(result.model_response_str()):
         return said[1]
-    asking = messages[index - 1]
-    if messages[index].run_id is None and type(asking) is ModelResponse:  # a history written by hand
+    if message.run_id is None and type(asking) is ModelResponse:  # a history written by hand
         calls = (call for call in asking.tool_calls if call.tool_call_id == result.tool_call_id)
         return next((str(call.args_as_dict().get("id")) for call in calls), None)
     return None

@@ -104,7 +104,6 @@ class Turn:
         """The length of the transcript when the session's queue was last read."""
         self._plan_is_current = False
         self._loaded: tuple[Load, ...] = ()
-        self._scanned = 0
         self._pieces: Emit | None = None
         self._read_loads()
 
@@ -159,9 +158,7 @@ class Turn:
         """Catch up with the loads in the transcript, and say whether there were new ones."""
         if not self.compiled.reads_loads:
             return False
-        messages = self.ctx.messages
-        found = loads_in(messages, self._scanned)
-        loaded, self._scanned = tuple(dict.fromkeys((*self._loaded, *found))), len(messages)
+        loaded = loads_in(self.ctx.messages)
         if loaded == self._loaded:
             return False
         self._loaded, self.active = loaded, self.compiled.active_after(loaded)
