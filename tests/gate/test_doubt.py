@@ -60,6 +60,18 @@ async def test_a_turn_that_is_resumed_after_its_tool_raised_warns_the_model_and_
     assert (again.pending[0].repeats.targets, len(shop.refunds)) == (("A-17",), 1)
 
 
+async def test_a_sessions_state_has_the_digests_of_its_calls_in_doubt():
+    shop = Shop()
+    shop.fail_once(TimeoutError())
+    agent = Agent(insistent(), tools=[shop.refund], policy=GRANTED)
+    with pytest.raises(TimeoutError):
+        await agent.run("go", session_id="s")
+    (question,) = (await agent.resume("s")).pending
+    assert (await sessions.read(agent.store, "s")).in_doubt == {question.digest}
+    await agent.resume("s", {question.id: ToolApproved()})
+    assert (await sessions.read(agent.store, "s")).in_doubt == set()
+
+
 @pytest.mark.parametrize("error", [ModelRetry("Again."), ToolFailed("No good.")])
 async def test_a_result_that_a_hook_rejects_is_in_doubt(error):
     shop = Shop()

@@ -39,6 +39,11 @@ class SessionState(LedgerState):
         """What Turnbuckle's capabilities and commands have kept."""
         super().__init__(entries)
 
+    @property
+    def in_doubt(self) -> set[str]:
+        """The digests of calls that may already have had their effect. `doubts` describes each attempt."""
+        return {attempt.digest for attempt in self.doubts.values()}
+
     def _calls_in_order(self) -> Iterable[CallState]:
         """In the order that the model made them, although they may have begun in another."""
         if len(self.calls) < 2:
