@@ -70,7 +70,7 @@ async def test_a_refund_is_asked_for_approved_by_keyboard_and_receipted_under_a_
         assert shop.done == []
         for key in ("Tab", "Tab", "Enter"):
             await page.keyboard.press(key)
-        await expect(card.get_by_role("status")).to_have_text("Approved.")
+        await expect(card.get_by_role("status")).to_have_text("Approved by lead. It ran and succeeded.")
 
         await card.get_by_role("link").click()
         await expect(page.locator(".said.model")).to_contain_text("Refunded A-17.")
@@ -99,18 +99,18 @@ async def test_denying_with_a_reason_and_reporting_an_outcome(page, client, shop
     await crashed.close()
 
     await sign_in(page, client)
-    first, second = page.get_by_role("article").nth(0), page.get_by_role("article").nth(1)
+    second, first = page.get_by_role("article").nth(0), page.get_by_role("article").nth(1)  # doubt is on top
     await button(first, "Deny…").click()
     await page.keyboard.type("Already refunded.")
     await client.turn("refund C", "later")
     await expect(page.get_by_role("article")).to_have_count(3)  # which must not disturb the typing
     await page.keyboard.press("Enter")
-    await expect(first.get_by_role("status")).to_have_text("Denied.")
+    await expect(first.get_by_role("status")).to_contain_text("Denied by ops. It did not run.")
 
     await button(second, "Report outcome…").click()
     await page.keyboard.insert_text("The bank has it.\nRef 7")
     await button(second, "It succeeded").click()
-    await expect(second.get_by_role("status")).to_have_text("Outcome reported.")
+    await expect(second.get_by_role("status")).to_have_text("Reported as succeeded by ops.")
     assert (await client.events("crashed"))[-1].data["output"] == "The bank has it.\nRef 7"
 
     await first.get_by_role("link").click()
@@ -126,7 +126,7 @@ async def test_a_prompt_is_copied_as_it_is_and_its_reply_pasted(page, serve):
     await button(page, "Paste the reply…").click()
     await page.keyboard.insert_text('```json\n{"answer": "Fine."}\n```')
     await button(page, "Send").click()
-    await expect(page.get_by_role("article").get_by_role("status")).to_have_text("Outcome reported.")
+    await expect(page.get_by_role("article").get_by_role("status")).to_have_text("Reply sent by ops.")
     assert (await client.events())[-1].data["output"] == "Fine."
 
 

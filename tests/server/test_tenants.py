@@ -25,6 +25,7 @@ def samples(session_id, question_id, grant_id):
         "question_id": question_id,
         "id": grant_id,
         "prompt": "say hello",
+        "texts": ["hello"],
         "agent": "shop",
         "tenant": "acme",
         "answers": {question_id: APPROVE},

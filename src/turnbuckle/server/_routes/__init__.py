@@ -4,7 +4,19 @@ A session's id is always in the query or the body, never in the path: ids may ho
 proxies and browsers rewrite in a path however they are escaped.
 """
 
-from turnbuckle.server._routes import about, audit, calls, events, gate, lists, policy, sign_in, slack, turns
+from turnbuckle.server._routes import (
+    about,
+    audit,
+    calls,
+    console,
+    events,
+    gate,
+    lists,
+    policy,
+    sign_in,
+    slack,
+    turns,
+)
 
 ROUTERS = (
     about.router,
@@ -15,6 +27,7 @@ ROUTERS = (
     calls.router,
     policy.router,
     audit.router,
+    console.router,
     slack.router,
     gate.router,
 )

@@ -1,5 +1,7 @@
 // Building the page. Nothing here parses markup, so what a model or a tool wrote can only ever be text.
 
+import { queryOf } from "./api.js";
+
 /** h("a.link", {href}, ...children). Children are nodes or text, and may be nested or missing. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -8,7 +10,7 @@ export function h(selector, ...children) {
   if (children[0]?.constructor === Object) {
     for (const [name, value] of Object.entries(children.shift())) {
       if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-      else if (value !== false) element.setAttribute(name, value === true ? "" : value);
+      else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
     }
   }
   return fill(element, children);
@@ -20,47 +22,44 @@ export function fill(element, ...children) {
   return element;
 }
 
-const REORDERING = /([\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069])/u;
-const UNSEEN = /([^\P{C}\n]|[^\P{Z} ]|[\p{Mn}\p{Me}\p{Default_Ignorable_Code_Point}\u2800])/u;
-
-function escaped(text, pattern) {
-  const escape = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return text
-    .split(pattern)
-    .map((piece, index) =>
-      index % 2 ? h("mark", { title: "A character that would not show" }, piece.split("").map(escape)) : piece,
-    );
+/** Gives a function that draws `data` into `element` if it has changed. The focused link keeps the focus. */
+export function redrawn(element, draw) {
+  let shown;
+  return (data) => {
+    if (shown === (shown = JSON.stringify(data))) return element;
+    const focused = element.contains(document.activeElement) && document.activeElement.href;
+    fill(element, draw(data));
+    [...element.querySelectorAll("a")].find((anchor) => anchor.href === focused)?.focus({ preventScroll: true });
+    return element;
+  };
 }
-
-/** For reading: every script stays as it is, but no control can reorder the text. */
-export const prose = (text) => h("div.prose", { dir: "auto" }, escaped(text, REORDERING));
-
-/** For deciding on: every character can be seen. */
-export const exact = (text) => h("code.exact", escaped(text, UNSEEN));
-
-/** A value as JSON, so that "5" differs from 5. A line of a long string ends where it did. */
-export const literal = (value) =>
-  exact(JSON.stringify(value, null, 2).replace(/\\./g, (pair) => (pair === "\\n" ? "\\n\n" : pair)));
 
 /** A list of [label, content] pairs, without those that have no content. */
 export const facts = (pairs) =>
-  h("dl.facts", pairs.map(([label, content]) => content && content.length !== 0 && [h("dt", label), h("dd", content)]));
+  h(
+    "dl.facts",
+    pairs.map(([label, content]) => content && content.length !== 0 && h("div", h("dt", label), h("dd", content))),
+  );
 
-export const argumentsOf = (args) =>
-  Object.keys(args).length
-    ? h("dl.arguments", Object.entries(args).map(([name, value]) => [h("dt", exact(name)), h("dd", literal(value))]))
-    : h("span.muted", "No arguments");
+export const joined = (items, separator) => items.filter(Boolean).map((item, index) => [index > 0 && separator, item]);
+
+export const counted = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
+
+/** A decimal that the server sent as text, with its thousands apart and every digit kept. */
+export const amount = (digits) => String(digits).replace(/^\d+/, (whole) => BigInt(whole).toLocaleString("en"));
 
 const TONES = {
-  good: ["completed", "passed", "approved", "success", "supported", "intact", "available"],
-  wait: ["suspended", "unknown", "interrupted", "prompt-handoff", "approval", "outcome unknown", "unchecked"],
-  bad: ["failed", "denied", "broken"],
+  good: ["completed", "passed", "approved", "voted", "success", "supported", "intact", "available"],
+  wait: ["waiting", "answered", "unknown", "interrupted", "prompt handoff", "approval", "external", "unchecked", "expired"],
+  bad: ["failed", "denied", "altered", "broken", "damaged", "crashed", "in doubt", "repeat"],
   live: ["running", "open"],
 };
+const WORDS = { suspended: "waiting", handoff: "prompt handoff", outcome_unknown: "in doubt" };
 
-export const badge = (word) => h(`span.badge.${Object.keys(TONES).find((t) => TONES[t].includes(word)) ?? "plain"}`, word);
-
-export const chips = (names = []) => names.map((name) => h("span.chip", exact(name)));
+export function badge(status) {
+  const word = WORDS[status] ?? status.replaceAll("_", " ");
+  return h(`span.badge.${Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "plain"}`, word);
+}
 
 export function time(stamp) {
   const moment = new Date(stamp);
@@ -69,15 +68,20 @@ export function time(stamp) {
   return h("time", { datetime: stamp, title: moment.toLocaleString() }, shown);
 }
 
-export const link = (page, id, ...label) =>
-  h("a", { href: `#${page}/${encodeURIComponent(id)}` }, label.length ? label : exact(id));
+/** The address of a page, such as "#sessions/ID" or "#receipts?tool=refund". */
+export function address(page, id, query = {}) {
+  const search = String(queryOf(query));
+  return `#${page}${id ? `/${encodeURIComponent(id)}` : ""}${search && `?${search}`}`;
+}
+
+export const link = (page, id, ...label) => h("a", { href: address(page, id) }, label);
 
 /** On a phone each row is stacked, under its cells' labels. A `grid` scrolls instead. */
 export function table(headings, rows, kind = "stacked") {
   const cell = (content, index) => h("td", { "data-label": headings[index] }, h("div", content));
   return h(
     "div.table",
-    kind === "grid" ? { tabindex: 0 } : null,
+    { tabindex: kind === "grid" && 0 },
     h(
       `table.${kind}`,
       h("thead", h("tr", headings.map((heading) => h("th", { scope: "col" }, heading)))),
@@ -87,25 +91,3 @@ export function table(headings, rows, kind = "stacked") {
 }
 
 export const empty = (text) => h("p.empty", text);
-
-/** Runs `action` unless one is under way in `area`, and shows there why it failed. Nothing typed is lost. */
-export async function attempt(area, action) {
-  if (area.ariaBusy === "true") return;
-  area.ariaBusy = "true";
-  area.querySelector(":scope > .error")?.remove();
-  try {
-    await action();
-  } catch (error) {
-    area.append(h("div.error", { role: "alert" }, prose(error.message)));
-  } finally {
-    area.ariaBusy = "false";
-  }
-}
-
-export function form(selector, submit, ...children) {
-  const onsubmit = (event) => {
-    event.preventDefault();
-    attempt(event.currentTarget, () => submit(event.submitter));
-  };
-  return h(selector, { onsubmit }, children);
-}

@@ -1,16 +1,19 @@
 // A session's story, told from its journal. Live text shows as a draft until its message is on record.
 
 import { parse } from "./api.js";
-import { argumentsOf, badge, exact, fill, h, literal, prose, time } from "./dom.js";
+import { badge, fill, h, link, time } from "./dom.js";
+import { argumentsOf, exact, literal, markdown, phrase, prose } from "./text.js";
 
 const shown = (value) => (typeof value === "string" ? prose(value) : literal(value ?? null));
 
-export function timeline() {
+/** With `raw`, the model's text is shown as it was written, and not as Markdown. */
+export function timeline({ raw }) {
   const list = h("ol.timeline");
   const draft = h("div.said.draft", { hidden: true });
   const calls = new Map();
   const questions = new Map();
-  let [agent, recorded, written, drawing] = ["Agent", "", "", false];
+  const linked = new Set();
+  let [agent, person, recorded, written, drawing] = ["Agent", null, "", "", false];
 
   const add = (selector, ...children) => list.appendChild(h(`li.${selector}`, children));
   const said = (selector, who, content) => add(`said.${selector}`, h("div.who", who), content);
@@ -25,6 +28,21 @@ export function timeline() {
     return calls.get(id);
   }
   const step = (id, name, word, ...content) => stepsOf(id, name).append(h("div.step", badge(word), h("div", content)));
+
+  function answerStep(questionId, word, { by, always, override_args }) {
+    if (!questions.has(questionId)) return;
+    const terms = [always && ", who chose to always allow it", override_args && [", with changes", argumentsOf(override_args)]];
+    step(...questions.get(questionId), word, "by ", phrase(by ?? "someone unnamed"), terms);
+  }
+
+  function linkDelegations(delegations) {
+    for (const { session_id, tool_call_id, agent } of delegations) {
+      if (linked.has(session_id) || !calls.has(tool_call_id)) continue;
+      linked.add(session_id);
+      const to = link("sessions", session_id, "The session of ", exact(agent ?? "the delegate"));
+      calls.get(tool_call_id).prepend(h("div.step", badge("delegated"), h("div", to)));
+    }
+  }
 
   function result(part) {
     const steps = stepsOf(part.tool_call_id, part.tool_name);
@@ -47,12 +65,12 @@ export function timeline() {
   const folded = (label, text) => add("note", h("details", h("summary", label), prose(text)));
   const parts = {
     "user-prompt": ({ content }) =>
-      said("user", "Prompt", [content].flat().map((item) => (typeof item === "string" ? prose(item) : attachment(item)))),
+      said("user", phrase(person ?? "User"), [content].flat().map((item) => (typeof item === "string" ? prose(item) : attachment(item)))),
     "system-prompt": ({ content }) => folded("System prompt", content),
     "retry-prompt": (part) => (part.tool_name ? result(part) : folded("Asked to try again", part.content)),
-    text: ({ content }) => said("model", exact(agent), prose(content)),
+    text: ({ content }) => said("model", phrase(agent), (raw ? prose : markdown)(content)),
     thinking: ({ content }) => content && folded("Thinking", content),
-    file: ({ content }) => said("model", exact(agent), attachment(content)),
+    file: ({ content }) => said("model", phrase(agent), attachment(content)),
     "tool-call": call,
     "native-tool-call": call,
     "tool-return": result,
@@ -61,12 +79,13 @@ export function timeline() {
 
   const entries = {
     turn_started(entry) {
-      agent = entry.agent ?? "Agent";
+      [agent, person] = [entry.agent ?? "Agent", entry.principal?.id];
       add("turn", time(entry.started_at), " · on ", exact(entry.runtime));
     },
     turn_resumed: ({ runtime }) => note("Resumed on ", exact(runtime)),
     turn_ended: ({ status }) => status !== "completed" && note("The turn ended: ", badge(status)),
     message({ message }) {
+      if (!list.firstChild) add("turn", "Copied from an earlier conversation");
       for (const part of message.parts) parts[part.part_kind]?.(part);
       if (message.kind !== "response") return;
       recorded = message.parts.map((part) => (part.part_kind === "text" ? part.content : "")).join("");
@@ -77,10 +96,9 @@ export function timeline() {
         step(...questions.get(question.id), "asked", prose(question.reason));
       }
     },
-    answered({ question_id, answer }) {
-      const word = answer.kind === "outcome" ? "reported" : answer.kind;
-      step(...questions.get(question_id), word, "by ", exact(answer.by ?? "someone unnamed"));
-    },
+    voted: ({ question_id, approval }) => answerStep(question_id, "voted", approval),
+    answered: ({ question_id, answer }) => answerStep(question_id, answer.kind === "outcome" ? "reported" : answer.kind, answer),
+    labelled: ({ sources }) => note("Untrusted text came in from ", phrase(sources.join(", ")), "."),
     intent: (entry) => step(entry.tool_call_id, entry.tool_name, "allowed", exact(entry.allowed_by)),
     receipt: ({ receipt }) =>
       step(receipt.tool_call_id, receipt.tool_name, receipt.status, `Receipt ${receipt.sequence}`, receipt.reason && prose(receipt.reason)),
@@ -97,7 +115,7 @@ export function timeline() {
   function draw() {
     drawing = false;
     draft.hidden = recorded.startsWith(written);
-    fill(draft, !draft.hidden && [h("div.who", exact(agent)), prose(written)]);
+    fill(draft, !draft.hidden && [h("div.who", phrase(agent)), prose(written)]);
   }
 
   function take(kind, data) {
@@ -108,9 +126,10 @@ export function timeline() {
     else if (kind === "reset") {
       fill(list);
       calls.clear();
+      linked.clear();
     }
     if (!drawing) drawing = requestAnimationFrame(draw);
   }
 
-  return { element: h("div", list, draft), take };
+  return { element: h("div", list, draft), take, linkDelegations };
 }

@@ -1,0 +1,87 @@
+"""The routes that prepare text for the console: the conversation and diffs of a card, and Markdown."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+from fastapi import Response
+from msgspec import Struct
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+
+from turnbuckle.messages import ModelMessage, TextPart, UserPromptPart
+from turnbuckle.server import _markdown as markdown
+from turnbuckle.server._depends import Body, Name, Reads, Served, SessionId, gives, new_router
+from turnbuckle.server._diffs import Change, changes_of
+from turnbuckle.server._replies import Refused, reply
+
+router = new_router()
+
+_MESSAGES_SHOWN = 5
+_MESSAGES_SEARCHED = 1000
+_CHARACTERS_SHOWN = 600
+_MAX_MARKDOWN = 100_000
+
+
+class Said(Struct):
+    role: Literal["user", "model"]
+    text: str
+
+
+class CallContext(Struct):
+    """`earlier` says that more was said before. `changed_arguments` are those that `changes` show in full."""
+
+    conversation: list[Said]
+    earlier: bool
+    changes: list[Change]
+    changed_arguments: list[str]
+
+
+class Texts(Body):
+    texts: Annotated[list[str], Field(max_length=500)]
+
+
+class Documents(Struct):
+    documents: list[list[markdown.Node | str]]
+
+
+@router.get("/v1/call/context", responses=gives(CallContext))
+async def get_call_context(
+    caller: Reads, service: Served, session_id: SessionId, question_id: Name
+) -> Response:
+    """The last things that were said in a call's session, and the call as diffs if it writes files."""
+    state = (await service.read(caller, session_id)).state
+    if (call := state.questions.get(question_id)) is None:
+        raise Refused(404, "no_call", f"This session has no call {question_id!r}.")
+    conversation, earlier = _conversation(state.messages)
+    return reply(CallContext(conversation, earlier, *await run_in_threadpool(changes_of, call)))
+
+
+def _conversation(messages: Sequence[ModelMessage]) -> tuple[list[Said], bool]:
+    """However much the model has said since, the user's latest prompt is among them."""
+    said = list(_latest_first(messages))
+    shown = said[:_MESSAGES_SHOWN]
+    if not any(each.role == "user" for each in shown):
+        shown += [each for each in said if each.role == "user"][:1]
+    return shown[::-1], len(shown) < len(said) or len(messages) > _MESSAGES_SEARCHED
+
+
+def _latest_first(messages: Sequence[ModelMessage]) -> Iterator[Said]:
+    for message in reversed(messages[-_MESSAGES_SEARCHED:]):
+        for part in reversed(message.parts):
+            if isinstance(part, UserPromptPart):
+                yield Said("user", _cut(part.text))
+            elif isinstance(part, TextPart) and part.content.strip():
+                yield Said("model", _cut(part.content))
+
+
+def _cut(text: str) -> str:
+    left_out = len(text) - _CHARACTERS_SHOWN
+    return f"{text[:_CHARACTERS_SHOWN]}\u2026 ({left_out:,} more characters)" if left_out > 0 else text
+
+
+@router.post("/v1/markdown", responses=gives(Documents))
+def parse_markdown(_: Reads, body: Texts) -> Response:
+    """Each text as a tree. HTML in it stays text, and a link or an image keeps its address only to show."""
+    if sum(map(len, body.texts)) > _MAX_MARKDOWN:
+        raise Refused(422, "invalid_request", f"Send at most {_MAX_MARKDOWN:,} characters at once.")
+    return reply(Documents([markdown.parse(text) for text in body.texts]))
