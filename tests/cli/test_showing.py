@@ -1,6 +1,7 @@
 """What the terminal shows: Markdown, diffs, delegates' progress, cost and limits."""
 
 import io
+import sys
 from decimal import Decimal
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from rich.console import Console
 from tests.cli.test_answers import HOSTILE
 from turnbuckle.cli._diff import MAX_COMPARED, diff_of
 from turnbuckle.cli._markdown import SafeMarkdown, split_finished
+from turnbuckle.cli._terminal import write_table
 from turnbuckle.testing import Call
 
 LOOK = Call("look_up", {"order_id": "A-17"})
@@ -82,6 +84,14 @@ def test_what_cannot_be_compared_is_shown_whole(shop):
         diff_of("write_file", {"content": "a\n" * MAX_COMPARED}, [str(shop / "new")]).lines.count("+a")
         == MAX_COMPARED
     )
+
+
+def test_a_narrow_table_keeps_its_ids_whole_and_cuts_nothing(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "70")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    write_table(list("ABCDEF"), [["chat_8ce13b9e93bc0854", *["z" * 20] * 5]])
+    shown = capsys.readouterr().out
+    assert ("chat_8ce13b9e93bc0854" in shown, shown.count("z")) == (True, 100)
 
 
 def test_a_delegate_s_calls_are_shown_and_its_cost_is_counted(cli, api):

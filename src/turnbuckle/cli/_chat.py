@@ -180,7 +180,7 @@ class Chat:
         if driver.result and status == 0:
             usage = run_sync(session_usage(self._where.store, self._session))
             whole = cost_of(usage) if usage.requests > driver.result.usage.requests else ""
-            say(footer(driver.result) + f" · {whole} in this session" * bool(whole) + "\n", "dim")
+            say(footer(driver.result) + f" · session {whole}" * bool(whole) + "\n", "dim")
         return status
 
     def _offer_more(self, name: str | None, driver: Driver) -> TurnFlags | None:
@@ -268,7 +268,7 @@ class Chat:
             self._session = session
             return self._enter()
         if found := run_sync(_conversations(self._where, self._agent, self._flags))[:_LISTED]:
-            run_sync(write_sessions(self._where.store, found))
+            run_sync(write_sessions(self._where.store, found, columns=("Session", "Updated", "Cost", "Note")))
         else:
             say("This agent has no sessions yet.")
         return None

@@ -14,6 +14,7 @@ from turnbuckle.store import Filter, ListStore, Store
 from turnbuckle.store._lists import MAX_PAGE, ListedSession, SessionUsage, every_row
 from turnbuckle.turn.journal import SessionInfo
 
+_COLUMNS = ("Session", "Status", "Agent", "Messages", "Updated", "Cost", "Note")
 _ATTENTION = {
     "in_doubt": "a call is in doubt",
     "crashed": "its process ended",
@@ -21,23 +22,29 @@ _ATTENTION = {
 }
 
 
-async def write_sessions(store: Store, sessions: Sequence[SessionInfo], *, json: bool = False) -> None:
+async def write_sessions(
+    store: Store, sessions: Sequence[SessionInfo], *, json: bool = False, columns: Sequence[str] = _COLUMNS
+) -> None:
     ids = [info.id for info in sessions]
     listed = {row.id: row for row in await _rows(store, "session_id", ids)}
     usage = await whole_usage(store, list(listed.values()))
     if json:
         write_json([_as_json(info, listed.get(info.id), usage.get(info.id)) for info in sessions])
         return
-    rows = (
-        [
-            *(info.id, info.status, "(gate)" if info.standalone and not info.agent else info.agent or ""),
-            *(str(info.message_count), moment(info.updated_at)),
-            cost_of(usage.get(info.id, SessionUsage())),
-            _note(listed[info.id]) if info.id in listed else "",
-        ]
-        for info in sessions
-    )
-    write_table(["Session", "Status", "Agent", "Messages", "Updated", "Cost", "Note"], rows)
+    rows = (_cells(info, listed.get(info.id), usage.get(info.id)) for info in sessions)
+    write_table(columns, ([row[column] for column in columns] for row in rows))
+
+
+def _cells(info: SessionInfo, row: ListedSession | None, usage: SessionUsage | None) -> dict[str, str]:
+    return {
+        "Session": info.id,
+        "Status": info.status,
+        "Agent": info.agent or "(gate)" * info.standalone,
+        "Messages": str(info.message_count),
+        "Updated": moment(info.updated_at),
+        "Cost": cost_of(usage) if usage else "",
+        "Note": _note(row) if row else "",
+    }
 
 
 async def session_usage(store: Store, session: str) -> SessionUsage:

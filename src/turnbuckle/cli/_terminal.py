@@ -83,11 +83,13 @@ def write_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     columns = (Column(heading, overflow="fold") for heading in headings)
     table = Table(*columns, box=None, pad_edge=False)
-    first = table.columns[0]  # It usually holds ids, which cannot be copied once they are folded.
+    widest = 0
     for row in rows:
-        table.add_row(*(Text(exact(cell)) for cell in row))
-        first.min_width = max(first.min_width or 0, min(len(row[0]), 30))
+        table.add_row(*(cells := [Text(exact(cell)) for cell in row]))
+        widest = max(widest, cells[0].cell_len)
     console = Console(width=None if sys.stdout.isatty() else 100_000)
+    # The first column usually holds ids, which cannot be copied once they are folded.
+    table.columns[0].no_wrap = widest <= console.width // 3
     with console.capture() as captured:
         console.print(table)
     _send("".join(line.rstrip() + "\n" for line in captured.get().splitlines()), sys.stdout)
