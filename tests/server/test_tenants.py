@@ -28,6 +28,9 @@ def samples(session_id, question_id, grant_id):
         "texts": ["hello"],
         "agent": "shop",
         "tenant": "acme",
+        "protocol": "ai-sdk",
+        **dict.fromkeys(("thread_id", "threadId", "runId"), "thread"),
+        "messages": [],
         "answers": {question_id: APPROVE},
     }
 
@@ -67,7 +70,7 @@ async def test_no_route_shows_or_changes_anything_for_an_outsider(serve_people, 
                 async with client.request(method, path, name, **options) as reply:
                     text, tried = await reply.text(), (name, method, path, given)
                 assert PRIVATE.lower() not in text.lower(), tried
-                assert reply.status in (200, 403, 404, 422), tried
+                assert reply.status in (200, 204, 403, 404, 422), tried
                 if session_id in given.values() and "parent_id" not in given and reply.status != 403:
                     assert reply.status == 404, tried
             if method == "get":

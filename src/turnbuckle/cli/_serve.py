@@ -40,6 +40,7 @@ def serve(
     policy: str | None = None,
     tokens: str | None = None,
     allow_host: list[str] | None = None,
+    allow_origin: list[str] | None = None,
     deps: str | None = None,
     temporal: str | None = None,
     namespace: str = "default",
@@ -61,6 +62,7 @@ def serve(
         policy: A policy file for hooks, gateways and other programs that use this server as their gate.
         tokens: A file with NAME:SCOPES:SECRET on each line. By default `TURNBUCKLE_TOKENS`, else one is made.
         allow_host: A name, beyond loopback, that the server is reached by. May be repeated.
+        allow_origin: An origin whose pages may call the chat routes. May be repeated.
         deps: `file.py:name` of a function that makes a turn's deps from its `TurnRequest`.
         temporal: `host:port` of a Temporal server, to run turns on its workers. Reads `TEMPORAL_API_KEY`.
         namespace: Temporal's namespace.
@@ -97,6 +99,7 @@ def serve(
         notify=destinations_named(notify),
         deps=function_named("--deps", deps),
         hosts=[*(allow_host or ()), *([] if host in _WILDCARDS else [host])],
+        origins=allow_origin or (),
         limits=Limits(body_bytes=max_body, turns=max_turns, streams=max_streams, grace_seconds=grace),
         temporal=client,
     )

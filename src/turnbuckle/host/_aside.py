@@ -27,6 +27,7 @@ _WAITS = {
     "external": "{} is waiting for its result to come from elsewhere.",
     "handoff": "{} is waiting for a person to bring its reply.",
 }
+_RUNNING = "This call has begun, and has no result yet."
 _BEHIND = "This call has not run. It is waiting for an earlier one."
 
 
@@ -81,4 +82,5 @@ def _so_far(part: ToolCallPart, state: SessionState) -> ToolResultPart:
         return result
     questions = [each for each in (call.live_questions if call else ()) if each.id not in state.answers]
     text = " ".join(_WAITS[question.kind].format(question.tool_name) for question in questions)
-    return ToolReturnPart(part.tool_name, text or _BEHIND, part.tool_call_id)
+    text = text or (_RUNNING if call and call.intents else _BEHIND)
+    return ToolReturnPart(part.tool_name, text, part.tool_call_id)

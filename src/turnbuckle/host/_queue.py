@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast, get_args
 
 from msgspec.structs import replace
 
@@ -16,7 +16,7 @@ from turnbuckle._text import new_id
 from turnbuckle.exceptions import GuardrailBlocked, StoreError, TurnbuckleError, UserError
 from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.host._history import has_media, prompt_message
-from turnbuckle.messages import ModelMessage, ModelRequest, QueuedMessageEvent, UserContent, UserPromptPart
+from turnbuckle.messages import ModelRequest, ModelResponse, QueuedMessageEvent, UserContent, UserPromptPart
 from turnbuckle.policy import redact_text
 from turnbuckle.store._queue import Dequeue, QueuedMessage, QueueStore
 from turnbuckle.turn.envelope import Envelope, Priority, envelope_of, refusal_key
@@ -47,11 +47,11 @@ class Letter(NamedTuple):
         return next((part.content for part in self.message.parts if type(part) is UserPromptPart), "")
 
     @property
-    def exchange(self) -> tuple[ModelMessage, ...]:
+    def exchange(self) -> tuple[ModelRequest, ModelResponse] | tuple[()]:
         """The message and its reply, as the transcript has them. Empty if it has no reply."""
         if (reply := self.envelope.reply) is None:
             return ()
-        metadata = Envelope(self.envelope.id).metadata
+        metadata = Envelope(self.envelope.id, is_aside=True).metadata
         return replace(self.message, metadata=metadata), replace(reply, metadata=metadata)
 
 
@@ -64,12 +64,12 @@ class Delivery(NamedTuple):
 
 
 def queue_of(store: Store) -> QueueStore:
-    if not isinstance(store, QueueStore):
+    if not issubclass(type(store), QueueStore):
         raise UserError(
             "Talking to a turn that runs or waits needs a store that queues messages, and this one is not "
             "a QueueStore. Use one of the built-in stores."
         )
-    return store
+    return cast("QueueStore", store)
 
 
 def addressed(prompt: str | Sequence[UserContent], envelope: Envelope) -> ModelRequest:
@@ -150,11 +150,15 @@ async def _delivery(turn: Turn, letters: Sequence[Letter], before: Literal["step
     for letter, following in zip(letters, [*letters[1:], None], strict=False):
         message_id = letter.envelope.id
         if exchange := letter.exchange:
-            entries += (MessageAdded(replace(message, run_id=run_id)) for message in exchange)
+            asked, reply = replace(exchange[0], run_id=run_id), replace(exchange[1], run_id=run_id)
+            entries += [MessageAdded(asked), MessageAdded(reply)]
+            events.append(QueuedMessageEvent(message_id, asked, reply=reply))
             entries += [Labelled(letter.envelope.labels)] if letter.envelope.labels else []
             if following is None or not following.envelope.reply:
-                note = addressed(_OUT_OF_ORDER, Envelope(new_id("message"), "agent"))
-                entries.append(MessageAdded(replace(note, run_id=run_id)))
+                note_id = new_id("message")
+                note = replace(addressed(_OUT_OF_ORDER, Envelope(note_id, "host")), run_id=run_id)
+                entries.append(MessageAdded(note))
+                events.append(QueuedMessageEvent(note_id, note))
             continue
         try:
             if before == "step" and letter.principal:

@@ -56,7 +56,9 @@ class Services:
     def enqueue(self, content: Sequence[UserContent], priority: Priority) -> None:
         queue_of(self.store)
         prompt = content[0] if len(content) == 1 and isinstance(content[0], str) else content
-        self._turn.session.unsent.append(addressed(prompt, Envelope(new_id("message"), "agent", priority)))
+        self._turn.session.unsent.append(
+            addressed(prompt, Envelope(new_id("message"), "agent", priority=priority))
+        )
 
     async def ask_model(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters

@@ -17,7 +17,7 @@ from turnbuckle.host._results import closing_result
 from turnbuckle.messages import ModelRequest, ModelResponse, ToolCallPart, UserPromptPart
 from turnbuckle.store._queue import QueuedMessage, QueueStore
 from turnbuckle.turn import journal
-from turnbuckle.turn.envelope import is_from_agent
+from turnbuckle.turn.envelope import is_from_user
 from turnbuckle.turn.people import Principal
 from turnbuckle.turn.session import SessionState
 
@@ -37,7 +37,9 @@ class Session(Ledger):
     async def queued(self) -> list[QueuedMessage]:
         await self.send_unsent()
         is_reachable = self._has_sent or (self.kept and not self.parent)
-        return await self.store.queued(self.id) if is_reachable and isinstance(self.store, QueueStore) else []
+        if is_reachable and issubclass(type(self.store), QueueStore):  # `isinstance` is not cached.
+            return await cast("QueueStore", self.store).queued(self.id)
+        return []
 
     async def close_previous_turn(self) -> None:
         """Get ready for a new prompt, or raise `TurnSuspended` if the last turn still waits."""
@@ -105,7 +107,7 @@ class Session(Ledger):
         """What the user has written. A delegate's prompt is a model's words, so it does not count."""
         for message in self.lineage[-1].state.messages:
             for part in message.parts:
-                if type(part) is UserPromptPart and not is_from_agent(message):
+                if type(part) is UserPromptPart and is_from_user(message):
                     yield from (item for item in part.items if isinstance(item, str))
 
 

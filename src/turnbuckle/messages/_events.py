@@ -6,7 +6,13 @@ from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from turnbuckle._record import Record
-from turnbuckle.messages._parts import ModelRequest, ModelResponsePart, ToolCallPart, ToolResultPart
+from turnbuckle.messages._parts import (
+    ModelRequest,
+    ModelResponse,
+    ModelResponsePart,
+    ToolCallPart,
+    ToolResultPart,
+)
 
 
 class TextPartDelta(Record, frozen=True, gc=False, tag="text", tag_field="part_delta_kind"):
@@ -101,6 +107,8 @@ class QueuedMessageEvent(Event, frozen=True, tag="queued_message"):
     message_id: str
     message: ModelRequest | None = None
     refusal: str | None = None
+    reply: ModelResponse | None = None
+    """What the message was answered while a call waited."""
 
 
 class TurnMetricsEvent(Event, frozen=True, tag="turn_metrics"):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -37,15 +38,37 @@ class Guard:
     """
 
     def __init__(
-        self, app: ASGIApp, authenticate: Authenticator, hosts: Iterable[str], max_body: int
+        self,
+        app: ASGIApp,
+        authenticate: Authenticator,
+        hosts: Iterable[str],
+        max_body: int,
+        origins: Iterable[str] = (),
     ) -> None:
         self._app, self._authenticate, self._max_body = app, authenticate, max_body
         self._hosts = {*LOOPBACK, *map(_allowed_host, [hosts] if isinstance(hosts, str) else hosts)}
+        self._origins = [*map(_allowed_origin, [origins] if isinstance(origins, str) else origins)]
+        self._with_cors = CORSMiddleware(
+            self._guarded,
+            allow_origins=self._origins,
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=("*",),
+            allow_credentials=True,
+            expose_headers=("turnbuckle-session-id",),
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        return await (self._with_cors if self._is_invited(scope) else self._guarded)(scope, receive, send)
 
+    def _is_invited(self, scope: Scope) -> bool:
+        """Whether a page of a named origin is calling a chat route."""
+        return Headers(scope=scope).get("origin") in self._origins and _route_path(scope).startswith(
+            "/v1/chat/"
+        )
+
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)
@@ -54,7 +77,7 @@ class Guard:
         headers, path = Headers(scope=scope), _route_path(scope)
         try:
             if path != "/health":  # Probes ask by whatever address the machine has.
-                self._check_site(headers)
+                self._check_site(headers, is_invited=self._is_invited(scope))
             caller = await self._authenticate(Request(scope)) if path.startswith("/v1/") else None
             scope = {**scope, "auth": caller}
             if scope["method"] == "POST":
@@ -63,13 +86,15 @@ class Guard:
             return await refusal.response()(scope, receive, send_with_headers)
         return await self._app(scope, receive, send_with_headers)
 
-    def _check_site(self, headers: Headers) -> None:
+    def _check_site(self, headers: Headers, *, is_invited: bool) -> None:
         host = headers.get("host", "").lower()
         if _host_name(host) not in self._hosts:
             fix = "Add it with --allow-host, or AgentServer(hosts=)."
             raise Refused(403, "wrong_host", f"This server does not go by the name {host!r:.100}. {fix}")
-        if (origin := headers.get("origin")) and origin.lower() not in (f"http://{host}", f"https://{host}"):
-            raise Refused(403, "wrong_origin", "Pages of another origin may not call this server.")
+        origin = headers.get("origin", "").lower()
+        if not is_invited and origin not in ("", f"http://{host}", f"https://{host}"):
+            fix = "For the chat routes, name it with --allow-origin, or AgentServer(origins=)."
+            raise Refused(403, "wrong_origin", f"Pages of another origin may not call this server. {fix}")
 
     async def _buffered(self, headers: Headers, receive: Receive) -> Receive:
         too_long = Refused(413, "body_too_large", f"A request's body has at most {self._max_body} bytes.")
@@ -107,6 +132,16 @@ def _route_path(scope: Scope) -> str:
 def _host_name(host: str) -> str | None:
     match = _HOST.fullmatch(host)
     return (match[1] or match[2]) if match else None
+
+
+def _allowed_origin(given: str) -> str:
+    """As a browser writes it, with no path and no default port."""
+    scheme, _, host = given.strip().lower().removesuffix("/").partition("://")
+    if scheme not in ("http", "https") or not _host_name(host):
+        raise UserError(
+            f"{given!r} is not an origin. Give a scheme and a host, such as https://shop.example."
+        )
+    return f"{scheme}://{host.removesuffix(':443' if scheme == 'https' else ':80')}"
 
 
 def _allowed_host(given: str) -> str:

@@ -51,7 +51,8 @@ class AgentServer:
     `deps` is a sync or async function that makes a turn's deps, each time that one starts or goes on.
     `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address or a
     client, turns run on workers that have the same agents and store. `notify` lists the webhooks and Slack
-    channels that are sent the store's events.
+    channels that are sent the store's events. Pages of `origins`, such as "https://shop.example", may call
+    the chat routes.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class AgentServer:
         store: Store | str | os.PathLike[str] | None = None,
         deps: Callable[[TurnRequest], Any] | None = None,
         hosts: Iterable[str] = (),
+        origins: Iterable[str] = (),
         limits: Limits | None = None,
         temporal: TemporalClient | str | None = None,
         notify: Iterable[Destination] = (),
@@ -84,7 +86,7 @@ class AgentServer:
             app.include_router(router)
         _add_console(app)
         app.state.authenticator = Authenticator(tokens, oidc, authenticate)
-        self._guard = Guard(app, app.state.authenticator, hosts, limits.body_bytes)
+        self._guard = Guard(app, app.state.authenticator, hosts, limits.body_bytes, origins)
         shared = _shared(named.values(), store)
         if policy is not None:
             Gate(policy, store=shared)  # which refuses a store that cannot keep what the policy needs

@@ -15,6 +15,7 @@ from turnbuckle._text import new_id, to_json
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.gate._answers import contradicts, find_question
 from turnbuckle.host._answers import check_approvals, take_answers
+from turnbuckle.runtime._builder import Prompt
 from turnbuckle.server._callers import Caller, for_staff
 from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused, Session
@@ -33,15 +34,16 @@ async def start(
     service: Service,
     caller: Caller,
     request: Request,
-    prompt: str,
+    prompt: Prompt,
     *,
     agent: str | None = None,
     session_id: str | None = None,
+    turn_id: str | None = None,
     key: str | None = None,
     wait: bool = False,
 ) -> Session:
-    """Start a turn. A repeat with the same `key` is given the first request's turn."""
-    ids = [session_id or new_id("session"), new_id("turn")]
+    """Start a turn. A repeat with the same `key` or `turn_id` is given the first request's turn."""
+    ids = [session_id or new_id("session"), turn_id or new_id("turn")]
     if key is not None:
         ids = await _ids_for_key(service, caller, key, [prompt, agent, session_id], ids)
     session_id, turn_id = ids
@@ -55,7 +57,7 @@ async def start(
     async with service.arrival(session_id):
         reader = await service.read(caller, session_id, new=True)
         if turn_id not in reader.turns and service.starting(session_id) != turn_id:
-            asked = _turn_request(caller, request, reader, service.agent_for(reader, agent))
+            asked = turn_request(caller, request, reader, service.agent_for(reader, agent))
             work = partial(service.turns.start, prompt=prompt, admit=admit)
             await service.launch(asked, reader, work, turn_id=turn_id)
     return await service.show(caller, session_id, turn_id=turn_id, wait=wait)
@@ -116,7 +118,7 @@ async def _take_answers(
     name_says_all = not (who.tenant or who.roles or any(call.reviews for call in reader.state.pending))
     signature = {"by": who.id, "principal": None if name_says_all else who}
     signed = {key: replace(each, **signature) for key, each in answers.items()}
-    asked = None if reader.standalone else _turn_request(caller, request, reader, service.agent_for(reader))
+    asked = None if reader.standalone else turn_request(caller, request, reader, service.agent_for(reader))
     is_news = _check_answers(reader, signed)
     approvals = [each for each in signed.values() if isinstance(each, ToolApproved)]
     if any(isinstance(each.always, AlwaysAllow) and each.always.scope == "tenant" for each in approvals):
@@ -175,7 +177,7 @@ async def resume(
 ) -> Session:
     async with service.arrival(session_id):
         reader = await service.read(caller, session_id)
-        asked, turn_id = _turn_request(caller, request, reader, service.agent_for(reader)), reader.turn_id
+        asked, turn_id = turn_request(caller, request, reader, service.agent_for(reader)), reader.turn_id
         await service.launch(asked, reader, service.turns.resume)
     return await service.show(caller, session_id, turn_id=turn_id, wait=wait)
 
@@ -196,7 +198,7 @@ async def cancel(service: Service, caller: Caller, session_id: str) -> Session:
     return await service.show(caller, session_id)
 
 
-def _turn_request(caller: Caller, request: Request, reader: Reader, agent: str) -> TurnRequest:
+def turn_request(caller: Caller, request: Request, reader: Reader, agent: str) -> TurnRequest:
     owner = reader.state.owner if reader.state.turn else caller.principal
     principal = caller.acting_for(owner)
     return TurnRequest(agent, reader.session_id, caller.name, request, principal, owner)

@@ -119,6 +119,11 @@ def gives(
     return {200: _json(shape, "Done.", media_type)}
 
 
+def takes(shape: type[msgspec.Struct]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads its body itself."""
+    return {"requestBody": {"required": True, **_json(shape, "The request.")}}
+
+
 def new_router() -> APIRouter:
     return APIRouter(
         responses={"4XX": _json(Problem, "Refused."), 503: _json(Problem, "Try again later.")},

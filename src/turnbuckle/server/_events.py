@@ -46,6 +46,8 @@ class Channel:
         self.running = False
         self.version = 0
         """Goes up whenever the journal may have grown."""
+        self.runs = self.run_from = 0
+        """How many runs have begun here, and the journal's length before the latest."""
         self.users = 0
         self.listeners: set[asyncio.Event] = set()
         self._max_bytes = max_bytes
@@ -70,7 +72,10 @@ class Channel:
         """False if the session that ran here is gone, and another has its id."""
         return None in (self._first_turn, reader.first_turn) or self._first_turn == reader.first_turn
 
-    def begin(self, owner: Principal | None, turn_id: str | None, first_turn: str | None) -> None:
+    def begin(
+        self, owner: Principal | None, turn_id: str | None, first_turn: str | None, position: int
+    ) -> None:
+        self.runs, self.run_from = self.runs + 1, position
         if self._first_turn not in (None, first_turn):
             self.clear()
         self.owner, self.turn_id, self._first_turn = owner, turn_id, first_turn
@@ -111,7 +116,7 @@ class Channels:
         self._used: dict[str, Channel] = {}
         self._idle: OrderedDict[str, Channel] = OrderedDict()
         self._poller: asyncio.Task[None] | None = None
-        self._closed = False
+        self.closed = False
 
     def find(self, session_id: str) -> Channel | None:
         return self._used.get(session_id) or self._idle.get(session_id)
@@ -140,7 +145,7 @@ class Channels:
 
     def close(self) -> None:
         """End every stream, once it has sent what there is."""
-        self._closed = True
+        self.closed = True
         for channel in self._used.values():
             channel.wake()
 
@@ -151,13 +156,13 @@ class Channels:
 
         It also ends when the caller's sign-in expires, or the session is no longer theirs to see.
         """
-        with self.use(session_id) as channel, self._listening(channel) as woken:
+        with self.watch(session_id) as (channel, woken):
             cursor = _Cursor(channel, caller, last_id)
             version, shown, sent_at = -1, None, 0.0
             while not caller.expired:
                 woken.clear()
                 # Noted before the journal is read, so that a turn is never said to be over too early.
-                running, error, closed = channel.running, channel.error, self._closed
+                running, error, closed = channel.running, channel.error, self.closed
                 frames: list[bytes] = []
                 view = shown
                 if version != channel.version:
@@ -179,14 +184,16 @@ class Channels:
                 await woken.wait()
 
     @contextmanager
-    def _listening(self, channel: Channel) -> Iterator[asyncio.Event]:
-        channel.listeners.add(woken := asyncio.Event())
-        if self._poller is None or self._poller.done():
-            self._poller = asyncio.create_task(self._poll())
-        try:
-            yield woken
-        finally:
-            channel.listeners.remove(woken)
+    def watch(self, session_id: str) -> Iterator[tuple[Channel, asyncio.Event]]:
+        """The channel, and an event that is set whenever the session may have changed."""
+        with self.use(session_id) as channel:
+            channel.listeners.add(woken := asyncio.Event())
+            if self._poller is None or self._poller.done():
+                self._poller = asyncio.create_task(self._poll())
+            try:
+                yield channel, woken
+            finally:
+                channel.listeners.remove(woken)
 
     async def _poll(self) -> None:
         """Notices what any process writes, with one query however many streams are open."""
@@ -256,8 +263,12 @@ class _Cursor:
 
     def _frame(self, kind: str, data: bytes) -> bytes:
         head = f"id: {self._entries}.{self._channel.name}.{self._live}\nevent: {kind}\ndata: "
-        # Some clients split lines wherever Unicode does, and JSON leaves these three as they are.
-        if not data.isascii():
-            for separator in "\x85\u2028\u2029":
-                data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-        return b"%b%b\n\n" % (head.encode(), data)
+        return b"%b%b\n\n" % (head.encode(), one_line(data))
+
+
+def one_line(json: bytes) -> bytes:
+    """Some clients split lines wherever Unicode does, and JSON leaves these three as they are."""
+    if not json.isascii():
+        for separator in "\x85\u2028\u2029":
+            json = json.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return json

@@ -83,7 +83,7 @@ class Service:
         self.channels = Channels(store, self.read, limits.buffer_bytes)
         self.running: dict[str, asyncio.Task[None]] = {}
         self.crashes = CrashFinder(store, self._notice_crash_of) if isinstance(store, ListStore) else None
-        self._limits, self._deps = limits, deps
+        self.limits, self._deps = limits, deps
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._streams = 0
         self._stopping = False
@@ -216,10 +216,8 @@ class Service:
         """Do `work` in a task that outlives the request, and return once it is on record."""
         session_id = asked.session_id
         self._admit(session_id)
-        deps = self._deps(asked) if self._deps else None
-        if isawaitable(deps):
-            deps = await deps
-            self._admit(session_id)
+        deps = await self.deps_for(asked)
+        self._admit(session_id)
 
         held = ExitStack()
         channel = held.enter_context(self.channels.use(session_id))
@@ -236,7 +234,7 @@ class Service:
             channel.end(failure, accepted=job.accepted.is_set() or not error)
             held.close()
 
-        channel.begin(asked.owner, turn_id, reader.first_turn or turn_id)
+        channel.begin(asked.owner, turn_id, reader.first_turn or turn_id, reader.position)
         task = self.running[session_id] = asyncio.create_task(work(job))
         task.add_done_callback(ended)
         accepted = asyncio.create_task(job.accepted.wait())
@@ -250,18 +248,22 @@ class Service:
             if error := task.exception():
                 raise error if isinstance(error, SessionBusyError | Refused) else refusal(error)
 
+    async def deps_for(self, asked: TurnRequest) -> Any:
+        deps = self._deps(asked) if self._deps else None
+        return await deps if isawaitable(deps) else deps
+
     def _admit(self, session_id: str) -> None:
         self.check_open()
         if session_id in self.running:
             raise SessionBusyError(session_id)
-        if len(self.running) >= self._limits.turns:
+        if len(self.running) >= self.limits.turns:
             raise Refused(
                 429, "too_many_turns", f"{len(self.running)} turns are running, which is the limit."
             )
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
-        if self._streams >= self._limits.streams:
+        if self._streams >= self.limits.streams:
             raise Refused(429, "too_many_streams", f"{self._streams} streams are open, which is the limit.")
         self._streams += 1
         try:
@@ -277,8 +279,8 @@ class Service:
         self._stopping = True
         try:
             if self.running and self.turns.local:
-                log.info("Waiting up to %g s for running turns.", self._limits.grace_seconds)
-                await asyncio.wait(self.running.values(), timeout=self._limits.grace_seconds)
+                log.info("Waiting up to %g s for running turns.", self.limits.grace_seconds)
+                await asyncio.wait(self.running.values(), timeout=self.limits.grace_seconds)
         finally:
             for task in self.running.values():
                 task.cancel()

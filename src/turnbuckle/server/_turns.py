@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import AgentRunError, SessionBusyError, StoreError, TurnSuspended
 from turnbuckle.messages import Emit
+from turnbuckle.runtime._builder import Prompt
 from turnbuckle.server._reader import Reader
 from turnbuckle.server._replies import Refused
 from turnbuckle.turn.context import DeliveryChannels
@@ -57,7 +58,7 @@ class Turns(Protocol):
     local: bool
     """Whether turns stop when this process does."""
 
-    async def start(self, job: Job, prompt: str, admit: Admit) -> None: ...
+    async def start(self, job: Job, prompt: Prompt, admit: Admit) -> None: ...
 
     async def resume(self, job: Job) -> None: ...
 
@@ -68,7 +69,7 @@ class Turns(Protocol):
 class InProcess:
     local = True
 
-    async def start(self, job: Job, prompt: str, admit: Admit) -> None:
+    async def start(self, job: Job, prompt: Prompt, admit: Admit) -> None:
         run = partial(job.agent.run, prompt, session_id=job.session_id, principal=job.principal, _admit=admit)
         with suppress(AlreadyStarted):
             await self._run(job, run)
@@ -118,7 +119,7 @@ class OnTemporal:
 
         self._client, self._connect = client, TemporalClient.connect
 
-    async def start(self, job: Job, prompt: str, admit: Admit) -> None:
+    async def start(self, job: Job, prompt: Prompt, admit: Admit) -> None:
         client = await self._connected()
         with suppress(AlreadyStarted):
             turn_id = await admit()

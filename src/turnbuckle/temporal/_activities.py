@@ -25,6 +25,7 @@ from turnbuckle.gate._delegation import read_children
 from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.host._answers import take_answers
 from turnbuckle.host._session import Session
+from turnbuckle.messages import UserContent
 from turnbuckle.runtime._builder import Snapshot
 from turnbuckle.temporal import _reports as reports
 from turnbuckle.temporal._errors import describe
@@ -147,7 +148,8 @@ class Activities:
         if turn.prompt is None or (session.state.turn and reports.is_of(turn, session.state.turn)):
             return await resume_in(session, agent, None, options)
         options["principal"] = _principal(turn)
-        return await start_in(session, agent, turn.prompt, options, turn_id=turn.id)
+        prompt = msgspec.convert(turn.content, list[UserContent]) if turn.content else turn.prompt
+        return await start_in(session, agent, prompt, options, turn_id=turn.id)
 
     async def _hand_over(self, session: Session, running: asyncio.Task[Any]) -> None:
         """Leave the turn for another worker, between calls if that can be done in time.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -26,6 +26,7 @@ from turnbuckle.exceptions import SessionBusyError, StoreError, UserError
 from turnbuckle.gate._answers import answer_pairs
 from turnbuckle.gate._ledger import check_session_id
 from turnbuckle.host._history import prompt_message
+from turnbuckle.messages import UserContent
 from turnbuckle.temporal._errors import TemporalError, calling_temporal, describe
 from turnbuckle.temporal._progress import HEARTBEAT_SECONDS
 from turnbuckle.temporal._wire import KEY_MEMO, MAX_PAYLOAD_BYTES, SUSPENDED_MEMO, Report, Status, Turn
@@ -118,17 +119,18 @@ class TemporalClient:
     async def _submit(
         self,
         agent_name: str,
-        prompt: str,
+        prompt: str | Sequence[UserContent],
         session_id: str,
         turn_id: str,
         stem: str | None,
         principal: Principal | None,
     ) -> None:
         """Submissions with one `stem`, which is how their `turn_id` begins, run once."""
-        _check_size("prompt", prompt)
         prompt_message(prompt, None)
+        text, content = (prompt, None) if isinstance(prompt, str) else ("", to_plain(prompt))
+        _check_size("prompt", content or text)
         turn = Turn(
-            agent_name, session_id, self._heartbeat_timeout, turn_id, stem, prompt, to_plain(principal)
+            agent_name, session_id, self._heartbeat_timeout, turn_id, stem, text, to_plain(principal), content
         )
         with calling_temporal():
             if other := await self._start(turn):

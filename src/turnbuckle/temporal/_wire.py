@@ -35,6 +35,8 @@ class Turn:
     prompt: str | None = None
     principal: dict[str, Any] | None = None
     """Who asks, as the JSON of a `Principal`."""
+    content: list[Any] | None = None
+    """For a prompt that has files, the JSON of all its items."""
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ class TurnWorkflow:
                 cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             )
             if report.turn_id:
-                self._turn = replace(self._turn, id=report.turn_id, prompt=None)
+                self._turn = replace(self._turn, id=report.turn_id, prompt=None, content=None)
             if report.status != "failed" or report.delay is None or retries == MAX_RETRIES or self._cancelled:
                 return report
             await workflow.sleep(max(report.delay, 2**retries))
@@ -127,7 +127,7 @@ class TurnWorkflow:
         """Run one of the activities that take a moment and run none of the agent's code."""
         return await workflow.execute_activity(
             name,
-            args=[replace(self._turn, prompt=None), *args],
+            args=[replace(self._turn, prompt=None, content=None), *args],
             result_type=kind,
             task_queue=SHORT_QUEUE.format(workflow.info().task_queue),
             start_to_close_timeout=timedelta(seconds=self._turn.heartbeat_timeout),

@@ -20,8 +20,10 @@ _KEY = "queued"
 
 class Envelope(Record, frozen=True, omit_defaults=True):
     id: str
-    sender: Literal["user", "agent"] = "user"
-    """"agent" is a tool, a hook or Turnbuckle itself, whose words never count as the user's."""
+    sender: Literal["user", "agent", "host"] = "user"
+    """A tool's or hook's words are the agent's, and a note of Turnbuckle's own is the host's."""
+    is_aside: bool = False
+    """In the transcript: true of a message that came while a call waited, and of its reply."""
     priority: Priority = "asap"
     reply: ModelResponse | None = None
     """In the queue: what the agent answered while a call waited."""
@@ -42,9 +44,14 @@ def envelope_of(message: ModelMessage) -> Envelope | None:
         return None
 
 
-def is_from_agent(message: ModelMessage) -> bool:
+def queued_id(message: ModelMessage) -> str | None:
     envelope = envelope_of(message)
-    return envelope is not None and envelope.sender == "agent"
+    return envelope.id if envelope else None
+
+
+def is_from_user(request: ModelMessage) -> bool:
+    envelope = envelope_of(request)
+    return envelope is None or envelope.sender == "user"
 
 
 def refusal_key(message_id: str) -> str:

@@ -1,7 +1,7 @@
 """The route that streams a session."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Annotated
 
@@ -33,15 +33,18 @@ async def stream_events(
 class EventStream(Response):
     """Unlike Starlette's streaming response, gives up its place as soon as the client goes."""
 
-    def __init__(self, service: Service, frames: AsyncGenerator[bytes]) -> None:
+    def __init__(
+        self, service: Service, frames: AsyncGenerator[bytes], headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__()
+        self._more = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
         self._service, self._frames = service, frames
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
         async def pour() -> None:
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.start", "status": 200, "headers": headers + self._more})
             try:
                 async with aclosing(self._frames) as frames:
                     async for data in frames:

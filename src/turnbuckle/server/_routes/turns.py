@@ -5,8 +5,10 @@ from typing import Annotated, Literal
 from fastapi import Header, Request, Response
 from pydantic import Field, JsonValue
 
+from turnbuckle.runtime._builder import Prompt
 from turnbuckle.server import _commands as commands
 from turnbuckle.server import _replies as replies
+from turnbuckle.server._attachments import from_base64
 from turnbuckle.server._depends import (
     Approves,
     Body,
@@ -30,8 +32,15 @@ IdempotencyKey = Annotated[
 ]
 
 
+class Attachment(Body):
+    data: Annotated[str, Field(description="The file's bytes, in base64.")]
+    media_type: str | None = None
+    name: str | None = None
+
+
 class NewTurn(Body):
     prompt: Annotated[str, Field(min_length=1)]
+    attachments: list[Attachment] = []
     agent: Annotated[str | None, Field(min_length=1, description="By default the session's.")] = None
     session_id: SessionId | None = None
     wait: Wait = False
@@ -91,7 +100,10 @@ async def start_turn(
     caller: Runs, body: NewTurn, request: Request, service: Served, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Start a turn, in a new session or after those that one has. It runs on if the client goes away."""
-    return reply(await commands.start(service, caller, request, **dict(body), key=idempotency_key))
+    files = [from_base64(each.data, each.media_type, each.name) for each in body.attachments]
+    prompt: Prompt = [body.prompt, *files] if files else body.prompt
+    rest = body.model_dump(exclude={"prompt", "attachments"})
+    return reply(await commands.start(service, caller, request, prompt, **rest, key=idempotency_key))
 
 
 @router.post("/v1/answers", responses=gives(replies.Session))
