@@ -57,6 +57,12 @@ def test_json(cli, api):
     assert ran.json["usage"]["requests"] == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*cut off")
+def test_json_says_whether_the_answer_was_cut_off(cli, api):
+    api.add(Reply("The first ha", finish="length"), "All of it.")
+    assert [cli(*RUN, "hi", "--json").json["truncated"] for _ in range(2)] == [True, False]
+
+
 def test_a_typed_output_is_printed_as_json(cli):
     Path("typed.yaml").write_text("output_schema: {type: object, required: [n], properties: {n: {const: 3}}}")
     assert cli("run", "typed.yaml", "hi", "--model", "test", "--live").json == {"n": 3}

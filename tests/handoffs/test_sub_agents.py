@@ -9,6 +9,7 @@ from tests.spec.conftest import _own_imports  # noqa: F401
 from turnbuckle import Agent, Handoff, tool
 from turnbuckle.capabilities import SubAgents
 from turnbuckle.exceptions import UserError
+from turnbuckle.messages import ModelResponse, TextPart
 from turnbuckle.models.function import FunctionModel
 
 
@@ -85,3 +86,14 @@ async def test_from_a_spec_a_member_without_a_model_uses_its_callers(tmp_path):
         (None, "delegate_task"),
     ]
     assert "- critic: Find faults." in lead._compiled().schemas[0].description
+
+
+@pytest.mark.filterwarnings("ignore:.*cut off")
+@pytest.mark.parametrize("asking", [delegate("writer", "go"), call("transfer_to_writer", task="go")])
+async def test_the_caller_is_told_that_a_delegates_answer_was_cut_off(asking):
+    half = ModelResponse([TextPart("The first ha")], finish_reason="length")
+    writer = Agent(FunctionModel(lambda messages, info: half), name="writer")
+    result = await Agent(scripted(asking), handoffs=[writer], capabilities=[SubAgents([writer])]).run("hi")
+    assert result.output.startswith("The first ha\n")
+    assert "cut off" in result.output
+    assert not result.truncated

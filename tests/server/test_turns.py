@@ -10,7 +10,8 @@ from fastapi import HTTPException
 
 from tests.server.shop import Shop
 from tests.server.support import APPROVE, status_is, until
-from turnbuckle import Agent, Policy, RunContext, sessions
+from turnbuckle import Agent, ModelResponse, Policy, RunContext, sessions
+from turnbuckle.messages import TextPart
 from turnbuckle.models import ModelRequestParameters
 from turnbuckle.models.function import FunctionModel
 from turnbuckle.server import Limits
@@ -285,3 +286,10 @@ async def test_a_sessions_usage_counts_requests_outside_its_transcript(serve):
 
     client = await serve(Agent("test", name="asker", tools=[consult]))
     assert (await client.turn("Go."))["usage"]["requests"] == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*cut off")
+async def test_a_reply_says_whether_the_answer_was_cut_off(serve):
+    answers = iter([ModelResponse([TextPart("The first ha")], finish_reason="length"), "All of it."])
+    client = await serve(Agent(FunctionModel(lambda messages, info: next(answers)), name="writer"))
+    assert [(await client.turn("Go."))["truncated"] for _ in range(2)] == [True, False]

@@ -41,6 +41,7 @@ from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.run_context import RunContext
 
 _MAX_SLUG = 64 - len("transfer_to_")
+_CUT_OFF = "[This answer is incomplete: it was cut off at the agent's output limit.]"
 _ONE_AT_A_TIME = "Not started, because handoffs run one at a time. You can make this one next."
 
 
@@ -174,7 +175,7 @@ class Handoff:
             output = await child.run(prompt, history)
         if not was_done:
             await _call(self.on_complete, ctx, output)
-        return output
+        return f"{output}\n\n{_CUT_OFF}" if isinstance(output, str) and state.truncated else output
 
     async def _opening(
         self, ctx: RunContext[Any], task: Any, chain: tuple[str | None, ...]

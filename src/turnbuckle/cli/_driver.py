@@ -220,6 +220,7 @@ def _summary(result: Result) -> dict[str, Any]:
     return {
         "status": result.status,
         "output": result.output,
+        "truncated": result.truncated,
         "session_id": result.session_id,
         "runtime": result.runtime,
         "pending": list(result.pending),

@@ -131,6 +131,7 @@ class Reader:
             runtime=state.runtime or None,
             caller=turn.caller if turn else None,
             output=state.ended.output if state.ended and not running else None,
+            truncated=state.truncated and not running,
             error=error,
             reason=state.ended.reason if state.ended and not running else "",
             pending=[] if running else list(state.pending),

@@ -86,6 +86,8 @@ class Session(Struct, kw_only=True):
     usage: Usage
     unpriced_requests: int = 0
     """How many of the requests `usage.cost` leaves out."""
+    truncated: bool = False
+    """True when `output` was cut off at the model's output limit."""
     reason: str = ""
     """Why the turn failed, as its journal has it. End users are not shown this."""
     turn_id: str | None = None

@@ -59,8 +59,7 @@ class AgentRunResult(Editable, Generic[OutputT]):
     @property
     def truncated(self) -> bool:
         """Whether the answer was cut off at the model's output limit."""
-        response = self.response
-        return response is not None and response.finish_reason == "length" and not response.tool_calls
+        return ends_cut_off(self.messages)
 
     def __repr__(self) -> str:
         if self.status == "suspended":
@@ -81,3 +80,9 @@ class AgentRunResultEvent(Record, Generic[OutputT], frozen=True):
 
     result: AgentRunResult[OutputT]
     event_kind: Literal["agent_run_result"] = "agent_run_result"
+
+
+def ends_cut_off(messages: MessageList) -> bool:
+    """Whether the latest response is text that stopped at the model's output limit."""
+    response = next((each for each in reversed(messages) if isinstance(each, ModelResponse)), None)
+    return response is not None and response.finish_reason == "length" and not response.tool_calls

@@ -15,6 +15,7 @@ from turnbuckle.messages import (
     UserPromptPart,
 )
 from turnbuckle.turn import journal
+from turnbuckle.turn.result import ends_cut_off
 
 REPLY = ""
 """Where `calls` keeps the question of a prompt handoff. No tool call has this id."""
@@ -43,6 +44,11 @@ class SessionState(LedgerState):
     def in_doubt(self) -> set[str]:
         """The digests of calls that may already have had their effect. `doubts` describes each attempt."""
         return {attempt.digest for attempt in self.doubts.values()}
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the latest turn completed with an answer that was cut off at the model's output limit."""
+        return self.status == "completed" and ends_cut_off(self.messages)
 
     def _calls_in_order(self) -> Iterable[CallState]:
         """In the order that the model made them, although they may have begun in another."""
