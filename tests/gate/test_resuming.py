@@ -1,5 +1,7 @@
 """What holds across a resume: the approved call, the name on its receipt, and the turn's counts."""
 
+import asyncio
+
 import pytest
 from pydantic import BaseModel
 
@@ -18,7 +20,7 @@ from turnbuckle import (
     sessions,
     tool,
 )
-from turnbuckle.capabilities import Capability, Guardrails
+from turnbuckle.capabilities import Capability, Guardrails, HandleDeferredToolCalls, Hooks
 from turnbuckle.exceptions import TurnbuckleWarning
 from turnbuckle.models.function import FunctionModel
 
@@ -49,6 +51,49 @@ async def test_an_approved_call_that_a_new_version_cannot_run_still_waits(change
         await new.resume("s", answers)
     assert (shop.refunds, (await sessions.read(old.store, "s")).ended) == ([], None)
     assert statuses(await old.resume("s", answers)) == ["passed"]
+
+
+def failing_once_approved(stage, error):
+    errors = [error]
+
+    async def hook(ctx, *, args, **_):
+        if ctx.tool_call_approved and errors:
+            raise errors.pop()
+        return args
+
+    return Hooks(**{stage: hook})
+
+
+@pytest.mark.parametrize("error", [ConnectionError, asyncio.CancelledError])
+@pytest.mark.parametrize("stage", ["before_tool_validate", "before_tool_execute"])
+async def test_an_approval_outlives_a_hook_that_fails_before_the_call_runs(stage, error):
+    shop = Shop()
+    agent = Agent(
+        calling(refund()), tools=[shop.refund], capabilities=[failing_once_approved(stage, error())]
+    )
+    (question,) = (await agent.run("go", session_id="s")).pending
+    with pytest.raises(error):
+        await agent.resume("s", {question.id: ToolApproved()})
+    assert shop.refunds == []
+    assert (statuses(await agent.resume("s")), len(shop.refunds)) == (["passed"], 1)
+
+
+async def test_an_approved_call_that_a_hook_sends_back_leaves_a_receipt():
+    shop, hooks = Shop(), failing_once_approved("before_tool_execute", ModelRetry("The order is closed."))
+    agent = Agent(calling(refund()), tools=[shop.refund], capabilities=[hooks])
+    (question,) = (await agent.run("go", session_id="s")).pending
+    (receipt,) = (await agent.resume("s", {question.id: ToolApproved()})).receipts
+    assert (receipt.status, shop.refunds) == ("denied", [])
+
+
+async def test_a_hook_that_fails_after_a_handlers_approval_ends_the_turn_with_a_receipt():
+    handler = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+    hooks = failing_once_approved("before_tool_execute", ConnectionError())
+    agent = Agent(calling(refund()), tools=[Shop().refund], capabilities=[handler, hooks])
+    with pytest.raises(ConnectionError):
+        await agent.run("go", session_id="s")
+    state = await sessions.read(agent.store, "s")
+    assert (state.status, statuses(state)) == ("failed", ["denied"])
 
 
 async def test_a_delegates_approved_call_that_a_new_version_cannot_run_still_waits():

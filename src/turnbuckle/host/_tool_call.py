@@ -24,6 +24,7 @@ from turnbuckle.gate._call import WAIT_SIGNALS, GatedCall
 from turnbuckle.gate._delegation import ChildWaiting
 from turnbuckle.gate._execute import execute, refuse_if_lazy
 from turnbuckle.gate._ledger import late_outcome
+from turnbuckle.gate._recovery import never_run
 from turnbuckle.gate._request import Admission, Admitted, CallRequest, Denied, Reported, digest_of
 from turnbuckle.hooks._compiler import Chain, Chains
 from turnbuckle.host._answers import cannot_run
@@ -100,6 +101,8 @@ class ToolCall:
             return CallEnd(result, False, cancellation)
         if not delivered:
             await call.flush()
+            if not call.reported and never_run(call.history):
+                call.refuse("It was approved, but a hook or its arguments stopped it before it ran.")
         return CallEnd(result or closing_result(part, call.history, call.reported), delivered, failure)
 
     async def _through_hooks(self, chains: Chains, ctx: RunContext[Any]) -> Any:

@@ -51,6 +51,8 @@ class ToolStep:
         self._default_retries = retries
         self._retries: dict[str | None, int] = {}
         self._announced: set[str] = set()
+        self._offered: set[str] = set()
+        """The ids of the questions that this run has put to its handlers."""
 
     async def run(
         self,
@@ -61,7 +63,6 @@ class ToolStep:
     ) -> list[ToolResultPart] | None:
         """The calls' results in call order, or None if one of them has to wait."""
         states = self._state.calls
-        offered: set[str] = set()
         for rounds_left in reversed(range(MAX_INLINE_ROUNDS)):
             await self._run_ready(calls, bound_tools, chains, ctx)
             results = [
@@ -69,7 +70,7 @@ class ToolStep:
             ]
             if len(results) == len(calls):
                 return results
-            if not (rounds_left and await self._ask_handlers(calls, offered, chains, ctx)):
+            if not (rounds_left and await self._ask_handlers(calls, chains, ctx)):
                 break
         return None
 
@@ -182,11 +183,16 @@ class ToolStep:
                 capability_loaded=True if bound.owner else None,
             )
             ended = await ToolCall(part, bound, call, self._session).run(chains, ctx)
-            if ended.result:
+            if ended.result and not (ended.failure and self._keeps_its_approval(call)):
                 source = part.tool_name if ended.delivered and self._is_untrusted(bound) else None
                 await self.finish(ended.result, call, delivered=ended.delivered, source=source)
             if ended.failure:
                 raise ended.failure
+
+    def _keeps_its_approval(self, call: GatedCall) -> bool:
+        """A failure before the call ran must not cost an approval, unless a handler can give it again."""
+        question = unused_approval(call, self._state.answers)
+        return question is not None and question.id not in self._offered
 
     def _is_untrusted(self, bound: BoundTool) -> bool:
         return bound.tool.untrusted or self._gate.authority.distrusts(bound.tool.effects)
@@ -232,7 +238,7 @@ class ToolStep:
         return result
 
     async def _ask_handlers(
-        self, calls: Sequence[ToolCallPart], offered: set[str], chains: Chains, ctx: RunContext[Any]
+        self, calls: Sequence[ToolCallPart], chains: Chains, ctx: RunContext[Any]
     ) -> bool:
         """Put the new questions to the handlers inside the turn, and say whether any was answered."""
         if chains.deferred_tool_calls is None:
@@ -242,13 +248,13 @@ class ToolStep:
             replace(question, args=to_plain(question.args))  # a copy, so that a hook cannot edit the record
             for state in states
             for question in (state.live_questions if state else ())
-            if question.id not in offered
+            if question.id not in self._offered
             and question.id not in self._state.answers
             and self._gate.leaves_to_handlers(question)
         )
         if not questions:
             return False
-        offered.update(question.id for question in questions)
+        self._offered.update(question.id for question in questions)
         await self._events.settle()
         answers = await chains.deferred_tool_calls(in_capability(ctx), {"requests": questions})
         entries = take_answers(self._state, answers, among=questions)
