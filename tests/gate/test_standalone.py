@@ -71,6 +71,19 @@ def test_a_call_is_the_same_however_its_arguments_are_passed():
             pay()
 
 
+def test_an_approved_call_may_be_made_again_with_its_questions_arguments():
+    gate = Gate()
+    pay = gate.guard(lambda order, amount=1: amount, name="pay", effects="pay")
+    with gate.session("s", principal=Principal("ann")):
+        answer(gate, question := waiting(pay, "A"))
+    assert question.args == {"order": "A", "amount": 1}
+    with gate.session("s", principal=Principal("bo")):
+        waiting(pay, **question.args)
+    with gate.session("s", principal=Principal("ann")):
+        assert pay(**question.args) == 1
+        assert waiting(pay, "A").id != question.id
+
+
 async def test_methods_models_and_contexts_are_guarded():
     gate = Gate(Policy(grants=[Grant("pay", when={"amount": {"max": 50}})]))
 

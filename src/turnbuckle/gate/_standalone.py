@@ -124,8 +124,18 @@ class StandaloneLedger(Ledger):
     def open_call(self, prefix: str) -> str:
         """The id of the open call that is being made again, or else a new id. One with an answer is first."""
         calls = self.state.calls
-        again = [id for id, call in calls.items() if id.startswith(prefix) and call.phase != "running"]
+        again = [
+            id for id, call in calls.items() if call.phase != "running" and _is_made_by(prefix, id, call)
+        ]
         return min(again, key=lambda id: calls[id].phase != "answered") if again else new_id(prefix)
+
+
+def _is_made_by(prefix: str, id: str, call: CallState) -> bool:
+    """A call is made again as it was first made, or with its question's arguments, which include defaults."""
+    return id.startswith(prefix) or any(
+        call_prefix(question.tool_name, question.args, question.requester) == prefix
+        for question in call.live_questions
+    )
 
 
 def call_prefix(tool_name: str, sent: Mapping[str, Any], principal: Principal | None) -> str:
