@@ -84,12 +84,19 @@ def make_agent(folder, boundary):
             inner = await super().open(session_id, **options)
 
             class Journal:
-                state, close = inner.state, inner.close
+                state, close, queue_was_empty, held = inner.state, inner.close, False, ()
+
+                def hold(self, entries):
+                    boundary()
+                    inner.hold(entries)
+                    self.held += tuple(entries)
+                    boundary()
 
                 async def append(self, entries, spend=()):
                     boundary()
                     await inner.append(entries, spend)
-                    for entry in entries:
+                    written, self.held = (*self.held, *entries), ()
+                    for entry in written:
                         if isinstance(entry, MessageAdded):
                             note(folder / "committed", entry.message.timestamp.isoformat())
                     boundary()

@@ -426,12 +426,17 @@ class GatedCall:
         return (own,) if self.reported.failed else (own, *intent.settles)
 
     async def close(
-        self, *last: Writable, delivered: bool, doubts: Sequence[EarlierAttempt], source: str | None = None
+        self,
+        *last: Writable,
+        delivered: bool,
+        doubts: Sequence[EarlierAttempt],
+        source: str | None = None,
+        with_next: bool = False,
     ) -> None:
         """Commit what is left to record of the call, and then the caller's own entries `last`.
 
         `doubts` is what `in_doubt` gave. `source` names the result if it is untrusted text, which it can be
-        without an attempt, as when a hook or a person supplies it.
+        without an attempt, as when a hook or a person supplies it. `with_next` is as in `Ledger.commit`.
         """
         history, state = self.history, self._ledger.state
         entries, self._unwritten = self._unwritten, []
@@ -444,4 +449,7 @@ class GatedCall:
             entries.append(Labelled((source,)))
         never_happened = self.reported and self.reported.failed and history.intents
         holds = never_happened and (history.sent_out or history.left_in_doubt(history.intents[-1]))
-        await self._commit(*entries, *last, returning=history.intents[-1] if holds else None)
+        if holds:
+            await self._commit(*entries, *last, returning=history.intents[-1])
+        else:
+            await self._ledger.commit(*entries, *last, with_next=with_next)

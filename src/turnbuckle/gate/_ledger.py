@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias, cast
 
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import SessionBusyError, StoreError, UserError
@@ -13,7 +14,7 @@ from turnbuckle.gate._delegation import read_children, shared_doubts
 from turnbuckle.gate._receipts import AttemptResult, ReceiptWriter
 from turnbuckle.policy import seal
 from turnbuckle.turn import journal
-from turnbuckle.turn.journal import Entry, Intent, Journal, Store, TurnStarted
+from turnbuckle.turn.journal import BatchingJournal, Entry, Intent, Journal, Store, TurnStarted
 from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.turn.session import SessionState
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from turnbuckle.store._queue import Dequeue
 
 MAX_SESSION_ID = 400
+MAX_HOLD = 0.005
+"""Seconds that entries wait for a commit to share, before they get one of their own."""
 
 Writable: TypeAlias = Entry | Receipt | AttemptResult
 
@@ -30,8 +33,9 @@ Writable: TypeAlias = Entry | Receipt | AttemptResult
 class Ledger:
     """A session that this process holds.
 
-    Commits never overlap, and `state` shows only what is committed. After one commit has failed, every
-    later one fails too, so a hook that swallows the error cannot carry on unrecorded.
+    Commits never overlap, and `state` shows what is committed, followed by any entries that wait to share
+    the next commit. So nothing is stored without all that came before it. After one commit has failed,
+    every later one fails too, so a hook that swallows the error cannot carry on unrecorded.
     """
 
     def __init__(
@@ -52,6 +56,10 @@ class Ledger:
             ancestor.children[id] = self.state
             ancestor._descendants.append(self)
         self._journal = writer
+        self._batching = cast("BatchingJournal", writer) if hasattr(writer, "hold") else None
+        self._held: list[Writable] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._flushing: asyncio.Task[None] | None = None
         self._key = key
         self._lock = asyncio.Lock()
         self._failure: StoreError | None = None
@@ -70,7 +78,11 @@ class Ledger:
 
     async def close(self) -> None:
         """A child stays for as long as the session at the top does."""
-        await self._journal.close(discard=not (self.kept or self.parent or self.state.waiting))
+        try:
+            if self._held:
+                await self._flush_quietly()
+        finally:
+            await self._journal.close(discard=not (self.kept or self.parent or self.state.waiting))
 
     def detach(self) -> None:
         """Write no more, here or in a delegation, so that the next writer finds what a crash would leave."""
@@ -82,6 +94,7 @@ class Ledger:
         """Whether detaching now could leave a call in doubt, or lose its result."""
         return any(
             ledger._lock.locked()
+            or ledger._held
             or any(
                 call.phase in ("running", "ran") and call.intents and not call.intents[-1].idempotent
                 for call in ledger.state.calls.values()
@@ -140,27 +153,56 @@ class Ledger:
         last = self.state.last_receipt
         return self._key is None and last is not None and last.keyed
 
-    async def commit(self, *entries: Writable, spend: Sequence[Change | Dequeue] = ()) -> None:
-        """Write the entries and the changes as one. Raises `Conflict` if another writer got there first."""
+    async def commit(
+        self, *entries: Writable, spend: Sequence[Change | Dequeue] = (), with_next: bool = False
+    ) -> None:
+        """Write the entries and the changes as one. Raises `Conflict` if another writer got there first.
+
+        `with_next` lets the entries share the commit that is about to follow. It is for entries on whose
+        strength nothing happens until then: a crash that loses them must leave a session that is safe.
+        """
         async with self._lock:
+            if self._timer:
+                self._timer.cancel()
             try:
                 if self._failure:
                     raise self._failure
                 sealed, late = self._sealed(entries)
-                await self._journal.append(sealed, spend)
+                if with_next and self._batching and not spend:
+                    self._batching.hold(sealed)
+                    self._held += entries
+                elif sealed or spend or self._held:
+                    await self._journal.append(sealed, spend)
+                    self._held = []
                 self._opening = None
             except Conflict:
                 raise
             except StoreError as error:
                 self._failure = error
                 if isinstance(error, SessionBusyError):
-                    await self.record_late(*entries)
+                    held, self._held = self._held, []
+                    await self.record_late(*held, *entries)
                 raise
             except Exception as error:
                 self._failure = StoreError(f"Session {self.id!r} could not be written: {error}")
                 raise self._failure from error
+            finally:
+                if self._held and not self._failure:
+                    self._timer = asyncio.get_running_loop().call_later(MAX_HOLD, self._flush_in_background)
         if late:
             await self.record_late(*late)
+
+    async def flush(self) -> None:
+        """Write the entries that wait for the next commit."""
+        if self._held:
+            await self.commit()
+
+    def _flush_in_background(self) -> None:
+        self._flushing = asyncio.create_task(self._flush_quietly())
+
+    async def _flush_quietly(self) -> None:
+        with suppress(StoreError):  # The next commit raises it. With none, the turn looks crashed.
+            await self.flush()
 
     def _sealed(self, entries: Sequence[Writable]) -> tuple[list[Entry], list[AttemptResult]]:
         """What to append, and the results of attempts that already have one."""

@@ -108,7 +108,7 @@ async def deliver(turn: Turn) -> bool:
         return False
     if turn.queue_read_at == len(state.messages) and not turn.session.unsent:
         return False
-    letters = letters_in(await turn.session.queued())
+    letters = letters_in(await turn.session.queued(as_of_last_commit=not is_idle))
     if not is_idle:
         letters = [letter for letter in letters if letter.envelope.priority == "asap"]
     elif all(letter.envelope.reply for letter in letters):

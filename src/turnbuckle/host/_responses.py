@@ -115,6 +115,7 @@ async def _respond_to_calls(
     if results is None:
         # Those behind a waiting call have not begun, and are counted when the turn goes on.
         turn.ctx.usage.tool_calls -= sum(call.tool_call_id not in known for call in ordinary)
+        await turn.session.flush()
         raise turn.suspend()
     answers = [await _take_output(turn, call) for call in finals]
     parts = results

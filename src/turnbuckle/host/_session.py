@@ -34,8 +34,11 @@ class Session(Ledger):
             await cast("QueueStore", self.store).enqueue(self.id, self.unsent.popleft())
             self._has_sent = True
 
-    async def queued(self) -> list[QueuedMessage]:
+    async def queued(self, *, as_of_last_commit: bool = False) -> list[QueuedMessage]:
+        """With `as_of_last_commit`, a message that has only just come may be missed, which saves a read."""
         await self.send_unsent()
+        if as_of_last_commit and self._batching and self._batching.queue_was_empty and not self._has_sent:
+            return []
         is_reachable = self._has_sent or (self.kept and not self.parent)
         if is_reachable and issubclass(type(self.store), QueueStore):  # `isinstance` is not cached.
             return await cast("QueueStore", self.store).queued(self.id)

@@ -139,6 +139,8 @@ class ToolStep:
             for call in calls:
                 if self._is_ready(call):
                     await self._run_one(call, bound_tools, chains, ctx)
+                    if call is not calls[-1]:  # a crash in the next call's hooks must not lose this outcome
+                        await self._session.flush()
                 if self._state.calls[call.tool_call_id].result is None:
                     return
             return
@@ -227,7 +229,11 @@ class ToolStep:
         doubts = call.in_doubt(delivered=delivered)
         if doubts and not (delivered and call.succeeded):
             result = with_doubts(result, doubts)
-        closing = call.close(CallFinished(result), delivered=delivered, doubts=doubts, source=source)
+        # The result shares the commit of the step's message, unless someone will learn of it before that.
+        is_private = not (self._events.listening or session.children or call.history.is_inner)
+        closing = call.close(
+            CallFinished(result), delivered=delivered, doubts=doubts, source=source, with_next=is_private
+        )
         if session.children:
             await session.cancel_children(started_by(self._state, session.children, call.id), after=closing)
         else:

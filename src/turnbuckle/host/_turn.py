@@ -262,7 +262,9 @@ class Turn:
 
     async def _record(self, response: ModelResponse) -> ModelResponse:
         response = self._with_own_ids(response)
-        await self.add(response)
+        # It shares the commit of its calls' intents, or of the turn's end.
+        await self.session.commit(MessageAdded(response), with_next=True)
+        await self.catch_up()
         if self.events.listening:
             self.events.recorded(response)
             await self.events.settle()

@@ -9,14 +9,11 @@ from __future__ import annotations
 import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from turnbuckle._text import new_id
-from turnbuckle.exceptions import SessionBusyError, StoreError
-from turnbuckle.store import _request_rows as request_rows
 from turnbuckle.store import _rows as rows
 from turnbuckle.store import _rule_rows as rule_rows
 from turnbuckle.store._audit import Remains
@@ -26,43 +23,25 @@ from turnbuckle.store._base import (
     Shared,
     check_listing,
     check_name,
-    closed,
     erased,
     now,
     to_datetime,
 )
 from turnbuckle.store._codec import escape
 from turnbuckle.store._folded import Folded, FoldedCache
-from turnbuckle.store._index import Update
 from turnbuckle.store._jobs import Job
-from turnbuckle.store._queue import Dequeue
+from turnbuckle.store._journal import DurableJournal, Lease
 from turnbuckle.store._rows import Head, Row
 from turnbuckle.store._rules import total
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._tables import Tables
 from turnbuckle.store._words import query_words
 from turnbuckle.store._workers import Workers
-from turnbuckle.turn import journal
 from turnbuckle.turn.journal import Entry, Journal, LateOutcome, Note, SessionInfo
 from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.shared import Account, StoredGrant
 
 T = TypeVar("T")
-
-# A power cut that loses one of these leaves what a crash just before it would have left: no tool has
-# run and nobody has been told anything on its strength. The next synced commit takes it to disk too.
-_NEED_NO_SYNC = (
-    journal.TurnStarted,
-    journal.TurnResumed,
-    journal.MessageAdded,
-    journal.CallFinished,
-    Dequeue,
-)
-
-
-class Lease(NamedTuple):
-    session_id: str
-    token: int
 
 
 class DurableStore(Tables, BuiltinStore):
@@ -127,7 +106,7 @@ class DurableStore(Tables, BuiltinStore):
                 folded = await self._scan(partial(_catch_up, session_id, folded))
             if folded.outline.details.erased_at:
                 raise erased(session_id)
-            return _DurableJournal(self, lease, head.parent_id if head.length else parent_id, folded)
+            return DurableJournal(self, lease, head.parent_id if head.length else parent_id, folded)
         except (Exception, asyncio.CancelledError):
             await self._release_after(job, [lease])
             raise
@@ -263,7 +242,7 @@ class DurableStore(Tables, BuiltinStore):
         await self._write(work)
 
     async def _append_copied(self, journal: Journal, entries: Sequence[Entry]) -> None:
-        await cast(_DurableJournal, journal).append(entries, with_events=False)
+        await cast(DurableJournal, journal).append(entries, with_events=False)
 
     async def _backdate(self, info: SessionInfo, entries: Sequence[Entry]) -> None:
         await self._write(lambda sql: rows.reindex(sql, info, entries))
@@ -277,82 +256,3 @@ def _catch_up(session_id: str, folded: Folded, sql: Sql) -> Folded:
     folded.outline.advance([row.entry for row in unseen])
     folded.outline.correct(folded.state)
     return folded
-
-
-class _DurableJournal:
-    def __init__(self, store: DurableStore, lease: Lease, parent_id: str | None, folded: Folded) -> None:
-        self._store, self._lease, self._parent_id, self._folded = store, lease, parent_id, folded
-        self._closed = self._abandoned = False
-        self.state = folded.state
-
-    async def append(
-        self, entries: Sequence[Entry], spend: Sequence[Any] = (), *, with_events: bool = True
-    ) -> None:
-        store, folded, session_id = self._store, self._folded, self._lease.session_id
-        if self._closed:
-            raise closed(session_id)
-        if self._abandoned:
-            raise StoreError(
-                f"The store did not confirm the last write to session {session_id!r}. Open the session again."
-            )
-        new, length, stamp = [Row.of(entry) for entry in entries], folded.length, folded.stamp
-        folded.outline.advance(entries)
-        update = Update(session_id, self._parent_id, folded.outline, entries, now(), is_first=not length)
-
-        def work(sql: Sql) -> list[Row]:
-            if not store._holds(sql, self._lease):
-                raise SessionBusyError(session_id)
-            if new:
-                update.write_session(sql)
-            added = rows.append(sql, session_id, length, stamp, new)
-            if spend:
-                rule_rows.apply(sql, session_id, spend)
-                request_rows.apply(sql, session_id, spend)
-            if new:
-                start = length + len(added) - len(new)
-                update.write_lists(sql, start)
-                if with_events:
-                    update.write_events(sql, start)
-            return added
-
-        unsynced = all(isinstance(change, _NEED_NO_SYNC) for change in (*entries, *spend))
-        job = store._submit(work, Access.WRITE_UNSYNCED if unsynced else Access.WRITE)
-        try:
-            await job.finish(store._is_stuck)
-        finally:
-            if job.future.done() and job.future.exception() is None:
-                folded.extend(job.future.result())
-            else:
-                folded.outline.undo()
-                self._abandoned = job.abandoned
-        await self._correct_lists()
-
-    async def _correct_lists(self) -> None:
-        store, outline = self._store, self._folded.outline
-        if outline.correct(self.state):
-            update = Update(self._lease.session_id, self._parent_id, outline, (), now(), is_first=False)
-
-            def work(sql: Sql) -> None:
-                if store._holds(sql, self._lease):
-                    update.write_correction(sql)
-
-            with suppress(StoreError):  # The entries are committed, and a later turn lists it afresh.
-                await store._write(work, Access.WRITE_UNSYNCED)
-
-    async def close(self, *, discard: bool = False) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        store, lease = self._store, self._lease
-
-        def remove(sql: Sql) -> None:
-            if store._holds(sql, lease):
-                store._remove(sql, rows.family(sql, lease.session_id))
-
-        try:
-            if discard:
-                await store._write(remove, Access.EDIT)
-            elif self._folded.length:
-                store._cache.put(lease.session_id, self._folded)
-        finally:
-            await store._release(lease)

@@ -27,6 +27,11 @@ class Folded:
     def extend(self, rows: list[Row]) -> None:
         for row in rows:
             self.state.apply(row.entry)
+        self.count(rows)
+
+    def count(self, rows: list[Row]) -> None:
+        """Move past committed rows that the writer folds into `state` itself."""
+        for row in rows:
             self.length += 1
             self.stamp = row.stamp
             self.size += len(row.data)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 
-from turnbuckle.store._durable import Lease
+from turnbuckle.store._journal import Lease
 
 # C's `struct flock`. `os.lockf` could ask without it, but only at offsets that a file could really have.
 _FLOCK = (

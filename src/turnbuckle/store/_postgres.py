@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from turnbuckle.exceptions import MissingExtraError, StoreError
-from turnbuckle.store._durable import DurableStore, Lease
+from turnbuckle.store._durable import DurableStore
 from turnbuckle.store._jobs import Job
+from turnbuckle.store._journal import Lease
 from turnbuckle.store._search import PostgresSearch
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers

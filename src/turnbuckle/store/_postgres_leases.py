@@ -17,7 +17,7 @@ import psycopg
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.store._codec import escape, unescape
-from turnbuckle.store._durable import Lease
+from turnbuckle.store._journal import Lease
 from turnbuckle.store._postgres_pool import Pool
 from turnbuckle.store._rows import new_token
 from turnbuckle.store._sql import Sql

@@ -97,6 +97,10 @@ def enqueue(sql: Sql, session_id: str, queued: QueuedMessage, request: RequestKe
     sql(statement, (key, queued.id, (last or 0) + 1, dump(queued)))
 
 
+def has_queued(sql: Sql, session_id: str) -> bool:
+    return bool(sql("SELECT 1 FROM queue WHERE session_id = ? LIMIT 1", (escape(session_id),)).fetchall())
+
+
 def queued(sql: Sql, session_id: str) -> list[QueuedMessage]:
     rows = sql("SELECT data FROM queue WHERE session_id = ? ORDER BY place", (escape(session_id),)).fetchall()
     try:

@@ -14,8 +14,9 @@ from weakref import WeakSet
 from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.store import _locks, _sqlite_file
 from turnbuckle.store._base import Access
-from turnbuckle.store._durable import DurableStore, Lease
+from turnbuckle.store._durable import DurableStore
 from turnbuckle.store._jobs import Job
+from turnbuckle.store._journal import Lease
 from turnbuckle.store._search import SQLiteSearch
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers

@@ -273,6 +273,19 @@ class Journal(Protocol):
         """Give the session up. An empty one is not kept, nor is a discarded one or its children."""
 
 
+class BatchingJournal(Journal, Protocol):
+    """A journal that can make a step cost fewer transactions. A store need not offer one."""
+
+    queue_was_empty: bool
+    """True if the latest append ended a step and found no message queued for the session."""
+
+    def hold(self, entries: Sequence[Entry]) -> None:
+        """Fold the entries into `state` now, and write them at the front of the next append that commits.
+
+        They are lost if the journal is closed first, as they would be at a crash.
+        """
+
+
 class Store(Protocol):
     """Keeps sessions. Usable from any thread and event loop, and never blocks one."""
 
