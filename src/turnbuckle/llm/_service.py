@@ -108,6 +108,8 @@ class Service:
             raise
 
     async def _prepare_in_time(self, draft: Draft, secrets: set[str], patience: Patience) -> Request:
+        if not (callable(self._api_key) or self.provider.id in CLOUDS):  # there is nothing to wait for
+            return await self._prepare(draft, secrets)
         due = min(asyncio.get_running_loop().time() + patience.idle, patience.deadline)
         try:
             async with asyncio.timeout_at(due):

@@ -81,21 +81,26 @@ async def post(request: Request, sink: Sink, patience: Patience) -> Failure | No
 
 
 class _Exchange:
-    """One request and its response. One timer enforces both the idle timeout and the deadline."""
+    """One request and its response.
+
+    One timer enforces both the idle timeout and the deadline. Progress only notes the time, since a stream
+    makes thousands of steps. When the timer fires, it looks at that time and may set itself again.
+    """
 
     def __init__(self, pool: _Pool, request: Request, patience: Patience) -> None:
         self._pool, self._request, self._patience = pool, request, patience
-        self._timer = asyncio.timeout_at(patience.deadline)
-        self._running = True
-        self._progress_at = pool.loop.time()
+        self._timeout = asyncio.timeout(None)
+        self._progress_at = math.inf
+        """The idle timeout does not run until there is a connection."""
         self.reused_connection = False
 
     async def run(self, sink: Sink) -> Failure | None:
         response, feeding, read_enough, error_body = None, False, False, b""
+        self._watch()
         try:
-            async with self._timer:
+            async with self._timeout:
                 response = await self._start()
-                self._note_progress()
+                self.note_progress()
                 while response.status >= 300 and len(error_body) < _MAX_ERROR_BYTES:
                     if not (data := await response.content.readany()):
                         break
@@ -105,7 +110,7 @@ class _Exchange:
                     feeding = True
                     read_enough = sink.feed(data)
                     feeding = False
-                    self._note_progress()
+                    self.note_progress()
         except self._pool.faults as error:
             if feeding:  # a listener's own error is not the network's
                 raise
@@ -113,7 +118,7 @@ class _Exchange:
             if response is None or not (response.status >= 300 or sink.complete):
                 raise self._explain(error) from None
         finally:
-            self._running = False
+            self._timer.cancel()
             if response is not None and read_enough:
                 self._pool.release(response)
             elif response is not None:
@@ -131,7 +136,7 @@ class _Exchange:
             except pool.disconnections:
                 if not self.reused_connection or pool.loop.time() - self._progress_at > _STALE_SECONDS:
                     raise
-            self._timer.reschedule(self._patience.deadline)
+            self._progress_at = math.inf
         return await self._send(pool.unpooled_session)
 
     async def _send(self, session: ClientSession) -> ClientResponse:
@@ -140,7 +145,7 @@ class _Exchange:
         headers.pop("transfer-encoding", None)
         return await session.post(
             endpoint.url,
-            data=self._pieces(),
+            data=body if len(body) <= _ONE_WRITE else self._pieces(),
             headers=headers,
             allow_redirects=False,
             proxy=self._pool.proxy(endpoint),
@@ -150,23 +155,33 @@ class _Exchange:
         )
 
     async def _pieces(self) -> AsyncIterator[memoryview]:
-        """The body, a piece at a time, so that the rest of a request that is given up is never sent."""
+        """A long body, a piece at a time, so that the rest of a request that is given up is never sent."""
         body = memoryview(self._request.body)
         for start in range(0, len(body), _ONE_WRITE):
-            self._note_progress()
+            self.note_progress()
             yield body[start : start + _ONE_WRITE]
 
-    def _note_progress(self) -> None:
-        # aiohttp sends the body from a task of its own, which can outlast the exchange.
-        if self._running and not self._timer.expired():
-            self._progress_at = self._pool.loop.time()
-            self._timer.reschedule(min(self._progress_at + self._patience.idle, self._patience.deadline))
+    def note_progress(self) -> None:
+        self._progress_at = self._pool.loop.time()
+
+    def _watch(self) -> None:
+        loop, (_, idle, deadline) = self._pool.loop, self._patience
+        self._timer = loop.call_at(
+            min(min(self._progress_at, loop.time()) + idle, deadline), self._check_time
+        )
+
+    def _check_time(self) -> None:
+        due = min(self._progress_at + self._patience.idle, self._patience.deadline)
+        if due <= self._timer.when():
+            self._timeout.reschedule(due)
+        else:
+            self._watch()
 
     def _explain(self, error: Exception) -> Exception:
         where = f"at {self._request.endpoint.origin}"
-        if not self._timer.expired():
+        if not self._timeout.expired():
             return _network_failure(error, where, self._patience)
-        if self._timer.when() == self._patience.deadline:
+        if self._timeout.when() == self._patience.deadline:
             return Overdue()
         return Failure(ModelTimeoutError, f"{where} was silent for {self._patience.idle:g} s (idle_timeout).")
 
@@ -226,6 +241,11 @@ def _socket_with_keep_alive(address: tuple[Any, ...]) -> socket.socket:
 
 async def _note_reuse(_session: ClientSession, context: SimpleNamespace, _params: object) -> None:
     context.trace_request_ctx.reused_connection = True
+    context.trace_request_ctx.note_progress()
+
+
+async def _note_connection(_session: ClientSession, context: SimpleNamespace, _params: object) -> None:
+    context.trace_request_ctx.note_progress()
 
 
 class _Pool:
@@ -237,6 +257,7 @@ class _Pool:
         def session(*, pooled: bool) -> ClientSession:
             tracing = aiohttp.TraceConfig()
             tracing.on_connection_reuseconn.append(_note_reuse)
+            tracing.on_connection_create_end.append(_note_connection)
             return aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(
                     limit=0, force_close=not pooled, socket_factory=_socket_with_keep_alive

@@ -10,7 +10,7 @@ from turnbuckle.store._rows import Row
 from turnbuckle.turn.session import SessionState
 
 MAX_SESSIONS = 1024
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 256 * 2**20
 
 
 class Folded:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sqlite3
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -143,7 +143,9 @@ class _File:
             _sqlite_file.check_unchanged(connection, self.path)
             if len(jobs) == 1:
                 return [jobs[0].work(connection.execute)]
-            return [_attempt(connection, job) for job in jobs]
+            # Jobs seldom fail, so they get a savepoint each only after one has.
+            outcome = _attempt(connection, lambda sql: [job.work(sql) for job in jobs])
+            return outcome if isinstance(outcome, list) else [_attempt(connection, job.work) for job in jobs]
 
     def _connect(self, access: Access) -> sqlite3.Connection | None:
         # Writes to a file that has been deleted or replaced would succeed, and be lost.
@@ -178,10 +180,10 @@ def _lock_path(real: Path) -> Path:
     return real.with_name(f"{real.name}-lock")
 
 
-def _attempt(connection: sqlite3.Connection, job: Job[Any]) -> Any:
+def _attempt(connection: sqlite3.Connection, work: Callable[[Sql], Any]) -> Any:
     connection.execute("SAVEPOINT job")
     try:
-        outcome = job.work(connection.execute)
+        outcome = work(connection.execute)
     except sqlite3.Error:
         raise
     except Exception as error:
