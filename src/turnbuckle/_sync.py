@@ -17,6 +17,7 @@ import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 from turnbuckle.exceptions import UserError
 
@@ -26,6 +27,8 @@ _MAX_IDLE = 8
 _POLL_SECONDS = 0.5
 """Python runs signal handlers only when a wait ends, and not every signal ends one."""
 _idle: list[PrivateLoop] = []
+private_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+"""Nobody else may run one of these, even if it is stopped: its own thread may be about to."""
 
 
 class PrivateLoop:
@@ -35,6 +38,7 @@ class PrivateLoop:
         if _uses_gevent():
             raise _gevent_error()
         self._loop = asyncio.new_event_loop()
+        private_loops.add(self._loop)
         self._closing = False
         self._running = threading.Lock()
         """Held by the thread that runs the loop."""

@@ -71,7 +71,7 @@ class Aside(Session):
     async def send_unsent(self) -> None:
         self.unsent.clear()
 
-    async def queued(self) -> list[QueuedMessage]:
+    async def queued(self, *, as_of_last_commit: bool = False) -> list[QueuedMessage]:
         return []
 
 

@@ -17,6 +17,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from turnbuckle._sync import private_loops
 from turnbuckle.exceptions import ModelConnectionError, ModelTimeoutError
 from turnbuckle.llm._addresses import Endpoint, proxy_for
 from turnbuckle.llm._failures import Failure, from_status
@@ -334,7 +335,7 @@ def _close_orphans() -> None:
 def _close_at_exit() -> None:
     _close_orphans()
     for loop, pool in list(_pools.items()):
-        if not loop.is_running():
+        if not (loop.is_running() or loop in private_loops):
             loop.run_until_complete(pool.lifetime.aclose())
 
 
