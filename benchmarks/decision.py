@@ -42,7 +42,7 @@ def with_rules():
 
     def deciding(policy, effect, amount):
         ann = rules.Principal("ann", tenant="acme")
-        args = {"amount": amount, "currency": "EUR"}
+        args = {"amount": amount, "currency": "EUR", "to": "kim@customer.example"}
         action = Action(tool_name="tool", effects=(effect,), targets=("A-17",), args=args, principal=ann)
 
         def decide():
@@ -68,6 +68,14 @@ def with_rules():
     denying = Policy(
         [Grant("pay")], [rules.Deny("pay", when={"amount": {"min": n}}) for n in range(100, 199)]
     )
+    by_text = Policy(
+        [Grant("pay")],
+        [rules.Deny("pay", when={"currency": {"in": [f"C{number}"]}}) for number in range(50)]
+        + [rules.Deny("pay", when={"currency": {"matches": f"*X{number}*"}}) for number in range(49)],
+    )
+    by_address = Policy(
+        [Grant("pay")], [rules.Deny("pay", when={"to": {"matches": f"*@{n}.example"}}) for n in range(99)]
+    )
     shell = Policy([Grant("shell.execute", targets=["pytest *", "tail *"])])
     numbers = iter(range(10**9))
 
@@ -81,7 +89,9 @@ def with_rules():
         "100 grants on one effect, and the last fits": (deciding(heaped, "pay", 100), "allow"),
         "100 grants on one effect, and none fits": (deciding(heaped, "pay", 700), "ask"),
         "100 target patterns on one effect": (deciding(by_target, "pay", 20), "allow"),
-        "99 denials and a grant on one effect": (deciding(denying, "pay", 20), "allow"),
+        "99 denials by amount, and a grant": (deciding(denying, "pay", 20), "allow"),
+        "99 denials by text, and a grant": (deciding(by_text, "pay", 20), "allow"),
+        "99 denials by mail address, and a grant": (deciding(by_address, "pay", 20), "allow"),
         "A pipeline of two commands, parsed": (pipeline, "allow"),
     }
 

@@ -55,7 +55,7 @@ class Deliberation:
             return Decision("deny", fault)
         rules = self.policy._rules_for(effect)
         runner, entry = self.matrix.runner.id, self.matrix.entry(effect)
-        for denial in rules.denials:
+        for denial in rules.denial_sieve.candidates(self.arguments) if rules.denial_sieve else rules.denials:
             if objection := denial._objection(effect, self.arguments):
                 return Decision("deny", objection)
         if entry and entry.support == "unsupported":
@@ -63,7 +63,7 @@ class Deliberation:
         if entry and not entry.grant_required:
             return Decision("allow", f"{effect} needs no grant on the {runner} runner.", f"matrix:{runner}")
 
-        sieve = rules.sieve
+        sieve = rules.grant_sieve
         grant = self._cheapest(
             sieve.candidates(self.action.targets, self.arguments) if sieve else rules.grants
         )

@@ -51,7 +51,8 @@ class AddressPattern:
     def __init__(self, pattern: str) -> None:
         local, domain = pattern.split("@")
         self._local, self._folded = Glob(local), Glob(fold(local))
-        self._domain = Glob(".".join(map(_label, domain.lower().split("."))))
+        self.domain = ".".join(map(_label, domain.lower().split(".")))
+        self._domain = Glob(self.domain)
 
     def admits(self, address: Address) -> bool:
         """Only the receiving server knows whether case matters before the "@", so here it does."""

@@ -27,7 +27,7 @@ from turnbuckle.policy._tools import ToolTerms, check_tools_map, look_up
 from turnbuckle.turn.people import Reviewers
 
 if TYPE_CHECKING:
-    from turnbuckle.policy._sieve import Sieve
+    from turnbuckle.policy._sieve import DenialSieve, GrantSieve
 
 KEY_VARIABLE = "TURNBUCKLE_RECEIPT_KEY"
 
@@ -37,7 +37,7 @@ WRITE = "file.write"
 """The effect of a shell command's redirection."""
 
 _ALWAYS_DISTRUSTED = ("network.*", "mcp.*")
-_FEW_GRANTS = 4
+_FEW_RULES = 4
 _MAX_INDEXED = 10_000
 _NO_EFFECTS = Decision("allow", "The tool declares no effects.", "no-effects")
 _UNDECLARED = Decision("ask", "The tool declares no effects, and a strict policy asks about such tools.")
@@ -53,7 +53,8 @@ class _Rules(NamedTuple):
     distrusted: bool
     splits_commands: bool
     """Whether the effect is the shell's, and some rule may depend on the parts of a command."""
-    sieve: Sieve | None
+    grant_sieve: GrantSieve | None
+    denial_sieve: DenialSieve | None
 
 
 @dataclass(frozen=True, init=False)
@@ -148,17 +149,19 @@ class Policy:
         rules = self._index.get(effect)
         if rules is None:
             denials = [Deny(each) if isinstance(each, str) else each for each in self.deny]
+            own_denials = tuple(denial for denial in denials if denial.is_for(effect))
             grants = tuple(grant for grant in self.grants if grant.is_for(effect))
             by_parts = any(grant._scope for grant in grants) or any(d.is_for(WRITE) for d in denials)
             distrusted = (*_ALWAYS_DISTRUSTED, *self.distrust)
             rules = _Rules(
-                tuple(denial for denial in denials if denial.is_for(effect)),
+                own_denials,
                 grants,
                 tuple(review for review in self.reviews if review.is_for(effect)),
                 tuple(budget for budget in self.budgets if budget.is_for(effect)),
                 any(names_effect(pattern.lower(), effect.lower()) for pattern in distrusted),
                 by_parts and _is_shell(effect),
-                _sieve(grants),
+                _grant_sieve(grants),
+                _denial_sieve(own_denials),
             )
             if len(self._index) < _MAX_INDEXED:
                 self._index[effect] = rules
@@ -296,12 +299,20 @@ class Policy:
         return read_policy(cls, path)
 
 
-def _sieve(grants: tuple[Grant, ...]) -> Sieve | None:
-    if len(grants) <= _FEW_GRANTS:
+def _grant_sieve(grants: tuple[Grant, ...]) -> GrantSieve | None:
+    if len(grants) <= _FEW_RULES:
         return None
-    from turnbuckle.policy._sieve import Sieve
+    from turnbuckle.policy._sieve import GrantSieve
 
-    return Sieve(grants)
+    return GrantSieve(grants)
+
+
+def _denial_sieve(denials: tuple[Deny, ...]) -> DenialSieve | None:
+    if len(denials) <= _FEW_RULES:
+        return None
+    from turnbuckle.policy._sieve import DenialSieve
+
+    return DenialSieve(denials)
 
 
 def _is_shell(effect: str) -> bool:

@@ -238,7 +238,7 @@ class When(Mapping[str, Mapping[str, Any]]):
         for path, tests in written.items():
             with _check.inside(path):
                 self.tests[check_path("Each key of `when`", path)] = _read_tests(path, tests)
-        self._each = tuple((path, test) for path, tests in self.tests.items() for test in tests)
+        self.each_test = tuple((path, test) for path, tests in self.tests.items() for test in tests)
         self._key = canonical_json(dict(self))
 
     def __getitem__(self, path: str) -> Mapping[str, Any]:
@@ -264,7 +264,7 @@ class When(Mapping[str, Mapping[str, Any]]):
 
     def holds(self, arguments: Arguments) -> bool:
         """Whether every test clearly holds for every value, as a grant needs."""
-        for path, test in self._each:
+        for path, test in self.each_test:
             for value in arguments.at(path):
                 if test.fit(value, arguments) is not YES:
                     return False
