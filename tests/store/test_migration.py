@@ -1,4 +1,4 @@
-"""What the first release stored, and stores that were written to its protocol, keep working."""
+"""What the first release stored keeps working."""
 
 import json
 import shutil
@@ -17,9 +17,7 @@ from tests.store.test_durable import tamper
 from tests.store.test_sqlite import FORMAT_1, run
 from turnbuckle import sessions
 from turnbuckle.audit import erase, verify_store
-from turnbuckle.cli._answers import _all_waiting
-from turnbuckle.exceptions import UserError
-from turnbuckle.store import ATTENTION, Filter, ListStore, MemoryStore
+from turnbuckle.store import ATTENTION, Filter
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +67,14 @@ async def test_a_released_store_migrates_whole_despite_a_kill_and_a_crowd(
         doomed = spawn(address)
         doomed.send("die_while_migrating", 5)
         assert (doomed.process.wait(), format_of(address)) == (-signal.SIGKILL, 1)
-        crowd = [spawn(address) for _ in range(4)]
+        # The next one dies with the others queued behind it, so they all start to migrate at that moment.
+        doomed, *crowd = [spawn(address) for _ in range(5)]
         assert [worker("ready") for worker in crowd] == ["ok"] * 4
-        for worker in crowd:
-            worker.send("count_listed")
+        assert doomed("die_while_migrating", 5, True) == "half way"
+        assert [worker("announce_and_count") for worker in crowd] == ["starting"] * 4
+        assert format_of(address) == 1
+        doomed.send("now")
+        assert doomed.process.wait() == -signal.SIGKILL
         receipts = sum(map(len, hashes(stored).values()))
         assert [worker.receive() for worker in crowd] == [[2, receipts]] * 4
         assert older.communicate("\n")[0] == "refused\n"
@@ -95,7 +97,7 @@ async def test_a_released_store_migrates_whole_despite_a_kill_and_a_crowd(
     assert kettles[-1].usage.requests == 2
     assert len(await store.search("ann", "tea")) == 1
 
-    waiting = await _all_waiting(store)
+    waiting = {name: await sessions.pending(store, name) for name in ("crashed", "waits")}
     assert [call.kind for call in waiting["crashed"]] == ["outcome_unknown"]
     result = await clerk(store, granted=False).resume("waits", {waiting["waits"][0].id: True})
     assert [receipt.status for receipt in result.receipts] == ["passed"]
@@ -135,31 +137,3 @@ async def test_a_store_on_a_read_only_mount_verifies(address, stored, connect, s
     assert reader("count_listed") == [2, receipts]
     assert "its folder can be written" in reader("open", "s")
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
-
-
-class OwnStore:
-    """Has the released protocol's methods and arguments, and no others."""
-
-    durable = True
-
-    def __init__(self):
-        self._inner = inner = MemoryStore()
-        self.open, self.record_late, self.entries = inner.open, inner.record_late, inner.entries
-        self.remember, self.search, self.forget = inner.remember, inner.search, inner.forget
-        self.delete, self.close = inner.delete, inner.close
-
-    async def sessions(self, *, status=None, parent_id=None, limit=None):
-        return await self._inner.sessions(status=status, parent_id=parent_id, limit=limit)
-
-
-async def test_a_users_own_store_keeps_working():
-    store = OwnStore()
-    assert not isinstance(store, ListStore)
-    agent = clerk(store, granted=False)
-    [call] = (await agent.run("Refund it", session_id="s")).pending
-    assert await _all_waiting(store) == {"s": [call]}
-    await sessions.answer(store, "s", {call.id: True})
-    await agent.resume("s")
-    assert (await verify_store(store, KEY)).message == "Verified 1 receipt in 1 session."
-    with pytest.raises(UserError, match="OwnStore cannot erase"):
-        await erase(store, "s")

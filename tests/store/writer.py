@@ -72,15 +72,22 @@ class Commands:
     async def count_listed(self):
         return [await self.store.count_waiting(), await self.store.count_receipts()]
 
+    async def announce_and_count(self):
+        print('"starting"', flush=True)
+        return await self.count_listed()
+
     async def verify(self, key):
         return (await verify_store(self.store, key)).message
 
-    async def die_while_migrating(self, after):
+    async def die_while_migrating(self, after, when_told=False):
         whole, numbers = _index.whole, itertools.count()
         _format_2._BATCH = 2
 
         def index_or_die(*arguments):
             if next(numbers) == after:
+                if when_told:
+                    print('"half way"', flush=True)
+                    input()
                 os.kill(os.getpid(), signal.SIGKILL)
             return whole(*arguments)
 
