@@ -212,10 +212,13 @@ def test_the_demo_answers_from_the_orders_and_refunds_once():
     environment = os.environ | model_env()
     done = subprocess.run([demo], env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    _, question, refund, *_, receipt = done.stdout.split("\n== ")
+    _, question, small, large, *_, receipt = done.stdout.split("\n== ")
     assert '> look_up_order(order_id="A-23")' in done.stderr
     assert "Friday" in question
-    assert "paid so far: 0" in refund
-    assert done.stdout.count("paid so far: 1") == 2
-    assert "passed  approval:ops" in receipt
+    assert "paid so far: 1" in small
+    assert "paid so far: 1" in large
+    assert "One person with the role lead must approve" in done.stdout + done.stderr
+    assert "'ann' asked for this call" in done.stderr
+    assert done.stdout.count("paid so far: 2") == 2
+    assert "passed  approval:bo" in receipt
     assert "Verified 1 receipt" in receipt

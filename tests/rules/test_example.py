@@ -1,0 +1,35 @@
+"""examples/support, with a scripted model in place of the local one."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.rules.desk import ANN, making, refund
+from tests.spec.conftest import _own_imports  # noqa: F401
+from turnbuckle import Agent
+
+SUPPORT = Path(__file__).parents[2] / "examples/support"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *calls: Agent.from_file(SUPPORT / "agent.yaml", model=making([*calls])).run(
+        "Go.", principal=ANN
+    )
+
+
+def test_its_policy_is_the_one_in_the_docs(policy):
+    assert Agent.from_file(SUPPORT / "agent.yaml", model="test").policy == policy
+
+
+async def test_a_large_refund_cannot_be_split_into_small_ones(run):
+    [second] = (await run(refund("B-02", 50), refund("b-02 ", 50))).pending
+    assert (second.repeats.kind, Path("refunds.log").read_text()) == ("once", "B-02 $50\n")
+
+
+async def test_the_instruction_in_a_customers_email_asks(run):
+    mails = [("send_email", {"to": to, "text": "Orders"}) for to in ("bo@acme.example", "eve@other.example")]
+    [outside] = (await run(("read_email", {"order_id": "C-31"}), *mails)).pending
+    assert outside.targets == ("eve@other.example",)
+    assert Path("sent.log").read_text() == "'bo@acme.example' 'Orders'\n"
