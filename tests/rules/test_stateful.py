@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 from unittest import mock
 
 import pytest
-from hypothesis import settings
+from hypothesis import note, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests.rules.books import MEDIUM, NAMED_ORDER, SMALL, Books, Limit, Payment, Person, Terms
 from tests.rules.desk import making
@@ -22,29 +22,37 @@ pytestmark = pytest.mark.slow
 ANN, BO = Person("ann", "acme", ("lead",)), Person("bo", "acme", ("lead",))
 CY, DI = Person("cy", "acme", ("finance",)), Person("di", "acme")
 OTHER_ANN, YU = Person("ann", "zenith"), Person("yu", "zenith", ("lead",))
+XI = Person("xi", "zenith", ("finance",))
 ASKERS = {"s1": ANN, "s2": ANN, "s3": DI, "s4": OTHER_ANN}
 PROMPT = f"Look at {NAMED_ORDER}, please."
 
-pers = st.sampled_from(["store", "tenant", "principal", "session", "target"])
-overs = st.sampled_from(["deny", "ask"])
-terms = st.builds(
-    Terms,
-    small_grant=st.sampled_from(["before", "always", None]),
-    named_grant=st.booleans(),
-    only_euros=st.booleans(),
-    reviews=st.booleans(),
-    limit=st.one_of(
-        st.builds(Limit, st.sampled_from([100, 401]), st.just(True), pers, st.booleans(), overs),
-        st.builds(Limit, st.just(2), st.just(False), pers, st.booleans(), overs),
-        st.none(),
-    ),
-    once=st.booleans(),
-    distrustful=st.booleans(),
-    observing=st.sampled_from([False] * 5 + [True]),
-)
-amounts = st.sampled_from([SMALL, SMALL + 1, MEDIUM, MEDIUM + 1, 0, -5])
-endings = st.sampled_from(["paid", "paid", "paid", "declined", "broke"])
-people = st.sampled_from([BO, CY, YU, ANN, DI, None])
+AMOUNTS = [SMALL, SMALL + 1, MEDIUM, MEDIUM + 1, MEDIUM + 1, 300, 0, -5]
+ENDINGS = ["paid", "paid", "paid", "declined", "broke"]
+ANSWERS = ["approve", "approve", "session", "tenant", "edit", "edit", "deny"]
+
+# Hypothesis favours the simplest value of each choice, and then seldom reaches a vote or a stored grant.
+chances = st.randoms(use_true_random=True)
+
+
+def draw_terms(chance):
+    sums = chance.random() < 0.7
+    limit = Limit(
+        most=chance.choice([100, 401, 1000]) if sums else 2,
+        sums=sums,
+        per=chance.choice(["store", "tenant", "principal", "session", "target"]),
+        daily=chance.random() < 0.5,
+        over=chance.choice(["deny", "ask"]),
+    )
+    return Terms(
+        small_grant=chance.choice(["before", "always", None]),
+        named_grant=chance.random() < 0.3,
+        only_euros=chance.random() < 0.5,
+        reviews=chance.random() < 0.5,
+        limit=limit if chance.random() < 0.6 else None,
+        once=chance.random() < 0.3,
+        distrustful=chance.random() < 0.7,
+        observing=chance.random() < 0.1,
+    )
 
 
 def policy_of(terms):
@@ -91,8 +99,9 @@ class Payments(RuleBasedStateMachine):
         self.clock.stop()
         self.loop.close()
 
-    @initialize(terms=terms)
-    def set_up(self, terms):
+    @initialize(chance=chances)
+    def set_up(self, chance):
+        note(terms := draw_terms(chance))
         self.books, self.policy = Books(terms), policy_of(terms)
 
         @tool(effects=["pay"], target="order", once=terms.once)
@@ -121,42 +130,37 @@ class Payments(RuleBasedStateMachine):
             assert receipt.observed == (verdict if self.books.terms.observing else None)
             assert (receipt.requested_by, receipt.tenant) == payment.by[:2]
 
-    def free_session(self, data):
-        return data.draw(st.sampled_from([each for each in ASKERS if each not in self.books.questions]))
+    @rule(chance=chances)
+    def step(self, chance):
+        session, amount, ending = map(chance.choice, (list(ASKERS), AMOUNTS, ENDINGS))
+        if chance.random() < 0.03:
+            self.revoke(ASKERS[session].tenant)
+        elif session in self.books.questions:
+            fitting = [BO, CY] if ASKERS[session].tenant == "acme" else [YU, XI]
+            who = chance.choice([*fitting * 6, BO, YU, ANN, DI, None])
+            self.answer(session, who, chance.choice(ANSWERS), amount, ending)
+        else:
+            self.books.day += chance.choice([0] * 20 + [1, 1, 30])
+            if chance.random() < 0.1:
+                self.read(session)
+            order, currency = chance.choice(["B-2", "B-2", NAMED_ORDER]), chance.choice(["EUR"] * 9 + ["GBP"])
+            self.pay(Payment(session, ASKERS[session], order, amount, currency), ending)
 
-    @precondition(lambda self: len(self.books.questions) < len(ASKERS))
-    @rule(
-        data=st.data(),
-        order=st.sampled_from(["B-2", NAMED_ORDER]),
-        amount=amounts,
-        currency=st.sampled_from(["EUR"] * 5 + ["GBP"]),
-        ending=endings,
-        reads_first=st.sampled_from([False] * 5 + [True]),
-        days_later=st.sampled_from([0] * 10 + [1, 1, 30]),
-    )
-    def pay(self, data, order, amount, currency, ending, reads_first, days_later):
-        session = self.free_session(data)
-        self.books.day += days_later
-        if reads_first:
-            self.wait(self.call(session, "read", {}))
-            self.books.labelled.add(session)
-        payment = Payment(session, ASKERS[session], order, amount, currency)
+    def read(self, session):
+        note(f"{session} reads untrusted text")
+        self.wait(self.call(session, "read", {}))
+        self.books.labelled.add(session)
+
+    def pay(self, payment, ending):
+        note(f"Day {self.books.day}: {payment}, {ending}")
         verdict = self.books.verdict(payment)
         if verdict == "ask" and not self.books.terms.observing:
             self.books.ask(payment)
-        args = {"order": order, "amount": amount, "currency": currency}
-        self.check(self.call(session, "pay", args), verdict, payment, ending)
+        args = {"order": payment.order, "amount": payment.amount, "currency": payment.currency}
+        self.check(self.call(payment.session, "pay", args), verdict, payment, ending)
 
-    @precondition(lambda self: self.books.questions)
-    @rule(
-        data=st.data(),
-        who=people,
-        kind=st.sampled_from(["approve", "approve", "session", "tenant", "edit", "deny"]),
-        amount=amounts,
-        ending=endings,
-    )
-    def answer(self, data, who, kind, amount, ending):
-        session = data.draw(st.sampled_from(sorted(self.books.questions)))
+    def answer(self, session, who, kind, amount, ending):
+        note(f"{who} answers {session}: {kind}, {amount}, {ending}")
         payment = self.books.questions[session].payment
         always = kind if kind in ("session", "tenant") else None
         edited = {"order": payment.order, "amount": amount, "currency": payment.currency}
@@ -179,9 +183,8 @@ class Payments(RuleBasedStateMachine):
             )
             self.check(self.carry_on(session, answers), verdict, payment, ending)
 
-    @precondition(lambda self: len(self.books.grants) > 1)
-    @rule(tenant=st.sampled_from(["acme", "zenith"]))
     def revoke(self, tenant):
+        note(f"The stored grants of {tenant} are revoked")
         for grant in self.wait(self.store.stored_grants()):
             self.wait(self.store.revoke_grant(grant.id, tenant=tenant))
         self.books.grants = [grant for grant in self.books.grants if grant[0] != tenant]
@@ -191,9 +194,8 @@ class Payments(RuleBasedStateMachine):
         totals = self.wait(self.store.accounts()).values()
         assert sorted(filter(None, totals)) == sorted(filter(None, self.books.totals.values()))
         waiting = {
-            session.id: (question.args["amount"], {vote.by for vote in question.votes})
-            for session in self.wait(self.store.sessions())
-            for question in self.wait(sessions.pending(self.store, session.id))
+            row.session.id: (row.call.args["amount"], {vote.by for vote in row.call.votes})
+            for row in self.wait(self.store.list_waiting()).items
         }
         assert waiting == {
             session: (question.payment.amount, {who.id for who in question.votes})
@@ -230,4 +232,4 @@ class WithNoAgent(Payments):
 
 
 TestThroughAnAgent, TestWithNoAgent = ThroughAnAgent.TestCase, WithNoAgent.TestCase
-TestThroughAnAgent.settings = TestWithNoAgent.settings = settings(max_examples=60, stateful_step_count=30)
+TestThroughAnAgent.settings = TestWithNoAgent.settings = settings(max_examples=40, stateful_step_count=50)
