@@ -7,7 +7,9 @@ from turnbuckle._lazy import lazy_exports
 if TYPE_CHECKING:
     from turnbuckle._version import __version__
     from turnbuckle.agent import Agent, AgentSpec
+    from turnbuckle.agent._capture import capture_run_messages
     from turnbuckle.agent._handoff import Handoff, handoff
+    from turnbuckle.capabilities._capability import Capability
     from turnbuckle.config import (
         RuntimeCapability,
         RuntimeCapabilityMatrix,
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
         UsageLimitExceeded,
         UserError,
     )
+    from turnbuckle.format_prompt import format_as_xml
     from turnbuckle.llm import LLM
     from turnbuckle.messages import (
         AgentStreamEvent,
@@ -79,6 +82,7 @@ if TYPE_CHECKING:
     )
     from turnbuckle.output import NativeOutput, PromptedOutput, StructuredDict, TextOutput, ToolOutput
     from turnbuckle.policy import Grant, Policy, Principal
+    from turnbuckle.run import AgentRun
     from turnbuckle.settings import ModelSettings
     from turnbuckle.tools import (
         DeferredToolRequests,
@@ -91,7 +95,19 @@ if TYPE_CHECKING:
         ToolOutcome,
         tool,
     )
-    from turnbuckle.toolsets import AbstractToolset, FunctionToolset
+    from turnbuckle.toolsets import (
+        AbstractToolset,
+        ApprovalRequiredToolset,
+        CombinedToolset,
+        DeferredLoadingToolset,
+        FilteredToolset,
+        FunctionToolset,
+        PrefixedToolset,
+        PreparedToolset,
+        RenamedToolset,
+        SetMetadataToolset,
+        WrapperToolset,
+    )
     from turnbuckle.turn.nodes import CallToolsNode, End, FinalResult, ModelRequestNode, UserPromptNode
     from turnbuckle.turn.pending import PendingCall
     from turnbuckle.turn.result import AgentRunResult, AgentRunResultEvent
@@ -102,7 +118,9 @@ else:
         {
             "turnbuckle._version": "__version__",
             "turnbuckle.agent": "Agent AgentSpec",
+            "turnbuckle.agent._capture": "capture_run_messages",
             "turnbuckle.agent._handoff": "Handoff handoff",
+            "turnbuckle.capabilities._capability": "Capability",
             "turnbuckle.config": "RuntimeCapability RuntimeCapabilityMatrix RuntimeConfig "
             "validate_capabilities",
             "turnbuckle.exceptions": "AgentRunError ApprovalRequired CallDeferred "
@@ -110,6 +128,7 @@ else:
             "SessionBusyError SkipModelRequest SkipToolExecution "
             "SkipToolValidation ToolFailed TurnSuspended "
             "UnexpectedModelBehavior UsageLimitExceeded UserError",
+            "turnbuckle.format_prompt": "format_as_xml",
             "turnbuckle.llm": "LLM",
             "turnbuckle.messages": "AgentStreamEvent AudioUrl BinaryContent DocumentUrl FilePart "
             "FinalResultEvent FunctionToolCallEvent FunctionToolResultEvent "
@@ -125,10 +144,14 @@ else:
             "WebSearchTool XSearchTool",
             "turnbuckle.output": "NativeOutput PromptedOutput StructuredDict TextOutput ToolOutput",
             "turnbuckle.policy": "Grant Policy Principal",
+            "turnbuckle.run": "AgentRun",
             "turnbuckle.settings": "ModelSettings",
             "turnbuckle.tools": "DeferredToolRequests DeferredToolResults RunContext Tool "
             "ToolApproved ToolDefinition ToolDenied ToolOutcome tool",
-            "turnbuckle.toolsets": "AbstractToolset FunctionToolset",
+            "turnbuckle.toolsets": "SetMetadataToolset WrapperToolset "
+            "DeferredLoadingToolset PreparedToolset RenamedToolset "
+            "ApprovalRequiredToolset CombinedToolset FilteredToolset PrefixedToolset "
+            "AbstractToolset FunctionToolset",
             "turnbuckle.turn.nodes": "CallToolsNode End FinalResult ModelRequestNode UserPromptNode",
             "turnbuckle.turn.pending": "PendingCall",
             "turnbuckle.turn.result": "AgentRunResult AgentRunResultEvent",
@@ -140,23 +163,29 @@ __all__ = [
     "LLM",
     "AbstractToolset",
     "Agent",
+    "AgentRun",
     "AgentRunError",
     "AgentRunResult",
     "AgentRunResultEvent",
     "AgentSpec",
     "AgentStreamEvent",
     "ApprovalRequired",
+    "ApprovalRequiredToolset",
     "AudioUrl",
     "BinaryContent",
     "CallDeferred",
     "CallToolsNode",
+    "Capability",
     "CapabilityValidationError",
     "CodeExecutionTool",
+    "CombinedToolset",
+    "DeferredLoadingToolset",
     "DeferredToolRequests",
     "DeferredToolResults",
     "DocumentUrl",
     "End",
     "FilePart",
+    "FilteredToolset",
     "FinalResult",
     "FinalResultEvent",
     "FunctionToolCallEvent",
@@ -187,8 +216,11 @@ __all__ = [
     "PartStartEvent",
     "PendingCall",
     "Policy",
+    "PrefixedToolset",
+    "PreparedToolset",
     "Principal",
     "PromptedOutput",
+    "RenamedToolset",
     "RequestUsage",
     "RetryPromptPart",
     "RunContext",
@@ -197,6 +229,7 @@ __all__ = [
     "RuntimeCapabilityMatrix",
     "RuntimeConfig",
     "SessionBusyError",
+    "SetMetadataToolset",
     "SkipModelRequest",
     "SkipToolExecution",
     "SkipToolValidation",
@@ -229,8 +262,11 @@ __all__ = [
     "VideoUrl",
     "WebFetchTool",
     "WebSearchTool",
+    "WrapperToolset",
     "XSearchTool",
     "__version__",
+    "capture_run_messages",
+    "format_as_xml",
     "handoff",
     "tool",
     "validate_capabilities",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
@@ -14,9 +14,18 @@ def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]
 
     def load(name: str) -> Any:
         if name not in modules:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            refuse_import(package, name)
         value = getattr(import_module(modules[name], package), name)
         setattr(sys.modules[package], name, value)
         return value
 
     return load
+
+
+def refuse_import(package: str, name: str) -> NoReturn:
+    if name[:1].isupper():  # Python also asks about each submodule before it imports it.
+        from turnbuckle._ported import IMPORTS
+
+        if name in IMPORTS:  # `from ... import` would drop the message of an AttributeError.
+            raise ImportError(f"{package} has no {name}. {IMPORTS[name]}")
+    raise AttributeError(f"module {package!r} has no attribute {name!r}")

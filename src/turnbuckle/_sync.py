@@ -14,7 +14,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
@@ -41,7 +41,7 @@ class PrivateLoop:
         private_loops.add(self._loop)
         self._closing = False
         self._running = threading.Lock()
-        """Held by the thread that runs the loop."""
+        """Held while its own thread runs the loop."""
         self._not_borrowed = threading.Event()
         self._not_borrowed.set()
         self._thread = threading.Thread(target=self._serve, name="turnbuckle-loop", daemon=True)
@@ -63,37 +63,48 @@ class PrivateLoop:
     def close(self) -> None:
         self._closing = True
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join(timeout=5)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=5)
 
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Wait for `coroutine`.
+    def give_back_after(self, cleanup: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """For a borrower that has gone, and so cannot wait."""
+        self._leave_this_thread()
+        asyncio.run_coroutine_threadsafe(cleanup(), self._loop).add_done_callback(lambda _: self.give_back())
+
+    def run(self, coroutine: Coroutine[Any, Any, T], *, pause: bool = False) -> T:
+        """Wait for `coroutine`. With `pause`, the loop's other tasks then wait for the next `run`.
 
         The first Ctrl-C cancels it, and waits for it to close its records. A second stops the wait.
         """
         call = _Call(self._loop, coroutine)
         try:
             if _has_running_loop():
+                self._leave_this_thread()
                 self._loop.call_soon_threadsafe(call.start)
                 call.wait()
             else:
-                with self._on_this_thread(), _cancelled_by_ctrl_c(call):
+                with _cancelled_by_ctrl_c(call):
+                    self._come_to_this_thread()
                     call.drive()
         except BaseException:  # Ctrl-C, or what another signal's handler raised, such as a time limit.
+            self._leave_this_thread()
             if not call.interrupted:
                 self._loop.call_soon_threadsafe(call.cancel)
                 call.wait()
             raise
+        if not pause:
+            self._leave_this_thread()
         return call.result()
 
-    @contextmanager
-    def _on_this_thread(self) -> Iterator[None]:
-        try:
+    def _come_to_this_thread(self) -> None:
+        if self._not_borrowed.is_set():
             self._not_borrowed.clear()
             self._loop.call_soon_threadsafe(self._loop.stop)
-            with self._running:
-                yield
-        finally:
-            self._not_borrowed.set()
+            with self._running:  # Its own thread has let go, and will not take it again.
+                pass
+
+    def _leave_this_thread(self) -> None:
+        self._not_borrowed.set()
 
     def _serve(self) -> None:
         while not self._closing:

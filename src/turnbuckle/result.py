@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
+import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, Generic, Self
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from datetime import UTC, datetime
+from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
+from turnbuckle._sync import PrivateLoop, run_sync
 from turnbuckle.exceptions import TurnSuspended, UserError
 from turnbuckle.host._output import Output
 from turnbuckle.messages import (
@@ -24,11 +27,13 @@ from turnbuckle.messages import (
     ToolCallPart,
     ToolCallPartDelta,
 )
+from turnbuckle.turn.nodes import FinalResult
 from turnbuckle.turn.result import AgentRunResult, AgentRunResultEvent, OutputT
 from turnbuckle.usage import RunUsage
 
-__all__ = ["AgentEventStream", "StreamedRunResult"]
+__all__ = ["AgentEventStream", "AgentStream", "FinalResult", "StreamedRunResult", "StreamedRunResultSync"]
 
+T = TypeVar("T")
 Start = Callable[[Emit], Coroutine[Any, Any, AgentRunResult[Any]]]
 
 
@@ -94,13 +99,14 @@ class AgentEventStream(_Listener, Generic[OutputT]):
             await self.aclose()
 
 
-class StreamedRunResult(_Listener, Generic[OutputT]):
-    """A turn under way. Once it has ended, this also has the attributes of its `AgentRunResult`."""
+class _Reader(_Listener, Generic[OutputT]):
+    """Reads text and partial outputs from the events."""
 
-    def __init__(self, start: Start, output: Callable[[], Output], usage: RunUsage) -> None:
+    def __init__(self, start: Start, output: Callable[[], Output]) -> None:
         super().__init__(start)
-        self.usage = usage
         self._output = output
+        self.timestamp = datetime.now(UTC)
+        """When the stream began."""
 
     async def stream_text(
         self, *, delta: bool = False, debounce_by: float | None = None
@@ -141,7 +147,7 @@ class StreamedRunResult(_Listener, Generic[OutputT]):
             yield "".join(unsent if delta else said)
 
     async def stream_output(self, *, debounce_by: float | None = None) -> AsyncIterator[OutputT]:
-        """The output so far, whenever it is valid for its type, and at last the output itself."""
+        """The output so far, whenever it is valid for its type."""
         output = self._output()
         latest: Any = msgspec.UNSET
         values: AsyncIterator[Any] = (
@@ -152,8 +158,6 @@ class StreamedRunResult(_Listener, Generic[OutputT]):
         async for value in values:
             if value is not msgspec.UNSET and value != latest:
                 yield (latest := value)
-        if (final := await self.get_output()) != latest:
-            yield final
 
     async def _partial(self, output: Output, debounce_by: float | None) -> AsyncIterator[Any]:
         names, events = {tool.name for tool in output.tools}, self._events
@@ -174,6 +178,33 @@ class StreamedRunResult(_Listener, Generic[OutputT]):
                 due = time.monotonic() + (debounce_by or 0)
                 yield output.parse_partial("".join(pieces))
 
+
+class AgentStream(_Reader[OutputT]):
+    """The events of one node of `Agent.iter`. Leaving its `async with` waits for the node to end."""
+
+    async def __aiter__(self) -> AsyncIterator[AgentStreamEvent]:
+        while await self._more():
+            yield self._events.popleft()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await (self.aclose() if any(exc_info) else self._turn)
+
+
+class StreamedRunResult(_Reader[OutputT]):
+    """A turn under way. Once it has ended, this also has the attributes of its `AgentRunResult`."""
+
+    def __init__(self, start: Start, output: Callable[[], Output], usage: RunUsage) -> None:
+        super().__init__(start, output)
+        self.usage = usage
+
+    async def stream_output(self, *, debounce_by: float | None = None) -> AsyncIterator[OutputT]:
+        """The output so far, whenever it is valid for its type, and at last the output itself."""
+        latest: Any = msgspec.UNSET
+        async for latest in super().stream_output(debounce_by=debounce_by):
+            yield latest
+        if (final := await self.get_output()) != latest:
+            yield final
+
     async def get_output(self) -> OutputT:
         """Wait for the turn's output. Raises `TurnSuspended` if it has to wait for an answer."""
         if self._turn.cancelled():  # awaiting it would look as if the caller had been cancelled
@@ -193,16 +224,72 @@ class StreamedRunResult(_Listener, Generic[OutputT]):
             raise UserError("The turn has not ended. Read its stream to the end, or await get_output().")
         return self._turn.result()
 
-    def all_messages(self) -> MessageList:
-        return self.result.all_messages()
+    def all_messages(self, *, output_tool_return_content: str | None = None) -> MessageList:
+        return self.result.all_messages(output_tool_return_content=output_tool_return_content)
 
-    def new_messages(self) -> MessageList:
-        return self.result.new_messages()
+    def new_messages(self, *, output_tool_return_content: str | None = None) -> MessageList:
+        return self.result.new_messages(output_tool_return_content=output_tool_return_content)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(AgentRunResult, name):
             raise AttributeError(name)
         return getattr(self.result, name)
+
+
+class StreamedRunResultSync(Generic[OutputT]):
+    """`StreamedRunResult` for sync code, whose other attributes it has. The turn goes on while it is read.
+
+    Leaving its `with` block, or dropping it, cancels an unfinished turn.
+    """
+
+    def __init__(self, stream: StreamedRunResult[OutputT]) -> None:
+        self._stream = stream
+        self._loop = PrivateLoop.borrow()
+        self._dropped = weakref.finalize(self, self._loop.give_back_after, stream.aclose)
+        self._run(stream.__aenter__)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._dropped.detach():
+            try:
+                self._loop.run(self._stream.aclose())
+            finally:
+                self._loop.give_back()
+
+    def stream_text(self, *, delta: bool = False, debounce_by: float | None = None) -> Iterator[str]:
+        return self._each(self._stream.stream_text(delta=delta, debounce_by=debounce_by))
+
+    def stream_output(self, *, debounce_by: float | None = None) -> Iterator[OutputT]:
+        return self._each(self._stream.stream_output(debounce_by=debounce_by))
+
+    def get_output(self) -> OutputT:
+        return self._run(self._stream.get_output)
+
+    def _each(self, values: AsyncIterator[T]) -> Iterator[T]:
+        async def following() -> T | msgspec.UnsetType:
+            return await anext(values, msgspec.UNSET)
+
+        while (value := self._run(following)) is not msgspec.UNSET:
+            yield value
+
+    def _run(self, step: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if not self._dropped.alive:  # The turn has ended, so any loop can read what it left.
+            return run_sync(step())
+        try:
+            return self._loop.run(step(), pause=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._stream, name)
 
 
 def _beyond(shown: str, text: str, said: list[str]) -> tuple[str, str]:

@@ -28,7 +28,7 @@ def hooked(edit):
 @pytest.mark.parametrize(
     ("mistake", "said"),
     [
-        (lambda: Agent("test", system_prompt="Be brief."), "Use instructions="),
+        (lambda: Agent("test", role="Editor"), "Use instructions="),
         (lambda: Agent("test", outputtype=int), "Did you mean 'output_type'"),
         (lambda: Agent("test", tools=print), "tools= takes a list"),
         (lambda: Agent("test", capabilities=Thinking()), "capabilities= takes a list"),

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from turnbuckle.agent._handoff_context import HandoffInputData
     from turnbuckle.agent.spec import AgentSpec, load_agent
     from turnbuckle.result import AgentEventStream, StreamedRunResult
+    from turnbuckle.run import AgentRun
     from turnbuckle.turn.result import AgentRunResult
 else:
     __getattr__ = lazy_exports(
@@ -20,6 +21,7 @@ else:
             "turnbuckle.agent._handoff_context": "HandoffInputData",
             "turnbuckle.result": "AgentEventStream StreamedRunResult",
             "turnbuckle.agent.spec": "AgentSpec load_agent",
+            "turnbuckle.run": "AgentRun",
             "turnbuckle.turn.result": "AgentRunResult",
         },
     )
@@ -27,6 +29,7 @@ else:
 __all__ = [
     "Agent",
     "AgentEventStream",
+    "AgentRun",
     "AgentRunResult",
     "AgentSpec",
     "Handoff",

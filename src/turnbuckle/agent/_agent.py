@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from turnbuckle._text import did_you_mean
-from turnbuckle.agent._runnable import DepsT, Runnable
-from turnbuckle.capabilities.abstract import AbstractCapability, Instruction, Instructions, as_instructions
+from turnbuckle._ported import AGENT_ATTRIBUTES, AGENT_PARAMETERS, advice_on, explain_attributes
+from turnbuckle.agent._override import Overrides, overridden, overriding
+from turnbuckle.agent._runnable import Runnable
+from turnbuckle.capabilities.abstract import (
+    AbstractCapability,
+    Instruction,
+    Instructions,
+    as_instructions,
+    as_toolsets,
+)
 from turnbuckle.capabilities.combined import AgentCapability, as_capability
 from turnbuckle.config import RuntimeConfig
 from turnbuckle.exceptions import UserError
@@ -30,27 +38,21 @@ from turnbuckle.runtime._selection import RuntimeChoice, RuntimeParam, normalise
 from turnbuckle.settings import ModelSettings, merge_settings
 from turnbuckle.store import open_store
 from turnbuckle.tools import Tool
-from turnbuckle.toolsets import ToolDecorators
+from turnbuckle.toolsets import AgentToolset, ToolDecorators
 from turnbuckle.turn.journal import Store
 from turnbuckle.turn.result import OutputT
 from turnbuckle.usage import UsageLimits
+from turnbuckle.turn.run_context import DepsT, RunContext
 
 if TYPE_CHECKING:
     from turnbuckle.agent._handoff import Handoff
     from turnbuckle.agent.spec import AgentSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 D = TypeVar("D", default=Any)
 
 _ONE_RETRY = retry_limits(1)
-_ELSEWHERE = {
-    **dict.fromkeys(("system_prompt", "role", "goal", "backstory"), "instructions="),
-    "toolsets": "capabilities=[Capability(toolsets=...)]",
-    "history_processors": "capabilities=[ProcessHistory(...)]",
-    "instrument": "capabilities=[Instrumentation()]",
-    "output_retries": "retries={'output': n}",
-}
-"""Other libraries' parameters, and what does their job here."""
 
 
 class _Parts(TypedDict, total=False):
@@ -58,8 +60,11 @@ class _Parts(TypedDict, total=False):
 
     llm: Model | str | None
     name: str | None
+    description: str | None
     instructions: Instructions
+    system_prompt: Instructions
     tools: Iterable[Callable[..., Any]]
+    toolsets: Iterable[AgentToolset[Any]] | None
     capabilities: Iterable[AgentCapability]
     handoffs: Iterable[Agent[Any, Any] | Handoff]
     runtime: RuntimeParam
@@ -74,7 +79,6 @@ _SETTABLE = _Parts.__optional_keys__ | {
     "model",
     "output_type",
     "deps_type",
-    "description",
     "session_id",
     "source",
 }
@@ -88,28 +92,33 @@ def _refuse_misspelt(attribute: str) -> None:
         raise AttributeError(f"Agent has no attribute {attribute!r}. Did you mean {near[0]!r}?")
 
 
-class InstructionText(str):
+class InstructionText(str, Generic[DepsT]):
     """An agent's fixed instructions. As a decorator, it adds a function that gives more at each step."""
 
     _add: Callable[[Instruction], None]
 
     @overload
-    def __call__(self, function: F) -> F: ...
+    def __call__(self, function: Callable[[RunContext[DepsT]], T]) -> Callable[[RunContext[DepsT]], T]: ...
+    @overload
+    def __call__(self, function: Callable[[], T]) -> Callable[[], T]: ...
     @overload
     def __call__(self, function: None = None) -> Self: ...
-    def __call__(self, function: F | None = None) -> Any:
+    def __call__(self, function: Any = None) -> Any:
         if function is None:
             return self
         self._add(function)
         return function
 
 
-class Agent(Runnable[DepsT, OutputT], ToolDecorators):
+class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
     """An agent. One serves many `run` calls at once, and its attributes are read afresh at each turn.
 
     Making one does no I/O and needs no key. It raises `CapabilityValidationError` if its runtime lacks
     a feature that it needs.
     """
+
+    _held: tuple[AsyncExitStack, ...] = ()
+    """One for each `async with` block that the agent is in."""
 
     @overload
     def __init__(
@@ -135,8 +144,11 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         *,
         llm: Model | str | None = None,
         name: str | None = None,
+        description: str | None = None,
         instructions: Instructions = None,
+        system_prompt: Instructions = None,
         tools: Iterable[Callable[..., Any]] = (),
+        toolsets: Iterable[AgentToolset[Any]] | None = None,
         capabilities: Iterable[AgentCapability] = (),
         handoffs: Iterable[Agent[Any, Any] | Handoff] = (),
         runtime: RuntimeParam = None,
@@ -152,18 +164,20 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         if unknown:
             stray = next(iter(unknown))
             known = _Parts.__optional_keys__ | {"model", "output_type", "deps_type"}
-            advice = f"Use {_ELSEWHERE[stray]}." if stray in _ELSEWHERE else did_you_mean(stray, known)
+            advice = advice_on(stray, AGENT_PARAMETERS, known)
             raise UserError(f"Agent has no parameter {stray!r}. {advice}")
         if model is not None and llm is not None and model != llm:
             raise UserError(f"model= and llm= are one setting, but were given {model!r} and {llm!r}.")
         if policy is not None and not isinstance(policy, Policy):
             raise UserError(f"policy= takes a Policy, not {type(policy).__name__}. See Policy.from_dict.")
-        for keyword, given in (("tools", tools), ("capabilities", capabilities), ("handoffs", handoffs)):
-            if type(given) not in (list, tuple):
+        lists = {"tools": tools, "toolsets": toolsets, "capabilities": capabilities, "handoffs": handoffs}
+        for keyword, given in lists.items():
+            if given is not None and type(given) not in (list, tuple):
                 check_kind(keyword, given)
         check_kind("usage_limits", usage_limits)
         self.name = name
         self.tools = list(tools or ())
+        self.toolsets = list(as_toolsets(toolsets)) if toolsets else []
         self.capabilities = [as_capability(capability) for capability in capabilities or ()]
         self.handoffs = list(handoffs or ())
         self.output_type = output_type
@@ -173,11 +187,11 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         self.usage_limits = usage_limits
         """For each turn that is given none of its own."""
         self.policy = policy
-        self.description: str | None = None
+        self.description = description
         """What an agent that may hand off to this one is told about it."""
         self.source: str | None = None
         """The spec or `file.py:name` that it came from, which lets commands resume its sessions."""
-        self._instructions = as_instructions(instructions)
+        self._instructions = as_instructions(system_prompt) + as_instructions(instructions)
         self._validators: tuple[Callable[..., Any], ...] = ()
         self._store = None if store is None else open_store(store)
         self._history = MessageList()
@@ -255,8 +269,10 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         self._store = open_store(value)
 
     @property
-    def instructions(self) -> InstructionText:
-        text = InstructionText("\n\n".join(item for item in self._instructions if isinstance(item, str)))
+    def instructions(self) -> InstructionText[DepsT]:
+        text: InstructionText[DepsT] = InstructionText(
+            "\n\n".join(item for item in self._instructions if isinstance(item, str))
+        )
         text._add = lambda function: setattr(self, "_instructions", (*self._instructions, function))
         return text
 
@@ -272,6 +288,30 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         if any(Tool.of(other).name == tool.name for other in self.tools):
             raise UserError(f"This agent already has a tool named {tool.name!r}. Give one another name=.")
         self.tools.append(tool)
+
+    def toolset(self, function: F) -> F:
+        """Add `function(ctx)`, which gives a toolset or None at each step."""
+        self.toolsets.append(function)
+        return function
+
+    def override(self, **parts: Unpack[Overrides]) -> AbstractContextManager[None]:
+        """Use these in place of the agent's own inside the `with` block, in this thread or task alone."""
+        return overriding(self, parts)
+
+    async def __aenter__(self) -> Self:
+        """Keep the agent's MCP servers and toolsets open between turns."""
+        parts = self._snapshot().compiled.parts
+        holdable = {id(each): each for part in parts for each in (*part.sources, *part.toolsets)}
+        async with AsyncExitStack() as entered:
+            for each in holdable.values():
+                if isinstance(each, AbstractAsyncContextManager):
+                    await entered.enter_async_context(each)
+            self._held += (entered.pop_all(),)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._held, entered = self._held[:-1], self._held[-1]
+        await entered.aclose()
 
     def output_validator(self, function: F) -> F:
         """Add `function([ctx,] output)`, which returns the output or raises `ModelRetry`."""
@@ -307,6 +347,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
             name=self.name,
             instructions=self._instructions,
             tools=tuple(self.tools),
+            toolsets=tuple(self.toolsets),
             capabilities=capabilities,
             output_type=self.output_type,
             validators=self._validators,
@@ -322,6 +363,9 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
         return self._compiled_agent
 
     def _snapshot(self) -> Snapshot:
+        return overridden(self) or self._own_snapshot()
+
+    def _own_snapshot(self) -> Snapshot:
         policy = self.policy or self._default_policy
         return Snapshot(
             self._compiled(),
@@ -336,7 +380,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles its own parts."""
-        return vars(self) | {"_compiled_agent": None}
+        return vars(self) | {"_compiled_agent": None, "_held": ()}
 
     if not TYPE_CHECKING:  # With this method in sight, type checkers would allow any attribute.
 
@@ -347,3 +391,6 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators):
 
     def __repr__(self) -> str:
         return f"Agent({self._model!r}, name={self.name!r})"
+
+
+explain_attributes(Agent, AGENT_ATTRIBUTES)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, Generic, Unpack, overload
 
 from msgspec.structs import replace
-from typing_extensions import TypeVar
+from typing_extensions import TypeIs
 
 from turnbuckle._sync import run_sync
 from turnbuckle._text import new_id
@@ -18,15 +18,16 @@ from turnbuckle.agent._turn import resume_turn
 from turnbuckle.exceptions import TurnSuspended
 from turnbuckle.host._output import Output
 from turnbuckle.messages import Emit, MessageList
-from turnbuckle.result import AgentEventStream, Start, StreamedRunResult
+from turnbuckle.result import AgentEventStream, Start, StreamedRunResult, StreamedRunResultSync
+from turnbuckle.run import AgentRun, Iter
 from turnbuckle.runtime._builder import Prompt, Snapshot
 from turnbuckle.runtime._options import RunKeywords, RunOptions, TurnKeywords, TurnOptions, check_options
 from turnbuckle.turn.context import DeliveryChannels
+from turnbuckle.turn.nodes import CallToolsNode, End, ModelRequestNode, UserPromptNode
 from turnbuckle.turn.pending import Answers
 from turnbuckle.turn.result import AgentRunResult, OutputT
+from turnbuckle.turn.run_context import DepsT
 from turnbuckle.usage import RunUsage
-
-DepsT = TypeVar("DepsT", default=Any, contravariant=True)
 
 
 class Runnable(ABC, Generic[DepsT, OutputT]):
@@ -99,6 +100,56 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     ) -> AgentEventStream[OutputT]:
         check_options(options, RunOptions)
         return AgentEventStream(_heard(partial(send, self._snapshot(), user_prompt), options))
+
+    @overload
+    def run_stream_sync(
+        self, user_prompt: Prompt | None = None, *, deps: DepsT, **options: Unpack[RunKeywords]
+    ) -> StreamedRunResultSync[OutputT]: ...
+    @overload
+    def run_stream_sync(
+        self: Runnable[None, OutputT], user_prompt: Prompt | None = None, **options: Unpack[RunKeywords]
+    ) -> StreamedRunResultSync[OutputT]: ...
+    def run_stream_sync(
+        self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
+    ) -> StreamedRunResultSync[OutputT]:
+        """`run_stream` for sync code. Use it in a `with` block."""
+        return StreamedRunResultSync(self.run_stream(user_prompt, **options))
+
+    @overload
+    def iter(
+        self, user_prompt: Prompt | None = None, *, deps: DepsT, **options: Unpack[RunKeywords]
+    ) -> AgentRun[OutputT]: ...
+    @overload
+    def iter(
+        self: Runnable[None, OutputT], user_prompt: Prompt | None = None, **options: Unpack[RunKeywords]
+    ) -> AgentRun[OutputT]: ...
+    def iter(self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> AgentRun[OutputT]:
+        """Use with `async with`, to take the turn one node at a time."""
+        check_options(options, RunOptions)
+        agent = self._snapshot()
+        usage = options["usage"] = options.get("usage") or RunUsage()
+
+        def start(hook: Iter, listener: Emit) -> Any:
+            hooked: RunOptions = {**options, "capabilities": [*(options.get("capabilities") or ()), hook]}
+            return _heard(partial(send, agent, user_prompt), hooked)(listener)
+
+        return AgentRun(start, partial(_output_type, options, agent), usage)
+
+    @staticmethod
+    def is_user_prompt_node(node: object) -> TypeIs[UserPromptNode]:
+        return isinstance(node, UserPromptNode)
+
+    @staticmethod
+    def is_model_request_node(node: object) -> TypeIs[ModelRequestNode]:
+        return isinstance(node, ModelRequestNode)
+
+    @staticmethod
+    def is_call_tools_node(node: object) -> TypeIs[CallToolsNode]:
+        return isinstance(node, CallToolsNode)
+
+    @staticmethod
+    def is_end_node(node: object) -> TypeIs[End]:
+        return isinstance(node, End)
 
     @overload
     async def resume(
@@ -233,8 +284,8 @@ def _heard(run: Callable[[Any], Any], options: TurnOptions) -> Start:
 
 def _streamed(run: Callable[[Any], Any], options: TurnOptions, agent: Snapshot) -> StreamedRunResult[Any]:
     usage = options["usage"] = options.get("usage") or RunUsage()
+    return StreamedRunResult(_heard(run, options), partial(_output_type, options, agent), usage)
 
-    def output() -> Output:
-        return Output(options["output_type"]) if options.get("output_type") else agent.compiled.output
 
-    return StreamedRunResult(_heard(run, options), output, usage)
+def _output_type(options: TurnOptions, agent: Snapshot) -> Output:
+    return Output(options["output_type"]) if options.get("output_type") else agent.compiled.output

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from turnbuckle.agent._capture import claim_capture
 from turnbuckle.exceptions import UserError
 from turnbuckle.gate._answers import copy_answers, record_answers
 from turnbuckle.gate._recovery import recover
@@ -68,7 +69,7 @@ async def start_in(
     if prompt is not None:
         await session.withdraw_refused_prompt()
     context = prepare(session, agent, prompt, options, is_async, turn_id)
-    return await run_turn(context, session)
+    return await _run(context, session)
 
 
 async def resume_in(
@@ -105,7 +106,18 @@ async def resume_in(
     entries = take_answers(state, answers)
     check_approvals(state, entries, compiled)
     await record_answers(session, entries)
-    return await run_turn(context, session, resume=True)
+    return await _run(context, session, resume=True)
+
+
+async def _run(
+    context: PreparedTurnContext, session: Session, *, resume: bool = False
+) -> AgentRunResult[Any]:
+    captured = claim_capture()
+    try:
+        return await run_turn(context, session, resume=resume)
+    finally:
+        if captured is not None:
+            captured += session.state.messages
 
 
 def _the_asker(agent: Snapshot, runtime: str) -> RuntimeParam:
@@ -121,6 +133,10 @@ def prepare(
     is_async: bool,
     turn_id: str | None = None,
 ) -> PreparedTurnContext:
+    if options.get("spec") is not None:
+        from turnbuckle.agent.spec._one_run import with_spec
+
+        options = with_spec(options)
     delivery = options.get("delivery")
     build: BuildOptions = {
         **options,  # type: ignore[typeddict-item]

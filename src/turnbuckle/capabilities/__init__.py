@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from turnbuckle.capabilities._process_event_stream import ProcessEventStream
     from turnbuckle.capabilities._process_history import ProcessHistory, ReinjectSystemPrompt
     from turnbuckle.capabilities._project_instructions import ProjectInstructions
+    from turnbuckle.capabilities._simple import Caching, SelectModel, Toolset
     from turnbuckle.capabilities._skills import Skills
     from turnbuckle.capabilities._thinking import Thinking
     from turnbuckle.capabilities._thread_executor import ThreadExecutor
@@ -60,6 +61,7 @@ else:
             "turnbuckle.capabilities._capability": "Capability",
             "turnbuckle.capabilities._code_execution": "CodeExecution",
             "turnbuckle.capabilities._compaction": "Compaction",
+            "turnbuckle.capabilities._simple": "Caching SelectModel Toolset",
             "turnbuckle.capabilities.combined": "CombinedCapability DynamicCapability",
             "turnbuckle.capabilities._guardrails": "Guardrails",
             "turnbuckle.capabilities.hooks": "Hooks",
@@ -100,6 +102,7 @@ __all__ = [
     "MCP",
     "AbstractCapability",
     "AgentNode",
+    "Caching",
     "Capability",
     "CapabilityOrdering",
     "CodeExecution",
@@ -128,6 +131,7 @@ __all__ = [
     "RawOutput",
     "RawToolArgs",
     "ReinjectSystemPrompt",
+    "SelectModel",
     "SetToolMetadata",
     "Shell",
     "Skills",
@@ -137,6 +141,7 @@ __all__ = [
     "Todo",
     "TodoItem",
     "ToolSearch",
+    "Toolset",
     "ValidatedToolArgs",
     "WebFetch",
     "WebSearch",

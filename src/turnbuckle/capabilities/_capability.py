@@ -7,7 +7,14 @@ from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
-from turnbuckle.capabilities.abstract import AbstractCapability, Contribution, Instructions, as_instructions
+from turnbuckle.capabilities.abstract import (
+    AbstractCapability,
+    Contribution,
+    Description,
+    Instructions,
+    as_instructions,
+    as_toolsets,
+)
 from turnbuckle.tools import Tool
 from turnbuckle.toolsets import AbstractToolset, AgentToolset, FunctionToolset, ToolDecorators
 from turnbuckle.turn.run_context import AgentDepsT
@@ -15,7 +22,7 @@ from turnbuckle.turn.run_context import AgentDepsT
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Capability(AbstractCapability[AgentDepsT], ToolDecorators):
+class Capability(AbstractCapability[AgentDepsT], ToolDecorators[AgentDepsT]):
     """Instructions and tools that belong together."""
 
     def __init__(
@@ -25,13 +32,13 @@ class Capability(AbstractCapability[AgentDepsT], ToolDecorators):
         tools: Iterable[Callable[..., Any]] = (),
         toolsets: Iterable[AgentToolset[AgentDepsT]] = (),
         id: str | None = None,
-        description: str | None = None,
+        description: Description = None,
         defer_loading: bool | None = None,
     ) -> None:
         super().__init__(id=id, description=description, defer_loading=defer_loading)
         self._instructions = list(as_instructions(instructions))
         self._tools: FunctionToolset[AgentDepsT] = FunctionToolset(tools)
-        self._toolsets = tuple(toolsets)
+        self._toolsets = as_toolsets(toolsets)
 
     def add_tool(self, tool: Tool) -> None:
         self._tools.add_tool(tool)

@@ -27,10 +27,23 @@ Load: TypeAlias = tuple[str, str]
 """`LOADER` and a capability's id, or `SEARCHER` and the name of a tool that it found."""
 
 
-def catalogue(deferred: Iterable[Contribution]) -> str:
+def catalogue(deferred: Sequence[Contribution]) -> Instruction:
+    """Text, or a function that gives it at each step if one of the descriptions is a function."""
+    descriptions = [part.description or "" for part in deferred]
+    if not any(map(callable, descriptions)):
+        return _listed(deferred, descriptions)
+    sources = renderable(descriptions)
+
+    async def at_this_step(ctx: RunContext[Any]) -> str:
+        return _listed(deferred, [await value_of(source, ctx) for source in sources])
+
+    return at_this_step
+
+
+def _listed(deferred: Iterable[Contribution], descriptions: Iterable[object]) -> str:
     lines = [f"The following capabilities are deferred and can be loaded using the `{LOADER}` tool:"]
-    for part in deferred:
-        description = " ".join((part.description or "").split())
+    for part, given in zip(deferred, descriptions, strict=True):
+        description = " ".join(str(given or "").split())
         lines.append(f"- {part.id}: {description}" if description else f"- {part.id}")
     return "\n".join(lines)
 

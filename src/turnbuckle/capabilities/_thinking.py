@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from turnbuckle._text import did_you_mean
-from turnbuckle.capabilities.abstract import AbstractCapability
+from turnbuckle.capabilities.abstract import AbstractCapability, Description
 from turnbuckle.exceptions import UserError
 from turnbuckle.settings import ModelSettings, ThinkingEffort
 
@@ -23,7 +23,7 @@ class Thinking(AbstractCapability[Any]):
         if not isinstance(self.effort, bool) and self.effort not in _LEVELS:
             raise UserError(f"Unknown thinking effort {self.effort!r}. {did_you_mean(self.effort, _LEVELS)}")
 
-    def get_description(self) -> str:
+    def get_description(self) -> Description:
         return self.description or "Change how long you reason before you answer."
 
     def get_model_settings(self) -> ModelSettings:

@@ -13,6 +13,7 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._hook import Hook, register
 from turnbuckle.hooks._methods import HookMethods
 from turnbuckle.hooks._table import POINTS
+from turnbuckle.models import Model
 from turnbuckle.native_tools import AbstractNativeTool
 from turnbuckle.settings import ModelSettings
 from turnbuckle.tools import Tool
@@ -28,6 +29,9 @@ __all__ = ["AbstractCapability"]
 Instruction: TypeAlias = str | Callable[..., str | Awaitable[str | None] | None]
 """Text, or a function that gives it at each step, with or without a `RunContext`."""
 Instructions: TypeAlias = Instruction | Sequence[Instruction] | None
+Description: TypeAlias = Instruction | None
+ModelSource: TypeAlias = Model | str | Callable[[RunContext[Any]], Model | str | Awaitable[Model | str]]
+"""A model or its name, or a function that gives one at each step."""
 SettingsSource: TypeAlias = ModelSettings | Callable[[RunContext[Any]], ModelSettings]
 NativeToolSource: TypeAlias = AbstractNativeTool | Callable[[RunContext[Any]], Any]
 
@@ -38,7 +42,7 @@ _NOT_CALLED = {
     "get_wrapper_toolset": "prepare_tools and wrap_tool_execute",
     "prepare_model_request": "before_model_request",
     "process_history": "before_model_request, or use ProcessHistory",
-    "resolve_model_id": "before_model_request",
+    "resolve_model_id": "get_model",
 }
 
 
@@ -47,11 +51,12 @@ class Contribution(Record, frozen=True, kw_only=True):
 
     name: str
     id: str | None = None
-    description: str | None = None
+    description: Description = None
     deferred: bool = False
     within: tuple[str, ...] = ()
     """The deferred capabilities that hold this one."""
     instructions: tuple[Instruction, ...] = ()
+    model: ModelSource | None = None
     settings: SettingsSource | None = None
     toolsets: tuple[AgentToolset[Any], ...] = ()
     prefix: str = ""
@@ -96,7 +101,7 @@ class AbstractCapability(HookMethods[AgentDepsT]):
     """
 
     id: str | None = None
-    description: str | None = None
+    description: Description = None
     defer_loading: bool = False
     """Show the model only `id` and `description` until it calls `load_capability`."""
 
@@ -104,7 +109,7 @@ class AbstractCapability(HookMethods[AgentDepsT]):
     """Promise that the hooks never change or reject a response, so that they do not hold back streaming."""
 
     def __init__(
-        self, *, id: str | None = None, description: str | None = None, defer_loading: bool | None = None
+        self, *, id: str | None = None, description: Description = None, defer_loading: bool | None = None
     ) -> None:
         # Only what is given is set, so that a subclass's class attributes stand.
         for name, value in (("id", id), ("description", description), ("defer_loading", defer_loading)):
@@ -125,10 +130,15 @@ class AbstractCapability(HookMethods[AgentDepsT]):
         """The instance to use for one run. Called again when a turn is resumed."""
         return self
 
-    def get_description(self) -> str | None:
+    def get_description(self) -> Description:
+        """Text, or a function that gives it at each step, with or without a `RunContext`."""
         return self.description
 
     def get_instructions(self) -> Instructions:
+        return None
+
+    def get_model(self) -> ModelSource | None:
+        """A model in place of the agent's. The last capability's wins, and a run's own `model=` over all."""
         return None
 
     def get_model_settings(self) -> SettingsSource | None:
@@ -176,8 +186,10 @@ class AbstractCapability(HookMethods[AgentDepsT]):
         toolset, description = self.get_toolset(), self.get_description()
         if not (toolset is None or isinstance(toolset, AbstractToolset) or callable(toolset)):
             raise UserError(f"{name}.get_toolset must return a toolset, such as FunctionToolset(tools).")
-        if not isinstance(description, str | None):
-            raise UserError(f"The description of {name} must be text. To vary it by run, use for_run.")
+        if not (isinstance(description, str | None) or callable(description)):
+            raise UserError(f"The description of {name} must be text, or a function that gives it.")
+        if not (isinstance(model := self.get_model(), Model | str | None) or callable(model)):
+            raise UserError(f"{name}.get_model must return a model, its name, a function or None.")
         return [
             Contribution(
                 name=self.id or name,
@@ -185,6 +197,7 @@ class AbstractCapability(HookMethods[AgentDepsT]):
                 description=description,
                 deferred=self.defer_loading,
                 instructions=as_instructions(self.get_instructions()),
+                model=model,
                 settings=self.get_model_settings(),
                 toolsets=() if toolset is None else (toolset,),
                 native_tools=tuple(self.get_native_tools()),
@@ -203,3 +216,15 @@ def as_instructions(value: Instructions) -> tuple[Instruction, ...]:
     if isinstance(value, list | tuple) and all(isinstance(item, str) or callable(item) for item in value):
         return tuple(value)
     raise UserError(f"Instructions are text, a function or a list of those, not {value!r}.")
+
+
+def as_toolsets(given: Iterable[AgentToolset[Any]]) -> tuple[AgentToolset[Any], ...]:
+    toolsets = tuple(given)
+    for each in toolsets:
+        if isinstance(each, Tool | AbstractCapability):
+            raise UserError(
+                f"{each!r} is not a toolset. Put it in {'tools' if callable(each) else 'capabilities'}=."
+            )
+        if not (isinstance(each, AbstractToolset) or callable(each)):
+            raise UserError(f"{each!r:.80} is not a toolset, nor a function of ctx that gives one.")
+    return toolsets

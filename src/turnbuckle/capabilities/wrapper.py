@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from turnbuckle.capabilities.abstract import (
     AbstractCapability,
     Contribution,
+    Description,
     Instructions,
+    ModelSource,
     NativeToolSource,
     SettingsSource,
 )
@@ -52,11 +54,14 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
         fresh.wrapped = wrapped
         return fresh
 
-    def get_description(self) -> str | None:
+    def get_description(self) -> Description:
         return self.description or self.wrapped.get_description()
 
     def get_instructions(self) -> Instructions:
         return self.wrapped.get_instructions()
+
+    def get_model(self) -> ModelSource | None:
+        return self.wrapped.get_model()
 
     def get_model_settings(self) -> SettingsSource | None:
         return self.wrapped.get_model_settings()

@@ -24,9 +24,11 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._compiler import Chains
 from turnbuckle.hooks._hook import Hook
 from turnbuckle.host._output import TEXT, Output
+from turnbuckle.models import Model
 from turnbuckle.policy import Policy
 from turnbuckle.settings import merge_settings
 from turnbuckle.tools import Tool
+from turnbuckle.toolsets import AgentToolset
 from turnbuckle.turn.context import ToolSchema
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.frozen import freeze
@@ -40,6 +42,7 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     name: str | None = None
     instructions: tuple[Instruction, ...] = ()
     tools: tuple[Callable[..., Any], ...] = ()
+    toolsets: tuple[AgentToolset[Any], ...] = ()
     capabilities: tuple[AbstractCapability[Any], ...] = ()
     output_type: Any = str
     validators: tuple[Callable[..., Any], ...] = ()
@@ -104,6 +107,8 @@ class CompiledAgent:
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
         parts = [part for each in config.capabilities for part in each._contributions()]
+        if config.toolsets:
+            parts.append(Contribution(name="toolsets", toolsets=config.toolsets, needed_to_resume=False))
         self.parts = in_order(parts) if parts else parts
         self.names = tuple(part.name for part in self.parts if part.needed_to_resume)
         """What a turn must have again to be resumed."""
@@ -172,9 +177,19 @@ class CompiledAgent:
         """The instructions that are known before the turn starts. Functions add theirs at each step."""
         always = (text for part in self.parts if not part.waits_for for text in part.instructions)
         texts = [text for text in (*self.config.instructions, *always) if isinstance(text, str)]
-        if self.deferred and not self.config.tools_off:
-            texts.append(catalogue(self.deferred.values()))
+        if isinstance(self.catalogue, str):
+            texts.append(self.catalogue)
         return "\n\n".join(filter(None, [*texts, self.output.instructions])) or None
+
+    @cached_property
+    def catalogue(self) -> Instruction | None:
+        return catalogue([*self.deferred.values()]) if self.deferred and not self.config.tools_off else None
+
+    @cached_property
+    def model(self) -> Model | str | None:
+        """The model that the capabilities have chosen before the turn starts."""
+        chosen = (part.model for part in reversed(self.parts) if not part.waits_for)
+        return next((model for model in chosen if isinstance(model, Model | str)), None)
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
@@ -220,6 +235,8 @@ class CompiledAgent:
                 stage = hook.point.stage
                 if stage and stage.name in ("model_request", "node_run") and not hook.prompt_only:
                     need(RuntimeCapability.NATIVE_HOOKS, f"the {hook.point.name} hook {hook.name}")
+            if part.model and (part.waits_for or not isinstance(part.model, Model | str)):
+                need(RuntimeCapability.NATIVE_HOOKS, f"the model that {part.name} chooses at each step")
             if not all(map(callable, part.native_tools)):
                 need(RuntimeCapability.NATIVE_HOOKS, f"the provider-side tool of {part.name}")
         frozen: Needs = freeze(needs)
@@ -258,12 +275,15 @@ class ActiveCapabilities:
             for toolset in part.changing_toolsets
         ]
         always = (text for part in self.parts if not part.waits_for for text in part.instructions)
-        self.instructions = renderable(filter(callable, (*compiled.config.instructions, *always)))
+        self.instructions = renderable(
+            filter(callable, (*compiled.config.instructions, *always, compiled.catalogue or ""))
+        )
         later = dropwhile(
             lambda part: not (part.settings and (part.waits_for or callable(part.settings))), self.parts
         )
         self.settings = [part.settings for part in later if part.settings]
         """The layers from the first that `CompiledAgent.settings` lacks, so later ones still win."""
+        self.models = [part.model for part in self.parts if part.model]
         self.native_tools = [tool for part in self.parts for tool in part.native_tools]
         self.plan: Any = None
         """Kept by the first turn that builds it, if it is the same for every turn."""

@@ -29,6 +29,7 @@ from turnbuckle.messages import (
 )
 from turnbuckle.models._answers import mistake_in
 from turnbuckle.turn.nodes import End, FinalResult
+from turnbuckle.turn.result import ACCEPTED
 from turnbuckle.turn.run_context import RunContext
 
 if TYPE_CHECKING:
@@ -140,7 +141,7 @@ async def _take_output(turn: Turn, call: ToolCallPart) -> ToolResultPart:
     except ModelRetry as retry:
         return RetryPromptPart(retry.message, name, call_id)
     turn.end = End(FinalResult(output, name, call_id))
-    return ToolReturnPart(name, "The answer was accepted.", call_id)
+    return ToolReturnPart(name, ACCEPTED, call_id)
 
 
 def _output_ctx(turn: Turn) -> RunContext[Any]:

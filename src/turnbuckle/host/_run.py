@@ -79,12 +79,16 @@ async def _open(
     usage._turns.add(context.correlation.turn_id)
     first = min(session.state.turn_start, len(messages) - 1) if resume else len(messages) - 1
     principal = session.turn.principal if resume else setup.principal or session.state.owner
+    # An agent needs no model of its own if a capability gives one, now or in `for_run`.
+    has_model = context.model_ref.model_id or not (
+        setup.compiled.varies_by_run or setup.compiled.active_after(()).models
+    )
     ctx = RunContext(
         deps=setup.deps,
         usage=usage,
         messages=messages,
         prompt=next((part.content for part in messages[first].parts if type(part) is UserPromptPart), None),
-        model=setup.resolve_model(context, session.named) if runner.uses_host_model else None,
+        model=setup.resolve_model(context, session.named) if runner.uses_host_model and has_model else None,
         agent_name=setup.compiled.config.name,
         runtime=runner.id,
         session_id=session.id,

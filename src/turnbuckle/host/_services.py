@@ -35,6 +35,10 @@ class Services:
         return self._turn.plan.parameters.function_tools if self._turn.plan else ()
 
     @property
+    def capabilities(self) -> Mapping[str, Any]:
+        return {part.name: part.sources[0] for part in self._turn.compiled.parts if part.sources}
+
+    @property
     def labels(self) -> tuple[str, ...]:
         return self._turn.session.labels
 

@@ -50,6 +50,8 @@ class TurnSetup(Record, frozen=True, kw_only=True):
     limits: UsageLimits
     deps: Any = None
     usage: RunUsage | None = None
+    model_is_given: bool = False
+    """The run named its model, so no capability chooses another."""
     has_prompt: bool = True
     named_session: bool = False
     source: str | None = None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
 from turnbuckle._text import is_plain, to_plain
-from turnbuckle._threads import in_thread
+from turnbuckle._threads import call_off_loop, in_thread
 from turnbuckle.capabilities._thread_executor import current_executor
 from turnbuckle.exceptions import (
     ApprovalRequired,
@@ -123,6 +124,8 @@ class ToolCall:
             except ModelRetry as invalid:
                 unreadable = invalid
                 raise
+            if tool.args_validator and not call.reported:
+                await call_off_loop(partial(tool.args_validator, ctx, **args))
             return args  # type: ignore[no-any-return]
 
         async def attempt(final: Mapping[str, Any]) -> Any:
@@ -168,6 +171,9 @@ class ToolCall:
         admission: Admission | None = call.stopped or call.reported
         if admission is None:
             request = self._request(args)
+            for asks in tool.asks_when:
+                if await asks(ctx, args):
+                    request = replace(request, requires_approval=True)
             admission = await call.admit(request)
         if isinstance(admission, Reported):
             if admission.failed:

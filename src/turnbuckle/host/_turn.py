@@ -16,6 +16,7 @@ from turnbuckle.host._cli_tools import StandIn, carry_approval, marked
 from turnbuckle.host._compiled import CompiledAgent
 from turnbuckle.host._events import Events
 from turnbuckle.host._history import with_unique_ids
+from turnbuckle.host._model_choice import ModelChooser
 from turnbuckle.host._model_step import ModelStep, Rejected
 from turnbuckle.host._replies import replied, standing_answer
 from turnbuckle.host._services import Services
@@ -98,6 +99,7 @@ class Turn:
         self.tool_step = ToolStep(session, gate, events, compiled.config.tool_retries)
         self.model_step = ModelStep(gate, events, self.setup.limits)
         self.planner = StepPlanner(compiled, self.setup.compiled, context)
+        self._chooser = ModelChooser(ctx.model)
         self.plan: StepPlan | None = None
         """The plan of the latest step."""
         self.queue_read_at = 0
@@ -172,8 +174,12 @@ class Turn:
         self._check_going()
         if self.plan is None or not self._plan_is_current:
             self.ctx = replace(self.ctx, run_step=self.ctx.run_step + 1)
+            if self.active.models and not self.setup.model_is_given:
+                self.ctx = replace(self.ctx, model=await self._chooser.choose(self))
             before, self.plan = self.plan, await self.planner.plan(self.active, self.ctx)
             self._plan_is_current = True
+            if type(self.latest) is ModelRequest:
+                self.latest.note_instructions(self.plan.parameters.instructions)
             if self.events.listening and before and before.bound_tools.keys() != self.plan.bound_tools.keys():
                 old, new = before.bound_tools, self.plan.bound_tools
                 added = tuple(name for name in new if name not in old)

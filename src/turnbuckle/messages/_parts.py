@@ -37,13 +37,21 @@ class _Part(Record, frozen=True, tag_field="part_kind"):
         return str(self.__struct_config__.tag)
 
 
-class SystemPromptPart(_Part, frozen=True, tag="system-prompt"):
+class _RequestPart(_Part, frozen=True, dict=True):
+    @property
+    def timestamp(self) -> datetime:
+        """That of the first request to hold it. It is not a field, so parts compare by their content."""
+        stamp: datetime = self.__dict__.setdefault("timestamp", _now())
+        return stamp
+
+
+class SystemPromptPart(_RequestPart, frozen=True, tag="system-prompt"):
     """A system message inside the history. An agent's `instructions` are sent apart from it."""
 
     content: str
 
 
-class UserPromptPart(_Part, frozen=True, tag="user-prompt"):
+class UserPromptPart(_RequestPart, frozen=True, tag="user-prompt"):
     content: str | Items[UserContent]
 
     def __post_init__(self) -> None:
@@ -59,7 +67,7 @@ class UserPromptPart(_Part, frozen=True, tag="user-prompt"):
         return "\n".join(item for item in self.items if isinstance(item, str))
 
 
-class ToolReturnPart(_Part, frozen=True, tag="tool-return"):
+class ToolReturnPart(_RequestPart, frozen=True, tag="tool-return"):
     """A call's result. `content` is made of JSON types; `metadata` is never sent to the model."""
 
     tool_name: str
@@ -73,7 +81,7 @@ class ToolReturnPart(_Part, frozen=True, tag="tool-return"):
         return self.content if isinstance(self.content, str) else to_json(self.content).decode()
 
 
-class RetryPromptPart(_Part, frozen=True, tag="retry-prompt"):
+class RetryPromptPart(_RequestPart, frozen=True, tag="retry-prompt"):
     """Tells the model what it got wrong. With a `tool_name` it is that call's result."""
 
     content: str
@@ -178,6 +186,17 @@ class ModelRequest(_Message, frozen=True, tag="request"):
     def __post_init__(self) -> None:
         if type(self.parts) is not tuple:
             force_setattr(self, "parts", tuple(self.parts))
+        for part in self.parts:
+            getattr(part, "__dict__", {}).setdefault("timestamp", self.timestamp)
+
+    @property
+    def instructions(self) -> str | None:
+        """Those that it was sent with. They are not stored, so this is None for a request that was loaded."""
+        return self.__dict__.get("instructions")
+
+    def note_instructions(self, instructions: str | None) -> None:
+        if instructions or self.instructions:
+            self.__dict__["instructions"] = instructions
 
     @classmethod
     def user_text_prompt(cls, user_prompt: str) -> ModelRequest:

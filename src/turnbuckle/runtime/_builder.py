@@ -69,6 +69,8 @@ class Snapshot(Record, frozen=True):
     begun_on: str | None = None
     """The runtime of the unfinished turn that is being resumed."""
     usage_limits: UsageLimits | None = None
+    forced: Mapping[str, Any] | None = None
+    """Options that `Agent.override` puts in place of the run's."""
 
     def _snapshot(self) -> Snapshot:
         return self
@@ -95,6 +97,10 @@ class DefaultTurnContextBuilder:
         """
         check_options(options, BuildOptions)
         source = agent._snapshot()
+        if source.forced:
+            options = {**options, **source.forced}  # type: ignore[typeddict-item]
+        if options.get("spec") is not None:
+            raise UserError("Only a run takes spec=. Build the agent with Agent.from_spec.")
         config = edited(source.compiled.config, options)
         compiled = source.compiled if config is source.compiled.config else CompiledAgent(config)
         compiled.check_policy(source.policy)
@@ -102,7 +108,7 @@ class DefaultTurnContextBuilder:
         messages = _transcript(source.history, options.get("message_history"), prompt, ids)
 
         choice = source.runtime if options.get("runtime") is None else normalise(options["runtime"])
-        model = options.get("model") or source.model or model_for_rules(choice)
+        model = options.get("model") or compiled.model or source.model or model_for_rules(choice)
         reference = reference_to(model, compiled.settings)
         runner = select(choice, reference)
         needs = with_declared(compiled.needs, choice)
@@ -130,6 +136,7 @@ class DefaultTurnContextBuilder:
             limits=options.get("usage_limits") or source.usage_limits or _DEFAULT_LIMITS,
             deps=options.get("deps"),
             usage=options.get("usage"),
+            model_is_given=bool(options.get("model")),
             has_prompt=prompt is not None,
             named_session=bool(
                 options.get("session_id") or (options.get("correlation") or _NO_IDS).session_id

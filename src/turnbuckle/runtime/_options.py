@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from msgspec.structs import replace
 
-from turnbuckle._text import did_you_mean
+from turnbuckle._ported import RUN_KEYWORDS, advice_on
 from turnbuckle.capabilities._capability import Capability
 from turnbuckle.capabilities.abstract import Instructions, as_instructions
 from turnbuckle.capabilities.combined import AgentCapability, as_capability
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from turnbuckle.messages import ModelMessage
     from turnbuckle.models import Model
     from turnbuckle.runtime._selection import RuntimeParam
-    from turnbuckle.toolsets import AbstractToolset
+    from turnbuckle.toolsets import AgentToolset
     from turnbuckle.turn.context import RuntimeMode, SessionCorrelation
 
 Retries = int | Mapping[str, int]
@@ -40,8 +40,10 @@ class TurnKeywords(TypedDict, total=False):
     """Added to the agent's."""
     tools: Sequence[Callable[..., Any]] | None
     """In place of the agent's own. An empty list turns off every tool, the capabilities' too."""
-    toolsets: Sequence[AbstractToolset[Any]] | None
+    toolsets: Sequence[AgentToolset[Any]] | None
     capabilities: Sequence[AgentCapability] | None
+    spec: Any
+    """An `AgentSpec` or a mapping, whose parts are added to the agent's. Other keywords win over it."""
     output_type: Any
     model_settings: ModelSettings | None
     retries: Retries | None
@@ -103,7 +105,9 @@ _KINDS: dict[str, tuple[type, str]] = {
 def check_options(options: Mapping[str, Any], kind: Any) -> None:
     for name, value in options.items():
         if name not in kind.__optional_keys__:
-            raise UserError(f"Unknown keyword {name!r}. {did_you_mean(name, kind.__optional_keys__)}")
+            raise UserError(
+                f"Unknown keyword {name!r}. {advice_on(name, RUN_KEYWORDS, kind.__optional_keys__)}"
+            )
         if name in _KINDS:
             check_kind(name, value)
 

@@ -18,6 +18,7 @@ from typing_extensions import ParamSpec, TypeVar
 
 from turnbuckle._callables import layers
 from turnbuckle._effects import name_fault
+from turnbuckle._ported import TOOL_OPTIONS, advice_on
 from turnbuckle._text import did_you_mean, to_json, to_plain
 from turnbuckle._threads import in_thread
 from turnbuckle.exceptions import UserError
@@ -41,6 +42,7 @@ Target: TypeAlias = str | Callable[[dict[str, Any]], Any]
 class _Terms(TypedDict, total=False):
     max_retries: int | None
     prepare: Prepare | None
+    args_validator: Callable[..., object] | None
     strict: bool | None
     sequential: bool
     metadata: dict[str, Any] | None
@@ -65,7 +67,17 @@ class ToolOptions(_Terms, total=False):
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DEFINITION_FIELDS = frozenset(ToolDefinition.__struct_fields__) - {"parameters_json_schema", "kind"}
 _FLAGS = ("requires_approval", "idempotent", "once", "untrusted")
-_GATE_FIELDS = ("max_retries", "prepare", "effects", "target", "folder", "timeout", *_FLAGS)
+_GATE_FIELDS = (
+    "max_retries",
+    "prepare",
+    "args_validator",
+    "asks_when",
+    "effects",
+    "target",
+    "folder",
+    "timeout",
+    *_FLAGS,
+)
 _FIELDS = _DEFINITION_FIELDS | {*_GATE_FIELDS, "brings_grant"}
 
 _PROXY_MARKS = ("__name__", "__wrapped__", "__signature__")
@@ -89,11 +101,15 @@ class Tool(Generic[P, R]):
     is_async: bool
     max_retries: int | None = None
     prepare: Prepare | None = None
+    args_validator: Callable[..., object] | None = None
+    """Given `(ctx, **args)` once they fit the schema, before anyone is asked. It may raise `ModelRetry`."""
     effects: tuple[str, ...] = ()
     target: Target | None = None
     folder: str | None = None
     """The absolute path in which its shell commands start, so that grants can cover `> out.txt`."""
     requires_approval: bool = False
+    asks_when: tuple[Callable[[RunContext[Any], dict[str, Any]], Awaitable[bool]], ...] = ()
+    """Set by `toolset.approval_required`. A call needs approval if one is true of its final arguments."""
     idempotent: bool = False
     once: bool = False
     """A call on a target that the tool has already acted on, in any session of the tenant, asks."""
@@ -182,7 +198,9 @@ class Tool(Generic[P, R]):
         self.definition = ToolDefinition(
             name, freeze(self._signature.arguments.json_schema), self._signature.description
         )
-        self._apply(given, ToolOptions.__optional_keys__ | ({"capability_id"} if base else set()))
+        self._apply(
+            given, ToolOptions.__optional_keys__ | ({"capability_id", "asks_when"} if base else set())
+        )
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other options, or another `brings_grant` or `capability_id`."""
@@ -201,7 +219,9 @@ class Tool(Generic[P, R]):
         self.name = self.definition.name
         for key, value in options.items():
             if key not in allowed:
-                raise UserError(f"Tool {self.name!r} has no option {key!r}. {did_you_mean(key, allowed)}")
+                raise UserError(
+                    f"Tool {self.name!r} has no option {key!r}. {advice_on(key, TOOL_OPTIONS, allowed)}"
+                )
             if key == "effects" and isinstance(value, Iterable):
                 value = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
                 value = tuple(each.value if isinstance(each, Enum) else each for each in value)
@@ -231,6 +251,8 @@ class Tool(Generic[P, R]):
             return "Give an absolute path as a string, or None."
         if key == "prepare" and not callable(value):
             return "Give a function of (ctx, tool_def)."
+        if key == "args_validator" and not callable(value):
+            return "Give a function of (ctx, **args)."
         if key == "target" and not callable(value) and value not in (names := self._signature.targetable):
             return f"Give an argument's name, or a function of the arguments. {did_you_mean(value, names)}"
         return None

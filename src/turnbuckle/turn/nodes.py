@@ -15,13 +15,19 @@ class UserPromptNode(Record, frozen=True):
     user_prompt: str | Sequence[UserContent] | None
 
 
-class ModelRequestNode(Record, frozen=True):
+class _Streamable(Record, frozen=True):
+    def stream(self, ctx: Any) -> Any:
+        """In `Agent.iter`, `async with node.stream(run.ctx) as events` takes this step as a stream."""
+        return ctx.stream(self)
+
+
+class ModelRequestNode(_Streamable, frozen=True):
     """Ask the model. `request` is the transcript's latest message."""
 
     request: ModelRequest
 
 
-class CallToolsNode(Record, frozen=True):
+class CallToolsNode(_Streamable, frozen=True):
     """Run the response's tool calls, or take its output."""
 
     model_response: ModelResponse

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any, Generic, Literal
 
 import msgspec
+from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from turnbuckle._record import Editable, Record
 from turnbuckle._text import to_plain
-from turnbuckle.messages import MessageList, ModelMessagesTypeAdapter, ModelResponse
+from turnbuckle.exceptions import UserError
+from turnbuckle.messages import (
+    MessageList,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    ToolReturnPart,
+)
 from turnbuckle.turn.pending import DeferredToolRequests
 from turnbuckle.turn.receipt import Receipt
 from turnbuckle.usage import RunUsage
 
 OutputT = TypeVar("OutputT", default=str)
+
+ACCEPTED = "The answer was accepted."
+"""The result of the output tool's call that ends a turn."""
 
 
 class AgentRunResult(Editable, Generic[OutputT]):
@@ -38,18 +50,38 @@ class AgentRunResult(Editable, Generic[OutputT]):
     reply: str | None = None
     """With `if_waiting="reply"`: what the agent said to a message that came while its turn waits."""
 
-    def all_messages(self) -> MessageList:
-        return self.messages
+    def all_messages(self, *, output_tool_return_content: str | None = None) -> MessageList:
+        """The whole history. The keyword replaces what the model is told about its final answer."""
+        if output_tool_return_content is None:
+            return self.messages
+        last = self.messages[-1] if self.messages and self.status == "completed" else None
+        parts = last.parts if isinstance(last, ModelRequest) else ()
+        answer = next(
+            (part for part in parts if type(part) is ToolReturnPart and part.content == ACCEPTED), None
+        )
+        if last is None or answer is None:
+            raise UserError("This turn did not end with an output tool, so pass a new prompt instead.")
+        told = replace(answer, content=output_tool_return_content)
+        return self.messages[:-1].appended(
+            replace(last, parts=tuple(told if p is answer else p for p in parts))
+        )
 
-    def new_messages(self) -> MessageList:
+    def new_messages(self, *, output_tool_return_content: str | None = None) -> MessageList:
         """This turn's messages, from its prompt on."""
-        return self.messages[self.turn_start :]
+        return self.all_messages(output_tool_return_content=output_tool_return_content)[self.turn_start :]
 
-    def all_messages_json(self) -> bytes:
-        return ModelMessagesTypeAdapter.dump_json(self.messages)
+    def all_messages_json(self, *, output_tool_return_content: str | None = None) -> bytes:
+        messages = self.all_messages(output_tool_return_content=output_tool_return_content)
+        return ModelMessagesTypeAdapter.dump_json(messages)
 
-    def new_messages_json(self) -> bytes:
-        return ModelMessagesTypeAdapter.dump_json(self.new_messages())
+    def new_messages_json(self, *, output_tool_return_content: str | None = None) -> bytes:
+        messages = self.new_messages(output_tool_return_content=output_tool_return_content)
+        return ModelMessagesTypeAdapter.dump_json(messages)
+
+    @property
+    def timestamp(self) -> datetime:
+        """When the model's latest response came."""
+        return response.timestamp if (response := self.response) else datetime.now(UTC)
 
     @property
     def response(self) -> ModelResponse | None:

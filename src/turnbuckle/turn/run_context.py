@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 import msgspec
 from typing_extensions import TypeVar
 
+from turnbuckle._ported import CONTEXT_ATTRIBUTES, explain_attributes
 from turnbuckle._record import Record
 from turnbuckle.messages import MessageList, ModelResponse, ToolResultPart, UserContent
 from turnbuckle.turn.people import Principal
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from turnbuckle.turn.journal import Store
 
 AgentDepsT = TypeVar("AgentDepsT", default=Any)
+DepsT = TypeVar("DepsT", default=Any, contravariant=True)
+"""For what takes deps: an agent that needs a base class may be given a subclass."""
+_HeldT = TypeVar("_HeldT", default=Any, covariant=True)
 
 
 class Observer(Protocol):
@@ -47,6 +51,9 @@ class TurnServices(Protocol):
     @property
     def tools(self) -> Sequence[ToolDefinition]:
         """The function tools on offer at this step."""
+
+    @property
+    def capabilities(self) -> Mapping[str, Any]: ...
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -88,10 +95,10 @@ class TurnServices(Protocol):
         """
 
 
-class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
+class RunContext(Record, Generic[_HeldT], frozen=True, kw_only=True):
     """A snapshot of the turn at one step or call. `usage` alone keeps counting."""
 
-    deps: AgentDepsT
+    deps: _HeldT
     usage: RunUsage = msgspec.field(default_factory=RunUsage)
     messages: MessageList = MessageList()
     prompt: str | Sequence[UserContent] | None = None
@@ -129,6 +136,23 @@ class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
         self.turn.enqueue(content, priority)
 
     @property
+    def tools(self) -> dict[str, ToolDefinition]:
+        """The function tools on offer, by name. While a step is being planned, those of the step before."""
+        return {tool.name: tool for tool in self.turn.tools} if self.turn else {}
+
+    @property
+    def available_tool_names(self) -> set[str]:
+        return set(self.tools)
+
+    def is_tool_available(self, tool: str | ToolDefinition) -> bool:
+        return (tool if isinstance(tool, str) else tool.name) in self.tools
+
+    @property
+    def capabilities(self) -> Mapping[str, Any]:
+        """This run's capabilities, loaded or not, by their id or else their class's name."""
+        return self.turn.capabilities if self.turn else {}
+
+    @property
     def last_attempt(self) -> bool:
         return self.retry >= self.max_retries
 
@@ -147,3 +171,6 @@ class RunContext(Record, Generic[AgentDepsT], frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return f"RunContext(run_id={self.run_id!r}, run_step={self.run_step}, tool_name={self.tool_name!r})"
+
+
+explain_attributes(RunContext, CONTEXT_ATTRIBUTES)

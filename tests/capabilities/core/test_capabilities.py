@@ -218,7 +218,7 @@ def overriding(**methods):
             "never be called.*wrap_tool_execute",
         ),
         ([overriding(get_toolset=lambda self: [double])], "FunctionToolset"),
-        ([Capability(description=lambda: "text")], "must be text"),
+        ([Capability(description=["text"])], "must be text"),
         ([Hooks(ordering=CapabilityOrdering(requires=[Notes]))], "requires Notes"),
         (
             [Notes(), Hooks(ordering=CapabilityOrdering("outermost", wrapped_by=[Notes]))],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from turnbuckle._documents.file import read
 from turnbuckle._documents.place import Origin, Place
@@ -70,7 +70,25 @@ class AgentSpec:
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key in SpecEntry.__annotations__ if (value := getattr(self, key)) is not None}
 
+    def to_file(
+        self,
+        path: str | os.PathLike[str],
+        fmt: Literal["yaml", "json"] | None = None,
+        schema_path: str | os.PathLike[str] | None = "./{stem}_schema.json",
+        custom_capability_types: Sequence[CapabilityType] = (),
+    ) -> None:
+        """Write it as JSON if the name ends in `.json`, else as YAML, with its JSON Schema for editors.
+
+        `schema_path` is relative to the file. Values are written as they are, so `${VARIABLES}` stay unread.
+        """
+        from turnbuckle.agent.spec._writing import write_spec
+
+        schema = None if schema_path is None else (schema_path, self.json_schema(custom_capability_types))
+        write_spec(self.to_dict(), path, fmt, schema)
+
     @staticmethod
     def json_schema(custom_capability_types: Sequence[CapabilityType] = ()) -> dict[str, Any]:
         """A JSON Schema of spec files, for editors. Installed capabilities are named but not imported."""
         return json_schema(Catalogue(custom_capability_types))
+
+    model_json_schema_with_capabilities = json_schema

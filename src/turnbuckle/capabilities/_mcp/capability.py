@@ -243,7 +243,7 @@ class MCP(AbstractCapability[AgentDepsT]):
             authorization_token=token,
             headers=headers or None,
             allowed_tools=self._tools.allowed,
-            description=self.description,
+            description=self.description if isinstance(self.description, str) else None,
         )
         if ctx.model is not None and ctx.model.supports_native_tool(tool):
             return tool
