@@ -1,4 +1,4 @@
-"""Names that PydanticAI has and Turnbuckle lacks, each with what to write instead.
+"""Names that other libraries have and Turnbuckle lacks, each with what to write instead.
 
 docs/porting.md lists every one, which a test checks.
 """

@@ -45,7 +45,7 @@ def format_as_xml(
         if (text := none_str if value is None else _text_of(value)) is not None:
             made.text = text
         else:
-            made.extend(children(value))
+            made.extend(list(children(value)))
         return made
 
     def keyed(key: object, value: Any, attributes: dict[str, str]) -> xml.Element:

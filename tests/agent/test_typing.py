@@ -36,6 +36,11 @@ Agent("test", retries="two")  # type: ignore[call-overload]
 """
 
 
+@pytest.fixture(autouse=True)
+def _one_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("MYPY_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "mypy"))
+
+
 @pytest.mark.slow
 def test_the_output_has_the_type_that_was_asked_for(tmp_path):
     (tmp_path / "user.py").write_text(PROGRAM)

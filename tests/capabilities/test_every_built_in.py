@@ -30,6 +30,7 @@ class Row(NamedTuple):
 
 BORROWING = {"native": False, "fallback_model": "openai-responses:gpt-5.4"}
 IN_SPECS = {
+    "Caching": Row(),
     "Capability": Row({"instructions": "Be brief."}),
     "CodeExecution": Row({}, "code.run", "code_execution", ("pydantic_monty", "code"), True),
     "Compaction": Row({}, "", "context_compaction native_hooks", None, True),
@@ -66,7 +67,9 @@ IN_PYTHON = {
     "PrepareTools": (lambda ctx, tool_defs: tool_defs,),
     "ProcessEventStream": (lambda ctx, events: events,),
     "ProcessHistory": (lambda messages: messages,),
+    "SelectModel": (lambda ctx: ctx.model,),
     "ThreadExecutor": (ThreadPoolExecutor(1),),
+    "Toolset": (lambda ctx: None,),
     "WrapperCapability": (Todo(),),
 }
 DEFERRED = {"id": "it", "defer_loading": True}

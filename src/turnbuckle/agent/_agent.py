@@ -41,8 +41,8 @@ from turnbuckle.tools import Tool
 from turnbuckle.toolsets import AgentToolset, ToolDecorators
 from turnbuckle.turn.journal import Store
 from turnbuckle.turn.result import OutputT
-from turnbuckle.usage import UsageLimits
 from turnbuckle.turn.run_context import DepsT, RunContext
+from turnbuckle.usage import UsageLimits
 
 if TYPE_CHECKING:
     from turnbuckle.agent._handoff import Handoff

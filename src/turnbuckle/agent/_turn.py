@@ -117,7 +117,7 @@ async def _run(
         return await run_turn(context, session, resume=resume)
     finally:
         if captured is not None:
-            captured += session.state.messages
+            captured.extend(session.state.messages)
 
 
 def _the_asker(agent: Snapshot, runtime: str) -> RuntimeParam:

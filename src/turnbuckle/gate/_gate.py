@@ -137,7 +137,7 @@ class GateSession(GuardedSession):
         Once a call with a `call_id` has a result or was denied, making it again gives that ending.
         A request with the `request_id` of an earlier one is a retry, and gets the same reply.
         """
-        if tool.args_validator or tool.asks_when:
+        if isinstance(tool, Tool) and (tool.args_validator or tool.asks_when):
             raise UserError(f"Only an agent runs the checks of {tool.name!r}. Check inside the function.")
         sent = to_plain(args)
         tool = tool.under(self._gate.policy) if isinstance(tool, ForeignTool) else tool

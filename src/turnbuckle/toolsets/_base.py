@@ -11,7 +11,6 @@ from typing import (
     Any,
     Concatenate,
     Generic,
-    
     Self,
     TypeAlias,
     Unpack,

@@ -133,7 +133,7 @@ class _Builder:
         keywords = _keywords(values, place)
         with place.blamed():
             agent = cls(**{**keywords, **overrides})
-        agent.description = description
+        agent.description = description or agent.description
         if file:
             agent.source, self._by_file[file.resolve()] = str(file), agent
         if handoffs:
