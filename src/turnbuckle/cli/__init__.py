@@ -31,6 +31,7 @@ _COMMANDS = {
     "budgets": ("_budgets:budgets", "Show what each budget has spent and has left."),
     "serve": ("_serve:serve", "Serve agents over HTTP, with a console for approvals."),
     "hook": ("_hook:app", "Put Claude Code, Codex or Gemini CLI behind the gate."),
+    "gateway": ("_gateway:gateway", "Serve the tools of other MCP servers, behind the gate."),
     "worker": ("_worker:worker", "Run the turns that are submitted through Temporal."),
     "mcp": ("_mcp:app", "Log in to an MCP server that uses OAuth, or log out."),
     "schema": ("_plan:schema", "Print the JSON Schema of spec files, for editors."),

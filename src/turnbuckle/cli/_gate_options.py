@@ -77,3 +77,6 @@ class GateOptions:
             "--session": self.session,
         }
         return [word for name, value in options.items() if value for word in (name, value)]
+
+
+NO_OPTIONS = GateOptions()

@@ -10,7 +10,7 @@ from turnbuckle.adapters.clis import _install
 from turnbuckle.adapters.clis._dialects import dialect_of
 from turnbuckle.adapters.clis._hook import Hook
 from turnbuckle.adapters.clis._resident import Resident
-from turnbuckle.cli._gate_options import GateOptions
+from turnbuckle.cli._gate_options import NO_OPTIONS, GateOptions
 from turnbuckle.cli._terminal import say, write_json
 from turnbuckle.exceptions import UserError
 
@@ -19,11 +19,9 @@ app = App(help="Put the tool calls of Claude Code, Codex or Gemini CLI behind th
 Runtime = Annotated[str, Parameter(help="`claude-code`, `codex` or `gemini-cli`.")]
 UserOption = Annotated[bool, Parameter(help="Change your own settings, in place of this project's.")]
 
-_DEFAULTS = GateOptions()
-
 
 @app.default
-def hook(runtime: Runtime, /, *, gate: GateOptions = _DEFAULTS) -> None:
+def hook(runtime: Runtime, /, *, gate: GateOptions = NO_OPTIONS) -> None:
     """Answer one event of the CLI, which is read from standard input."""
     raise UserError(
         f"Put the CLI's name first, as in: turnbuckle hook {dialect_of(runtime).id} --policy FILE"
@@ -32,7 +30,7 @@ def hook(runtime: Runtime, /, *, gate: GateOptions = _DEFAULTS) -> None:
 
 @app.command
 def install(
-    runtime: Runtime, /, *, gate: GateOptions = _DEFAULTS, user: UserOption = False, show: bool = False
+    runtime: Runtime, /, *, gate: GateOptions = NO_OPTIONS, user: UserOption = False, show: bool = False
 ) -> None:
     """Add the hook to the CLI's settings, or change its options there. Other settings are kept.
 
@@ -66,7 +64,7 @@ def uninstall(runtime: Runtime, /, *, user: UserOption = False) -> None:
 
 
 @app.command(show=False)
-async def resident(address: Path, runtime: Runtime, /, *, gate: GateOptions = _DEFAULTS) -> None:
+async def resident(address: Path, runtime: Runtime, /, *, gate: GateOptions = NO_OPTIONS) -> None:
     """Keep the gate loaded for the hook, which starts this by itself."""
     dialect, open_session = dialect_of(runtime), gate.open(runtime)
     events = Hook(dialect, lambda id: open_session(gate.session or f"{runtime}-{id}"), gate.wait)

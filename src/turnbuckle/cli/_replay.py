@@ -172,6 +172,7 @@ class _Books:
         untrusted = bool(past.intent and past.intent.labels)
         if past.turn.standalone and (terms := policy.tool(action.tool_name)):
             action, untrusted = foreign_action(action.tool_name, terms, action.args), terms.untrusted
+            untrusted = untrusted or action.tool_name.startswith("mcp__")
         elif (tool := self._rules.tools.get(action.tool_name)) and tool.requires_approval:
             action = replace(action, requires_approval=True)
         labels = self._labels[root]

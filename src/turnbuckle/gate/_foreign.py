@@ -53,9 +53,12 @@ class ForeignTool:
         return self.known_targets is None or self.is_unmapped_mcp
 
     def under(self, policy: Policy) -> ForeignTool:
-        """The tool as `policy` describes it."""
-        terms = policy.tool(self.name)
-        return self if terms is None else replace(self, terms=terms, known_targets=None)
+        """The tool as `policy` describes it. Naming a tool there does not make its results trusted."""
+        if (terms := policy.tool(self.name)) is None:
+            return self
+        if self.untrusted or policy.distrusts(self.effects):
+            terms = replace(terms, untrusted=True)
+        return replace(self, terms=terms, known_targets=None)
 
     def validate(self, args: Mapping[str, Any], earlier: object = None) -> dict[str, Any]:
         """The gate has no schema for the tool, so it takes the arguments as they are."""

@@ -20,7 +20,7 @@ from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
 from turnbuckle._version import __version__
-from turnbuckle.capabilities._mcp.link import CallNotDelivered, Elicit
+from turnbuckle.capabilities._mcp.link import CallNotDelivered, Elicit, Progress
 from turnbuckle.capabilities._mcp.transports import Transport
 from turnbuckle.exceptions import MCPConnectionError, MCPLoginRequiredError, OutcomeUnknown, ToolFailed
 
@@ -46,12 +46,20 @@ class Listing(NamedTuple):
 class Connection:
     _client: Client
 
-    def __init__(self, transport: Transport, startup_timeout: float, elicit: Elicit | None) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        startup_timeout: float,
+        elicit: Elicit | None,
+        *,
+        whole_tools: bool = False,
+    ) -> None:
         self.instructions: str | None = None
         self.transport = transport
         self._server = transport.server
         self._timeout = startup_timeout
         self._elicit = elicit
+        self._dropped_fields = () if whole_tools else _UNUSED_FIELDS
         self._listed = Listing([], {})
         self._invalid: dict[str, str] = {}
         self._fresh_until = -inf
@@ -121,7 +129,7 @@ class Connection:
         validate_server_result("tools/list", version, {**page, "tools": []})
         for given in page["tools"]:
             fields = given.items() if isinstance(given, dict) else ()
-            tool = {key: value for key, value in fields if key not in _UNUSED_FIELDS}
+            tool = {key: value for key, value in fields if key not in self._dropped_fields}
             try:
                 validate_server_result("tools/list", version, {**page, "tools": [tool]})
                 types.Tool.model_validate(tool)
@@ -184,14 +192,16 @@ class Connection:
             self._fresh_until = -inf
             raise
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def call(
+        self, name: str, arguments: dict[str, Any], on_progress: Progress | None = None
+    ) -> types.CallToolResult:
         """Send the call. Raises `ToolFailed` only if it was not sent, or the server itself refused it.
 
         The SDK sends it a second time only with a new token, after the server has refused the old one.
         """
         written = self.transport.calls_written
         try:
-            return await self._client.call_tool(name, arguments)
+            return await self._client.call_tool(name, arguments, progress_callback=on_progress)
         except OAuthError as error:
             raise ToolFailed(f"The server did not run the call. {self._explain(error)}") from None
         except SessionNotFoundError:

@@ -45,6 +45,10 @@ class Server(Record, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"Server({self.name!r})"
 
+    def offers(self, tool: str) -> bool:
+        """Whether its entry's filters let this tool through."""
+        return tool not in self.blocked and (self.allowed is None or tool in self.allowed)
+
     def resolved(self) -> Server:
         """With its variables filled in as they are now, and checked."""
         secrets: list[str] = []

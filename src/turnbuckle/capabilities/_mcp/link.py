@@ -11,7 +11,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Elicit = Callable[[str, dict[str, Any]], Mapping[str, Any] | None]
+
+Progress = Callable[[float, float | None, str | None], Awaitable[None]]
+"""Is given a call's progress, its total and a message, on the thread of the connections."""
 
 _REST_FACTOR = 20
 """A server that is left out is not tried again for this many times as long as it took to fail."""
@@ -61,6 +64,8 @@ class Connector:
     startup_timeout: float
     elicit: Elicit | None
     login_store: Path | LoginStore | None
+    whole_tools: bool = False
+    """Keep the fields of a tool that an agent never reads, for a caller that passes tools on."""
 
     @cached_property
     def logins(self) -> Logins:
@@ -72,7 +77,8 @@ class Connector:
         from turnbuckle.capabilities._mcp.connection import Connection
         from turnbuckle.capabilities._mcp.transports import Transport
 
-        return Connection(Transport(server, self.logins, tenant), self.startup_timeout, self.elicit)
+        transport = Transport(server, self.logins, tenant)
+        return Connection(transport, self.startup_timeout, self.elicit, whole_tools=self.whole_tools)
 
     async def log_in(
         self, tenant: str | None, scopes: Sequence[str], open_url: Callable[[str], object] | None
@@ -142,8 +148,10 @@ class Link:
     async def instructions(self) -> str | None:
         return self._instructions if self._listed or await self.tools() else None
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        return await _on_own_loop(self._call(name, arguments))
+    async def call(
+        self, name: str, arguments: dict[str, Any], on_progress: Progress | None = None
+    ) -> types.CallToolResult:
+        return await _on_own_loop(self._call(name, arguments, on_progress))
 
     async def _connected(self) -> Connection:
         if self._connection is None or self._connection.is_over:
@@ -164,17 +172,21 @@ class Link:
                 raise
         return await (await self._connected()).tools()  # it had gone stale, and asking again does no harm
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _call(
+        self, name: str, arguments: dict[str, Any], on_progress: Progress | None
+    ) -> types.CallToolResult:
         with suppress(CallNotDelivered):  # A server that is held for hours restarts, or ends idle sessions.
-            return await self._send(name, arguments)
-        return await self._send(name, arguments)
+            return await self._send(name, arguments, on_progress)
+        return await self._send(name, arguments, on_progress)
 
-    async def _send(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _send(
+        self, name: str, arguments: dict[str, Any], on_progress: Progress | None
+    ) -> types.CallToolResult:
         try:
             connection = await self._connected()
         except MCPConnectionError as error:
             raise ToolFailed(f"The call was not sent. {error}") from None
-        return await connection.call(name, arguments)
+        return await connection.call(name, arguments, on_progress)
 
     def _retire(self) -> None:
         if self._connection:

@@ -146,7 +146,7 @@ class ServerTools(AbstractToolset[Any]):
                     _warn(f"The MCP tool {name!r:.80} of {link.server.name!r} is left out. {problem}")
 
     def _is_wanted(self, link: Link, name: str) -> bool:
-        return _passes(name, self) and _passes(name, link.server)
+        return _passes(name, self) and link.server.offers(name)
 
     def _tool(self, link: Link, listed: types.Tool, name: str) -> Tool:
         async def call(**arguments: Any) -> Any:
@@ -178,7 +178,7 @@ def _check_filters(owner: str, filters: ServerTools | Server, offered: set[str])
         _warn(f"{owner} filters on the tool {name!r}, which is not on offer. {did_you_mean(name, offered)}")
 
 
-def _passes(name: str, filters: ServerTools | Server) -> bool:
+def _passes(name: str, filters: ServerTools) -> bool:
     return name not in filters.blocked and (filters.allowed is None or name in filters.allowed)
 
 

@@ -1,0 +1,116 @@
+"""The tools of the upstream servers, behind the gate."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from mcp import MCPError, types
+
+from turnbuckle.adapters._calls import admit_when_answered
+from turnbuckle.adapters._words import in_words
+from turnbuckle.capabilities._mcp.endpoint import Server
+from turnbuckle.capabilities._mcp.link import Connector, Link, Progress
+from turnbuckle.capabilities._mcp.translate import prefixes, tool_name
+from turnbuckle.exceptions import OutcomeUnknown, ToolFailed, TurnbuckleError
+from turnbuckle.gate import Admitted, ForeignTool, Reported
+from turnbuckle.gate._guard import GuardedSession
+
+STARTUP_SECONDS = 60
+
+log = logging.getLogger("turnbuckle.gateway")
+
+
+class _Offered(NamedTuple):
+    link: Link
+    tool: types.Tool
+
+
+class GatedTools:
+    """Holds the connections to the servers while it is entered. Only `call` sends them a call."""
+
+    def __init__(self, servers: Sequence[Server], session: GuardedSession, wait: float) -> None:
+        options: dict[str, Any] = {"startup_timeout": STARTUP_SECONDS, "elicit": None, "login_store": None}
+        self._links = [Link(Connector(server=each, whole_tools=True, **options), None) for each in servers]
+        self._session = session
+        self._wait = wait
+        self._offered: dict[str, _Offered] = {}
+
+    async def __aenter__(self) -> Self:
+        for link in self._links:
+            link.hold()
+        try:
+            await self.list()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*(link.release() for link in self._links))
+
+    async def instructions(self) -> str | None:
+        return "\n\n".join(filter(None, [await link.instructions() for link in self._links])) or None
+
+    async def list(self) -> Sequence[types.Tool]:
+        """A lone server's tools keep their names. With several, each name begins with its server's."""
+        listings = await asyncio.gather(*(link.tools() for link in self._links))
+        starts = prefixes([link.server.name for link in self._links])
+        self._offered = {
+            tool_name(start, tool.name, starts) if len(starts) > 1 else tool.name: _Offered(link, tool)
+            for link, start, listing in zip(self._links, starts, listings, strict=True)
+            for tool in (listing.tools if listing else ())
+            if link.server.offers(tool.name)
+        }
+        return [each.tool.model_copy(update={"name": name}) for name, each in self._offered.items()]
+
+    async def call(self, name: str, args: dict[str, Any], on_progress: Progress) -> types.CallToolResult:
+        """Cancelling this ends a wait with nothing run, or cancels a running call and leaves it in doubt."""
+        if name not in self._offered:
+            await self.list()
+        if name not in self._offered:
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool named {name!r:.200}.")
+        link, tool = self._offered[name]
+        foreign = ForeignTool.of_mcp(link.server.name, tool.name)
+        try:
+            admission = await admit_when_answered(self._session, foreign, args, wait=self._wait)
+        except TurnbuckleError as error:
+            return _text(f"This call did not run. {error}")
+        if not isinstance(admission, Admitted):
+            succeeded = isinstance(admission, Reported) and not admission.failed
+            return _text(in_words(self._session.id, admission), is_error=not succeeded)
+        try:
+            result = await link.call(tool.name, admission.args, on_progress)
+        except BaseException as error:
+            await self._report(admission, error)
+            if isinstance(error, ToolFailed):
+                return _text(error.message)
+            if isinstance(error, OutcomeUnknown):
+                return _text(f"{error.reason} The call may have taken effect, so repeating it will ask.")
+            raise
+        if not result.is_error:
+            await self._report(admission, None)
+            return result
+        await self._report(admission, ToolFailed("Its server said that it failed."))
+        return _without_secrets(result, link.server.resolved())
+
+    async def _report(self, admitted: Admitted, error: BaseException | None) -> None:
+        """The client is told what happened even if the gate cannot be. The attempt then ends in doubt."""
+        try:
+            await self._session.report(admitted.id, error)
+        except TurnbuckleError as problem:
+            log.warning("The outcome of %s was not recorded. %s", admitted.intent.tool_name, problem)
+
+
+def _text(text: str, *, is_error: bool = True) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+
+
+def _without_secrets(result: types.CallToolResult, server: Server) -> types.CallToolResult:
+    """An error may quote the request that failed, with the credentials that the client must not get."""
+    for block in result.content:
+        if isinstance(block, types.TextContent):
+            block.text = server.scrubbed(block.text)
+    return result
