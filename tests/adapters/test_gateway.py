@@ -22,11 +22,12 @@ from turnbuckle.cli import main
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workspace")]
 
 SHOP = {"command": sys.executable, "args": ["-P", upstream.__file__], "env": {"SHOP_KEY": "open-sesame"}}
+# The others are about resources, prompts, logging, tasks and questions to the client, which are not offered.
 SCENARIOS = """
     server-initialize server-session-lifecycle server-stateless ping tools-list tools-call-simple-text
     tools-call-image tools-call-audio tools-call-embedded-resource tools-call-mixed-content tools-call-error
     tools-call-with-progress json-schema-2020-12 server-sse-multiple-streams dns-rebinding-protection
-    http-header-validation
+    http-header-validation http-custom-header-server-validation
 """
 
 
@@ -124,10 +125,15 @@ async def test_a_killed_server_or_gateway_leaves_a_doubt(office):
         async with Client(url) as client:
             assert "may have taken effect" in await refund(client, 1, "kills-server")
             assert "waits for a person" in await refund(client, 2, "kills-server")
-            hanging = asyncio.create_task(refund(client, 1, "hangs"))
-            await until(lambda: "hangs 1" in acts())
-            process.kill()
-            await asyncio.gather(hanging, return_exceptions=True)
+
+        async def hang():
+            async with Client(url) as client:
+                await refund(client, 1, "hangs")
+
+        hanging = asyncio.create_task(hang())
+        await until(lambda: "hangs 1" in acts())
+        process.kill()
+        await asyncio.gather(hanging, return_exceptions=True)
     async with over_stdio(*local(office), "--wait", 0) as client:
         assert "to say what became of it" in await refund(client, 1, "hangs")
     assert [act for act in acts() if act != "cancelled"] == ["kills-server 1", "hangs 1"]
@@ -206,6 +212,5 @@ def test_the_conformance_kits_scenarios_for_tools(office):
     with over_http(*local(office)) as (_, url):
         command = [NODE, program("conformance"), "server", "--url", url, "--suite", "all"]
         said = subprocess.run(command, capture_output=True, text=True).stdout
-    print(said[said.find("SUMMARY") :])
     passed = re.findall(r"(\S+): [1-9]\d* passed, 0 failed", said)
     assert set(SCENARIOS.split()) <= set(passed)

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from mcp import types
+from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
@@ -21,11 +21,16 @@ RESULTS = {
     "test_error_handling": {"content": [TEXT], "isError": True},
     "test_tool_with_progress": {"content": [TEXT]},
     "json_schema_2020_12_tool": {"content": [TEXT]},
+    "test_logging_tool": {"content": [TEXT]},
+    "test_streaming_elicitation": {"content": [TEXT]},  # it would ask only a client that can be asked
+    "with_header": {"content": [TEXT]},
     "leak": {
         "content": [{"type": "text", "text": f"Refused {os.environ.get('SHOP_KEY')}."}],
         "isError": True,
     },
 }
+NEEDS = {"test_missing_capability": "sampling"}
+HEADER_SCHEMA = {"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
 RICH_SCHEMA = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "type": "object",
@@ -55,7 +60,8 @@ def note(*words):
 
 
 async def list_tools(ctx, params):
-    schemas = {name: {"type": "object"} for name in RESULTS} | {"json_schema_2020_12_tool": RICH_SCHEMA}
+    schemas = {name: {"type": "object"} for name in RESULTS | NEEDS}
+    schemas |= {"json_schema_2020_12_tool": RICH_SCHEMA, "with_header": HEADER_SCHEMA}
     plain = [
         types.Tool(name=name, description="A test.", input_schema=each) for name, each in schemas.items()
     ]
@@ -63,6 +69,9 @@ async def list_tools(ctx, params):
 
 
 async def call_tool(ctx, params):
+    if needed := NEEDS.get(params.name):
+        wanted = {"requiredCapabilities": {needed: {}}}
+        raise MCPError(types.MISSING_REQUIRED_CLIENT_CAPABILITY, f"This needs {needed}.", wanted)
     if params.name == "test_tool_with_progress":
         for done in (0, 50, 100):
             await ctx.session.report_progress(done, 100, f"{done} done")

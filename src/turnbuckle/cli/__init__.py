@@ -70,9 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"turnbuckle {__version__}")
             return 0
         case ["hook", "claude-code" | "codex" | "gemini-cli", *options] if not {"--help", "-h"} & {*options}:
-            from turnbuckle.adapters.clis import _client  # A tool call cannot wait for Cyclopts to load.
+            from turnbuckle.adapters.clis import hook_client  # A tool call cannot wait for Cyclopts to load.
 
-            return _client.main(arguments[1:])
+            return hook_client.main(arguments[1:])
         case ["help", *command]:
             arguments = [*command, "--help"]
 

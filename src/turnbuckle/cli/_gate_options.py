@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cyclopts import Parameter
 
-from turnbuckle.adapters.clis._client import DEFAULT_WAIT, MAX_WAIT
+from turnbuckle.adapters.clis.hook_client import DEFAULT_WAIT, MAX_WAIT
 from turnbuckle.cli._options import Where, read_text
 from turnbuckle.exceptions import UserError
 from turnbuckle.gate import Gate

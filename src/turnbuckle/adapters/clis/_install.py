@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import re
@@ -13,10 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from turnbuckle._decoding import decode_text
-from turnbuckle.adapters.clis._client import BLOCK, SPARE_SECONDS
+from turnbuckle.adapters.clis import hook_client
 from turnbuckle.adapters.clis._dialects import Dialect, Json
 from turnbuckle.exceptions import UserError
 
+_BEYOND_THE_WAIT = 50
+"""Seconds that the CLI gives the hook beyond `--wait`. The hook gives up well before that."""
+_OURS = r"(turnbuckle'? hook|turnbuckle/adapters/clis/hook_client\.py'?)"
 _COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"|(//|/\*)')
 
 
@@ -26,12 +30,12 @@ def settings_file(dialect: Dialect, *, user: bool) -> Path:
 
 def entries(dialect: Dialect, options: Sequence[str], wait: float) -> dict[str, list[Json]]:
     """What belongs under `hooks` in the CLI's settings."""
-    # Without -P, a file in the agent's workspace could stand in for any module.
-    command = shlex.join([sys.executable, "-P", "-m", "turnbuckle", "hook", dialect.id, *options])
-    timeout = (math.ceil(wait) + 2 * SPARE_SECONDS) * dialect.timeout_units
+    # This is `turnbuckle hook`, in a third of the time that the command takes to start.
+    command = shlex.join([sys.executable, "-IS", hook_client.__file__, dialect.id, *options])
+    timeout = (math.ceil(wait) + _BEYOND_THE_WAIT) * dialect.timeout_units
     # The shell gives the status even if Python is missing or crashes. After a call there is nothing to
     # block, and status 2 would hide the call's result or keep the agent from stopping.
-    statuses = {dialect.before: BLOCK, **dict.fromkeys((*dialect.after, dialect.stop), 1)}
+    statuses = {dialect.before: hook_client.BLOCK, **dict.fromkeys((*dialect.after, dialect.stop), 1)}
     return {
         event: [
             {"hooks": [{"type": "command", "command": f"{command} || exit {status}", "timeout": timeout}]}
@@ -43,7 +47,8 @@ def entries(dialect: Dialect, options: Sequence[str], wait: float) -> dict[str, 
 def install(path: Path, dialect: Dialect, ours: dict[str, list[Json]]) -> bool:
     """Make `ours` the only entries of this hook in the file, and say whether that changed it."""
     text = _read(path)
-    before, settings = _parse(text, path), _parse(text, path)
+    before = _parse(text, path, dialect)
+    settings = copy.deepcopy(before)
     hooks = settings.setdefault("hooks", {})
     for event, groups in list(hooks.items()):
         if isinstance(groups, list) and groups != ours.get(event):
@@ -62,7 +67,7 @@ def install(path: Path, dialect: Dialect, ours: dict[str, list[Json]]) -> bool:
 
 
 def is_installed(path: Path, dialect: Dialect) -> bool:
-    return f"turnbuckle hook {dialect.id}" in _read(path)
+    return bool(re.search(rf"{_OURS} {dialect.id}\b", _read(path)))
 
 
 def _without_ours(groups: list[Any], dialect: Dialect) -> list[Any]:
@@ -77,7 +82,7 @@ def _without_ours(groups: list[Any], dialect: Dialect) -> list[Any]:
 
 
 def _is_ours(hook: object, dialect: Dialect) -> bool:
-    return isinstance(hook, dict) and f"turnbuckle hook {dialect.id}" in str(hook.get("command"))
+    return isinstance(hook, dict) and bool(re.search(rf"{_OURS} {dialect.id}\b", str(hook.get("command"))))
 
 
 def _read(path: Path) -> str:
@@ -89,7 +94,7 @@ def _read(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse(text: str, path: Path) -> Json:
+def _parse(text: str, path: Path, dialect: Dialect) -> Json:
     by_hand = "Nothing was changed. `--show` prints the entries, for you to add by hand."
     try:
         settings = json.loads(text.strip() or "{}")
@@ -98,7 +103,8 @@ def _parse(text: str, path: Path) -> Json:
             raise UserError(f"{path} has comments, which rewriting it would lose. {by_hand}") from None
         raise UserError(f"{path} is not valid JSON: {error}. {by_hand}") from None
     hooks = settings.get("hooks", {}) if isinstance(settings, dict) else None
-    if not isinstance(hooks, dict) or any(isinstance(each, dict | str) for each in hooks.values()):
+    events = (dialect.before, *dialect.after, dialect.stop)
+    if not (isinstance(hooks, dict) and all(isinstance(hooks.get(event, []), list) for event in events)):
         raise UserError(f'{path} must look like {{"hooks": {{"Event": [...]}}}}. {by_hand}')
     return settings  # type: ignore[no-any-return]
 

@@ -79,8 +79,8 @@ async def _server(tools: GatedTools) -> AsyncIterator[Server[Any]]:
 
 
 async def serve_stdio(tools: GatedTools) -> None:
-    async with _server(tools) as server, stdio_server() as streams:
-        await server.run(*streams, server.create_initialization_options())
+    async with _server(tools) as server, stdio_server() as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
 
 
 async def serve_http(tools: GatedTools, listener: socket.socket, token: str | None) -> None:

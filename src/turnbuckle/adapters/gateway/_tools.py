@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from mcp import MCPError, types
+from mcp.shared.dispatcher import ProgressFnT
 
+from turnbuckle._text import to_json
 from turnbuckle.adapters._calls import admit_when_answered
 from turnbuckle.adapters._words import in_words
 from turnbuckle.capabilities._mcp.endpoint import Server
-from turnbuckle.capabilities._mcp.link import Connector, Link, Progress
+from turnbuckle.capabilities._mcp.link import CallRefused, Connector, Link
 from turnbuckle.capabilities._mcp.translate import prefixes, tool_name
 from turnbuckle.exceptions import OutcomeUnknown, ToolFailed, TurnbuckleError
 from turnbuckle.gate import Admitted, ForeignTool, Reported
@@ -66,7 +68,7 @@ class GatedTools:
         }
         return [each.tool.model_copy(update={"name": name}) for name, each in self._offered.items()]
 
-    async def call(self, name: str, args: dict[str, Any], on_progress: Progress) -> types.CallToolResult:
+    async def call(self, name: str, args: dict[str, Any], on_progress: ProgressFnT) -> types.CallToolResult:
         """Cancelling this ends a wait with nothing run, or cancels a running call and leaves it in doubt."""
         if name not in self._offered:
             await self.list()
@@ -85,6 +87,9 @@ class GatedTools:
             result = await link.call(tool.name, admission.args, on_progress)
         except BaseException as error:
             await self._report(admission, error)
+            if isinstance(error, CallRefused):
+                data = _if_not_secret(error.error.data, link.server.resolved())
+                raise MCPError(error.error.code, error.error.message, data) from None
             if isinstance(error, ToolFailed):
                 return _text(error.message)
             if isinstance(error, OutcomeUnknown):
@@ -113,4 +118,10 @@ def _without_secrets(result: types.CallToolResult, server: Server) -> types.Call
     for block in result.content:
         if isinstance(block, types.TextContent):
             block.text = server.scrubbed(block.text)
+    result.structured_content = _if_not_secret(result.structured_content, server)
     return result
+
+
+def _if_not_secret(value: Any, server: Server) -> Any:
+    text = to_json(value).decode()
+    return value if server.scrubbed(text) == text else None

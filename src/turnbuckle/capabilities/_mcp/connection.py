@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 from mcp import Client, MCPError, types
 from mcp.client import MCPMessage, SendNext
 from mcp.client.oauth import OAuthError
+from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
 from turnbuckle._version import __version__
-from turnbuckle.capabilities._mcp.link import CallNotDelivered, Elicit, Progress
+from turnbuckle.capabilities._mcp.link import CallNotDelivered, CallRefused, Elicit
 from turnbuckle.capabilities._mcp.transports import Transport
 from turnbuckle.exceptions import MCPConnectionError, MCPLoginRequiredError, OutcomeUnknown, ToolFailed
 
@@ -193,7 +194,7 @@ class Connection:
             raise
 
     async def call(
-        self, name: str, arguments: dict[str, Any], on_progress: Progress | None = None
+        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT | None = None
     ) -> types.CallToolResult:
         """Send the call. Raises `ToolFailed` only if it was not sent, or the server itself refused it.
 
@@ -213,7 +214,7 @@ class Connection:
                 raise CallNotDelivered(f"The call was not sent. {self._explain(error)}") from None
             if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE:
                 said = self.transport.scrubbed(str(error))
-                raise ToolFailed(f"The server refused the call: {said:.2000}") from None
+                raise CallRefused(error.error.model_copy(update={"message": said})) from None
             if isinstance(error, ConnectionClosedError):
                 self.transport.closed.set()
             reason = f"The MCP server {self._server.name!r} gave no result. {self._explain(error)}"

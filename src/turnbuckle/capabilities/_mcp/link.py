@@ -11,7 +11,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +26,7 @@ from turnbuckle.exceptions import MCPConnectionError, ToolFailed, TurnbuckleWarn
 
 if TYPE_CHECKING:
     from mcp import types
+    from mcp.shared.dispatcher import ProgressFnT
 
     from turnbuckle.capabilities._mcp.connection import Connection, Listing
     from turnbuckle.capabilities._mcp.logins import Logins
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Elicit = Callable[[str, dict[str, Any]], Mapping[str, Any] | None]
 
-Progress = Callable[[float, float | None, str | None], Awaitable[None]]
-"""Is given a call's progress, its total and a message, on the thread of the connections."""
 
 _REST_FACTOR = 20
 """A server that is left out is not tried again for this many times as long as it took to fail."""
@@ -46,6 +45,14 @@ _starting = threading.Lock()
 
 class CallNotDelivered(ToolFailed):
     """The connection had gone stale, so the server cannot have run the call."""
+
+
+class CallRefused(ToolFailed):
+    """The server answered the call with this error of the protocol."""
+
+    def __init__(self, error: types.ErrorData) -> None:
+        super().__init__(f"The server refused the call: {error.message:.2000}")
+        self.error = error
 
 
 async def _on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -149,7 +156,7 @@ class Link:
         return self._instructions if self._listed or await self.tools() else None
 
     async def call(
-        self, name: str, arguments: dict[str, Any], on_progress: Progress | None = None
+        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT | None = None
     ) -> types.CallToolResult:
         return await _on_own_loop(self._call(name, arguments, on_progress))
 
@@ -173,14 +180,14 @@ class Link:
         return await (await self._connected()).tools()  # it had gone stale, and asking again does no harm
 
     async def _call(
-        self, name: str, arguments: dict[str, Any], on_progress: Progress | None
+        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT | None
     ) -> types.CallToolResult:
         with suppress(CallNotDelivered):  # A server that is held for hours restarts, or ends idle sessions.
             return await self._send(name, arguments, on_progress)
         return await self._send(name, arguments, on_progress)
 
     async def _send(
-        self, name: str, arguments: dict[str, Any], on_progress: Progress | None
+        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT | None
     ) -> types.CallToolResult:
         try:
             connection = await self._connected()
