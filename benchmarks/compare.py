@@ -15,6 +15,8 @@ from pathlib import Path
 from chart import draw
 from harness import HERE, Driver, Workload, mock_api, show, table
 
+from tests.store.postgres import PostgresServer
+
 FLOOR, OURS = Driver("floor", "floor"), Driver("Turnbuckle")
 SQLITE = Driver("On SQLite", options={"store": "store.db"})
 PEER_HOME = HERE.parent / ".tools" / "peers"
@@ -23,6 +25,7 @@ PEERS = [
     for name in ("agno", "praisonaiagents", "pydantic-ai-slim", "openai-agents", "langchain")
 ]
 
+COLD = Workload("Process start to first finished tool turn (wall)", cold=True, peer_samples=7)
 WARM = Workload("Warm turn with one tool call", turns=100, samples=25)
 HUNDRED = Workload("100 steps, 1 kB results", steps=100, result_bytes=1000)
 BURST = Workload("Per delta, 5,000 in a burst", steps=0, deltas=5000, per_delta=True)
@@ -31,7 +34,7 @@ MANY = Workload(
     "500 concurrent 3-step runs, 100 ms model delay", steps=2, concurrent=500, delay=0.1, samples=5
 )
 WORKLOADS = [
-    Workload("Process start to first finished tool turn (wall)", cold=True, peer_samples=7),
+    COLD,
     WARM,
     HUNDRED,
     STEPS,
@@ -65,12 +68,61 @@ def main_table(mock, options):
             f"{ours / seconds['floor']:.2f}",
             *against,
             cell(SQLITE.name),
+            f"{seconds[SQLITE.name] / ours:.1f}",
         ]
 
     header = ["Workload", "Floor", "Turnbuckle", "Times the floor", "Best peer", "Times ahead", "On SQLite"]
-    table(header, (row(workload) for workload in WORKLOADS if options.only in workload.name))
+    table([*header, "Times memory"], (row(each) for each in WORKLOADS if options.only in each.name))
     if options.chart:
         options.chart.write_text(draw(results, OURS.name, leave_out=SQLITE.name))
+
+
+def over_https(mock, options):
+    def row(workload):
+        found = replace(mock, https=True).measure(workload, [FLOOR, OURS, SQLITE])
+        floor, ours, stored = (figures["seconds"] for figures in found.values())
+        return [workload.name, show(floor), show(ours), f"{ours / floor:.2f}", show(stored)]
+
+    header = ["Over HTTPS", "Floor", "Turnbuckle", "Times the floor", "On SQLite"]
+    table(header, map(row, (COLD, WARM, HUNDRED, BURST, MANY)))
+
+
+def durable_modes(mock, options):
+    """Each library with a store of its own, beside Turnbuckle on the same kind of database."""
+    agno, _, pydantic_ai, _, langchain = PEERS
+
+    def on(store, driver, name):
+        return replace(driver, name=name, options={"store": store})
+
+    with PostgresServer(fsync=True) as server:
+        groups = {
+            "SQLite": [
+                on("store.db", OURS, "Turnbuckle"),
+                on("store.db", langchain, "LangGraph"),
+                on("store.db", agno, "agno"),
+                on("store.db", pydantic_ai, "PydanticAI on DBOS"),
+            ],
+            "PostgreSQL": [
+                on(server.new_database(), OURS, "Turnbuckle"),
+                on(server.new_database(), langchain, "LangGraph"),
+                on(server.new_database(), pydantic_ai, "PydanticAI on DBOS"),
+            ],
+        }
+
+        def rows(database, drivers):
+            workloads = replace(WARM, turns=30, samples=9), replace(HUNDRED, samples=9)
+            columns = [mock.measure(each, drivers if options.peers else drivers[:1]) for each in workloads]
+            return ([database, name, *(beside_ours(found, name) for found in columns)] for name in columns[0])
+
+        header = ["Database", "Library (times Turnbuckle)", "Warm turn", "100 steps"]
+        table(header, (row for group in groups.items() for row in rows(*group)))
+
+
+def beside_ours(found, name):
+    if name not in found:
+        return ""
+    seconds = found[name]["seconds"]
+    return f"{show(seconds)} ({seconds / found[OURS.name]['seconds']:.2f})"
 
 
 def variants(mock, options):
@@ -93,13 +145,7 @@ def variants(mock, options):
         "Per delta, in a burst": mock.measure(BURST, [OURS, *formats]),
     }
 
-    def cell(found, name):
-        if name not in found:
-            return ""
-        seconds = found[name]["seconds"]
-        return f"{show(seconds)} ({seconds / found[OURS.name]['seconds']:.2f})"
-
-    rows = ([driver.name, *(cell(found, driver.name) for found in columns.values())] for driver in drivers)
+    rows = ([each.name, *(beside_ours(found, each.name) for found in columns.values())] for each in drivers)
     table(["Variant (times the default)", *columns], rows)
 
 
@@ -131,14 +177,14 @@ def scale(mock, options):
     many = replace(MANY, name="500 concurrent runs")
     pairs = [
         (STEPS, replace(STEPS, name="4,000 steps", steps=4000, samples=1)),
-        (many, replace(many, name="5,000 concurrent runs", concurrent=5000)),
+        (many, replace(many, name="5,000 concurrent runs", concurrent=5000, samples=3)),
         (result, replace(result, name="10 MB tool result", result_bytes=10**7)),
         (argument, replace(argument, name="1 MB argument in 16-byte deltas", argument_bytes=10**6)),
     ]
 
     def row(small, large):
         one, ten = (mock.measure(workload, [OURS])[OURS.name] for workload in (small, large))
-        stored = (mock.measure(replace(w, samples=1), [SQLITE])[SQLITE.name] for w in (small, large))
+        stored = (mock.measure(workload, [SQLITE])[SQLITE.name] for workload in (small, large))
 
         def cell(found):
             return f"{show(found['seconds'])}, {found['peak']:.0f} MB"
@@ -174,7 +220,15 @@ def peer_versions():
         yield f"{peer.name} {next(iter(distributions(name=peer.name, path=folders))).version}"
 
 
-SECTIONS = {"main": main_table, "variants": variants, "set-up": set_up_costs, "scale": scale, "soak": soak}
+SECTIONS = {
+    "main": main_table,
+    "https": over_https,
+    "durable": durable_modes,
+    "variants": variants,
+    "set-up": set_up_costs,
+    "scale": scale,
+    "soak": soak,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -5,6 +5,7 @@ that nothing but the host and the store is measured. Short and long sessions tak
 """
 
 import asyncio
+import os
 import sqlite3
 import statistics
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from harness import show, table
 
-from turnbuckle import Agent, ModelRequest, ModelResponse, TextPart, ToolCallPart
+from turnbuckle import Agent, BinaryContent, ModelRequest, ModelResponse, TextPart, ToolCallPart
 from turnbuckle.models import Model
 
 STEPS, ROUNDS = 5, 40
@@ -58,10 +59,20 @@ async def main(folder):
         await agent.run("go", model=early, message_history=exchange * 2)
         await agent.run("go", model=late, session_id=long.session_id)
         commits += [bare_commit(database) for _ in range(STEPS)]
+    photos = [BinaryContent(os.urandom(5 * 2**20), "image/png") for _ in range(12)]
+    await agent.run(photos, model=Timed(), session_id="photos")
+    turns = {"photos": [], "words": []}
+    for _ in range(ROUNDS):
+        for session, taken in turns.items():
+            began = time.perf_counter(), time.process_time()
+            await agent.run("go", model=Timed(), session_id=session)
+            taken.append((time.perf_counter() - began[0], time.process_time() - began[1]))
     samples = {
         "A step near message 10": early.steps,
         "A step past message 10,000": late.steps,
         "A bare SQLite commit": commits,
+        f"A {STEPS}-step turn in a session of text": turns["words"],
+        "The same with 60 MB of images, as the two sessions take turns": turns["photos"],
     }
     rows = (
         [name, *(show(statistics.median(c)) for c in zip(*taken, strict=True))]

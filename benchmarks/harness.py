@@ -59,9 +59,12 @@ class DriverFailed(Exception):
     pass
 
 
+@dataclass(frozen=True)
 class Mock:
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}"
+    url: str
+    secure_url: str
+    authority_file: str
+    https: bool = False
 
     def call(self, path, body=None):
         with urllib.request.urlopen(self.url + path, body and json.dumps(body).encode()) as response:
@@ -71,11 +74,9 @@ class Mock:
     def process(self, driver):
         env = {**os.environ, **TELEMETRY_OFF, "BENCHMARK_OPTIONS": json.dumps(driver.options)}
         env |= {f"{vendor}_API_KEY": "dummy" for vendor in ("OPENAI", "ANTHROPIC", "GEMINI")}
-        env |= {
-            "OPENAI_BASE_URL": f"{self.url}/v1",
-            "ANTHROPIC_BASE_URL": self.url,
-            "GOOGLE_GEMINI_BASE_URL": self.url,
-        }
+        url = self.secure_url if self.https else self.url
+        env |= {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url, "GOOGLE_GEMINI_BASE_URL": url}
+        env |= {"SSL_CERT_FILE": self.authority_file} if self.https else {}
         command = [driver.python, HERE / "drivers" / f"{driver.script}.py"]
         with tempfile.TemporaryDirectory() as folder, Path(folder, "stderr").open("w+") as errors:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
@@ -149,9 +150,15 @@ class Mock:
 def mock_api():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
-    with subprocess.Popen([sys.executable, HERE / "mock_api.py"], stdout=subprocess.PIPE) as server:
+    with (
+        tempfile.NamedTemporaryFile() as authority,
+        subprocess.Popen(
+            [sys.executable, HERE / "mock_api.py", authority.name], stdout=subprocess.PIPE
+        ) as server,
+    ):
         try:
-            yield Mock(int(server.stdout.readline()))
+            plain, secure = map(int, server.stdout.readline().split())
+            yield Mock(f"http://127.0.0.1:{plain}", f"https://127.0.0.1:{secure}", authority.name)
         finally:
             server.kill()
 

@@ -1,4 +1,6 @@
-"""The model API that the benchmarks talk to, in a process of its own. Prints its port.
+"""The model API that the benchmarks talk to, in a process of its own.
+
+It prints its ports for HTTP and HTTPS, and writes its authority's certificate to the file that it is given.
 
 POST /plan sets what a turn looks like and resets the counts; GET /counts returns them. A request is
 answered with a tool call until it holds `steps` tool results, and then with text. Only Chat
@@ -9,7 +11,10 @@ import asyncio
 import itertools
 import json
 import socket
+import ssl
+import sys
 
+import trustme
 from aiohttp import web
 
 MARKER = b"in-stock"
@@ -178,11 +183,22 @@ async def get_counts(request):
     return web.json_response(counts)
 
 
-if __name__ == "__main__":
+async def main(authority_file):
     app = web.Application(client_max_size=2**30)
     app.add_routes(
         [web.post("/plan", set_plan), web.get("/counts", get_counts), web.post("/{path:.*}", answer)]
     )
-    listener = socket.create_server(("127.0.0.1", 0), backlog=8192)
-    print(listener.getsockname()[1], flush=True)
-    web.run_app(app, sock=listener, print=None, access_log=None, backlog=8192)
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(authority_file)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    for context in (None, tls):
+        listener = socket.create_server(("127.0.0.1", 0), backlog=8192)
+        await web.SockSite(runner, listener, ssl_context=context, backlog=8192).start()
+    print(*(port for _, port in runner.addresses), flush=True)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))

@@ -1,16 +1,26 @@
+from uuid import uuid4
+
 from agno.agent import Agent
 from agno.models.openai import OpenAIChat
-from common import INSTRUCTIONS, MODEL, PROMPT, TOOLS, serve
+from common import INSTRUCTIONS, MODEL, OPTIONS, PROMPT, TOOLS, serve
 from openai import AsyncOpenAI, DefaultAioHttpClient
 
 model = OpenAIChat(id=MODEL, async_client=AsyncOpenAI(http_client=DefaultAioHttpClient()))
 
 
+def durability():
+    """By default agno stores a run only at its end. This stores it after each step's tools too."""
+    from agno.db.sqlite import SqliteDb
+
+    return {"db": SqliteDb(db_file=OPTIONS["store"]), "checkpoint": "tool-batch"}
+
+
 def make():
-    agent = Agent(model=model, instructions=INSTRUCTIONS, tools=TOOLS, telemetry=False)
+    stored = durability() if OPTIONS.get("store") else {}
+    agent = Agent(model=model, instructions=INSTRUCTIONS, tools=TOOLS, telemetry=False, **stored)
 
     async def turn():
-        return (await agent.arun(PROMPT)).content
+        return (await agent.arun(PROMPT, session_id=uuid4().hex if stored else None)).content
 
     async def stream():
         return sum([len(event.content or "") async for event in agent.arun(PROMPT, stream=True)])

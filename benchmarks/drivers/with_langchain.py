@@ -1,4 +1,7 @@
-from common import INSTRUCTIONS, MAX_STEPS, MODEL, PROMPT, TOOLS, serve
+from contextlib import AsyncExitStack
+from uuid import uuid4
+
+from common import INSTRUCTIONS, MAX_STEPS, MODEL, OPTIONS, PROMPT, TOOLS, serve
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 
@@ -18,4 +21,24 @@ def make():
     return turn, stream
 
 
-serve(make)
+def make_durable():
+    """With `durability="sync"`, each step's checkpoint is written before the next step starts."""
+    from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+    from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+    agent, connections = None, AsyncExitStack()
+
+    async def turn():
+        nonlocal agent
+        if agent is None:
+            kind = AsyncPostgresSaver if OPTIONS["store"].startswith("postgres") else AsyncSqliteSaver
+            saver = await connections.enter_async_context(kind.from_conn_string(OPTIONS["store"]))
+            await saver.setup()
+            agent = create_agent(model, TOOLS, system_prompt=INSTRUCTIONS, checkpointer=saver)
+        config = {"recursion_limit": MAX_STEPS, "configurable": {"thread_id": uuid4().hex}}
+        return (await agent.ainvoke(question, config, durability="sync"))["messages"][-1].content
+
+    return turn, None
+
+
+serve(make_durable if OPTIONS.get("store") else make)

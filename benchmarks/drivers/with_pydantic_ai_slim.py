@@ -1,4 +1,4 @@
-from common import INSTRUCTIONS, MAX_STEPS, MODEL, PROMPT, TOOLS, serve
+from common import INSTRUCTIONS, MAX_STEPS, MODEL, OPTIONS, PROMPT, TOOLS, serve
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.models.openai import OpenAIChatModel
 
@@ -18,4 +18,25 @@ def make():
     return turn, stream
 
 
-serve(make)
+def make_durable():
+    """Each model request and each tool call is a DBOS step, whose result is stored when it ends."""
+    from dbos import DBOS
+    from pydantic_ai.durable_exec.dbos import DBOSDurability
+
+    store = OPTIONS["store"]
+    url = store if store.startswith("postgres") else f"sqlite:///{store}"
+    DBOS(config={"name": "benchmark", "system_database_url": url, "log_level": "ERROR"})
+    tools = [DBOS.step()(function) for function in TOOLS]
+    agent = Agent(
+        model, name="clerk", instructions=INSTRUCTIONS, tools=tools, capabilities=[DBOSDurability()]
+    )
+
+    @DBOS.workflow()
+    async def turn():
+        return (await agent.run(PROMPT, usage_limits=UsageLimits(request_limit=MAX_STEPS))).output
+
+    DBOS.launch()
+    return turn, None
+
+
+serve(make_durable if OPTIONS.get("store") else make)
