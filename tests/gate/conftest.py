@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from tests.gate.callers import ThroughAnAgent, ThroughTheBareGate
-from tests.store.conftest import address, connect, store  # noqa: F401
+from tests.store.conftest import address, connect, statements, store  # noqa: F401
 from tests.store.postgres import postgres_server, postgres_url  # noqa: F401
 from turnbuckle.store import MemoryStore
 
