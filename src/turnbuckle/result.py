@@ -190,7 +190,7 @@ class AgentStream(_Reader[OutputT]):
         await (self.aclose() if any(exc_info) else self._turn)
 
 
-class StreamedRunResult(_Reader[OutputT]):
+class StreamedRunResult(_Reader[OutputT], Generic[OutputT]):
     """A turn under way. Once it has ended, this also has the attributes of its `AgentRunResult`."""
 
     def __init__(self, start: Start, output: Callable[[], Output], usage: RunUsage) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
@@ -299,14 +299,11 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
         return overriding(self, parts)
 
     async def __aenter__(self) -> Self:
-        """Keep the agent's MCP servers and toolsets open between turns."""
-        parts = self._snapshot().compiled.parts
-        holdable = {id(each): each for part in parts for each in (*part.sources, *part.toolsets)}
-        async with AsyncExitStack() as entered:
-            for each in holdable.values():
-                if isinstance(each, AbstractAsyncContextManager):
-                    await entered.enter_async_context(each)
-            self._held += (entered.pop_all(),)
+        """Start the agent's MCP servers, and keep them and its toolsets open between turns."""
+        from turnbuckle.agent._connections import open_all
+
+        opened = await open_all(self)
+        self._held += (opened,)
         return self
 
     async def __aexit__(self, *_: object) -> None:

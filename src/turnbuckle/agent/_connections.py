@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from turnbuckle.agent._agent import Agent
@@ -26,3 +26,15 @@ async def keep_connected(agents: Iterable[Agent[Any, Any]]) -> AsyncIterator[Non
             if isinstance(source, MCP):
                 await stack.enter_async_context(source._tools)
         yield
+
+
+async def open_all(agent: Agent[Any, Any]) -> AsyncExitStack:
+    """Enter the agent's own servers and toolsets now, and hold its delegates' servers once they start."""
+    parts = agent._snapshot().compiled.parts
+    own = {id(each): each for part in parts for each in (*part.sources, *part.toolsets)}
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(keep_connected(delegates(agent)))
+        for each in own.values():
+            if isinstance(each, AbstractAsyncContextManager):
+                await stack.enter_async_context(each)
+        return stack.pop_all()

@@ -62,7 +62,8 @@ class SubAgents(AbstractCapability[Any]):
             if not task.strip():
                 raise ModelRetry("Say in `task` what the agent should do.")
             member = self._members[agent]
-            inherits = member.agent.model is None and member.agent.runtime is None
+            own = member.agent
+            inherits = own.model is None and own.runtime is None and not own._compiled().model_choosers
             async with self._places.setdefault(ctx.turn, asyncio.Semaphore(self._max_concurrent)):
                 answer = await member._run(ctx, task, _like_the_caller(ctx) if inherits else None)
             text = answer if isinstance(answer, str) else to_json(answer).decode()

@@ -186,6 +186,11 @@ class CompiledAgent:
         return catalogue([*self.deferred.values()]) if self.deferred and not self.config.tools_off else None
 
     @cached_property
+    def model_choosers(self) -> list[str]:
+        """The capabilities that choose the model from the first step on."""
+        return [part.name for part in self.parts if part.model and not part.waits_for]
+
+    @cached_property
     def model(self) -> Model | str | None:
         """The model that the capabilities have chosen before the turn starts."""
         chosen = (part.model for part in reversed(self.parts) if not part.waits_for)

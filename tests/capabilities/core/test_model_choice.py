@@ -3,7 +3,8 @@
 import pytest
 
 from turnbuckle import Agent, CapabilityValidationError, UserError
-from turnbuckle.capabilities import AbstractCapability, SelectModel, WrapperCapability
+from turnbuckle.agent import load_agent
+from turnbuckle.capabilities import AbstractCapability, SelectModel, SubAgents, WrapperCapability
 from turnbuckle.testing import Call
 
 
@@ -60,3 +61,19 @@ def test_a_choice_that_cannot_be_honoured_is_refused():
         Agent("test", capabilities=[SelectModel(lambda ctx: None)]).run_sync("Hi")
     with pytest.raises(CapabilityValidationError, match="SelectModel chooses"):
         Agent(runtime="claude-code", capabilities=[SelectModel(lambda ctx: "test")])
+
+
+def test_a_sub_agent_that_chooses_its_model_does_not_take_its_callers(api):
+    api.add(Call("delegate_task", {"agent": "critic", "task": "Judge."}), "Fine.", "Done.")
+    critic = Agent(name="critic", capabilities=[Uses("gpt-4o-mini")])
+    Agent("gpt-4o", capabilities=[SubAgents([critic])]).run_sync("Hi")
+    assert asked(api) == ["gpt-4o", "gpt-4o-mini", "gpt-4o"]
+
+
+def test_a_model_for_a_loaded_agent_is_refused_if_a_capability_would_overrule_it(tmp_path):
+    (tmp_path / "chooser.py").write_text(
+        "from turnbuckle import Agent, capabilities\n"
+        "agent = Agent(capabilities=[capabilities.SelectModel(lambda ctx: 'test')])"
+    )
+    with pytest.raises(UserError, match="SelectModel chooses"):
+        load_agent(tmp_path / "chooser.py", model="gpt-4o")

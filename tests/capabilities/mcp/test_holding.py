@@ -37,6 +37,17 @@ async def test_a_server_stops_only_when_its_last_holder_leaves_and_can_be_held_a
     assert plain.log == ["start", "lookup", "lookup"] * 2
 
 
+async def test_an_agent_holds_its_servers_for_all_the_turns_in_its_block(plain, tmp_path):
+    line = Lifeline(tmp_path / "line")
+    mcp = plain(env={"LIFELINE": line.path})
+    async with Agent(capabilities=[mcp.prefix_tools("shop")]) as agent:
+        assert plain.log == ["start"]
+        for _ in range(2):
+            await agent.run("Go.", model=calling(("shop_lookup", {})))
+    line.wait_for_end()
+    assert plain.log == ["start", "lookup", "lookup"]
+
+
 async def test_a_held_server_that_is_killed_between_turns_is_started_again(plain, tmp_path):
     line = Lifeline(tmp_path / "line")
     async with plain("pid", env={"LIFELINE": line.path}) as mcp:

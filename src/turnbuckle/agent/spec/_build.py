@@ -67,7 +67,10 @@ def load_agent(
     if path := _spec_path(reference, place.folder):
         spec = AgentSpec.from_file(path)
         spec.runtime = _preferring(runtime, spec.runtime) if runtime else spec.runtime
-        return _Builder().build(spec, **({"model": model} if model else {}))
+        agent = _Builder().build(spec, **({"model": model} if model else {}))
+        if model:
+            _check_may_switch(agent)
+        return agent
     with place.blamed():
         agent = _python_agent(reference, place.folder)
     if model or runtime:
@@ -77,7 +80,14 @@ def load_agent(
 
 def switch(agent: AnyAgent, model: Model | str | None, runtime: str | None) -> None:
     """Give the agent this model, and this runtime if one is named, on the terms of `load_agent`."""
+    if model is not agent.model:
+        _check_may_switch(agent)
     agent._reconfigure(model, normalise(_preferring(runtime, agent.runtime)) if runtime else agent.runtime)
+
+
+def _check_may_switch(agent: AnyAgent) -> None:
+    if choosers := agent._compiled().model_choosers:
+        raise UserError(f"The capability {choosers[-1]} chooses this agent's model, so change it there.")
 
 
 def _preferring(name: str, runtime: Any) -> dict[str, Any]:
