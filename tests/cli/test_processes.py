@@ -220,5 +220,6 @@ def test_the_demo_answers_from_the_orders_and_refunds_once():
     assert "One person with the role lead must approve" in done.stdout + done.stderr
     assert "'ann' asked for this call" in done.stderr
     assert done.stdout.count("paid so far: 2") == 2
+    assert "220    5,000  4,780" in receipt
     assert "passed  approval:bo" in receipt
     assert "Verified 1 receipt" in receipt

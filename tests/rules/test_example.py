@@ -1,5 +1,6 @@
 """examples/support, with a scripted model in place of the local one."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.rules.desk import ANN, making, refund
 from tests.spec.conftest import _own_imports  # noqa: F401
 from turnbuckle import Agent
+from turnbuckle.cli import main
 
 SUPPORT = Path(__file__).parents[2] / "examples/support"
 
@@ -33,3 +35,15 @@ async def test_the_instruction_in_a_customers_email_asks(run):
     [outside] = (await run(("read_email", {"order_id": "C-31"}), *mails)).pending
     assert outside.targets == ("eve@other.example",)
     assert Path("sent.log").read_text() == "'bo@acme.example' 'Orders'\n"
+
+
+def test_budgets_and_replay_read_the_commands_store_when_the_spec_names_none(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TURNBUCKLE_STORE", "kept.db")
+    spec = str(SUPPORT / "agent.yaml")
+    Agent.from_file(spec, model=making([refund("A-17", 40)]), store="kept.db").run_sync("Go.", principal=ANN)
+
+    main(["budgets", spec, "--json"])
+    assert [(line["tenant"], line["spent"]) for line in json.loads(capsys.readouterr().out)] == [("acme", 40)]
+    main(["policy", "replay", spec, "--all"])
+    assert "A-17" in capsys.readouterr().out

@@ -260,9 +260,8 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
 
     @property
     def store(self) -> Store:
-        if self._store is None:
-            self._store = self._own_memory
-        return self._store
+        # `_store` stays None, which tells the command that it may choose a store for this agent.
+        return self._own_memory if self._store is None else self._store
 
     @store.setter
     def store(self, value: Store | str | os.PathLike[str]) -> None:
