@@ -15,6 +15,7 @@ from turnbuckle.capabilities import Guardrails, Hooks
 from turnbuckle.exceptions import AgentRunError, GuardrailBlocked, SessionBusyError, UsageLimitExceeded
 from turnbuckle.messages import BinaryContent, FunctionToolResultEvent, QueuedMessageEvent
 from turnbuckle.policy import Grant, Policy, Principal, Review
+from turnbuckle.store import copy_store
 from turnbuckle.testing import Call, Error, Reply, Usage
 
 MODEL = "gpt-4o-mini"
@@ -310,6 +311,19 @@ async def test_a_queued_attachment_labels_the_session(api, shop):
     shop.found.set()
     await first
     assert (await sessions.read(agent.store, "s")).labels == ("an attachment",)
+
+
+async def test_a_copy_of_the_store_has_each_queued_message_once(api, shop, tmp_path, connect):  # noqa: F811
+    api.add(REFUND, "Not yet.", "Done.")
+    agent, copy = shop.agent(), connect(tmp_path / "copy.db")
+    answers = await waiting(agent)
+    await agent.run("Any news?", session_id="s", if_waiting="reply")
+    for _ in range(2):
+        await copy_store(agent.store, copy)
+    assert [row.message.parts[0].content for row in await copy.queued("s")] == ["Any news?"]
+    await agent.resume("s", answers)
+    await copy_store(agent.store, copy)
+    assert await copy.queued("s") == []
 
 
 @pytest.mark.parametrize(

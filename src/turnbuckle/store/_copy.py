@@ -12,8 +12,10 @@ from turnbuckle.store._base import BuiltinStore
 from turnbuckle.store._codec import encode
 from turnbuckle.store._lists import Filter, ListStore
 from turnbuckle.store._open import open_store
+from turnbuckle.store._queue import Dequeue
 from turnbuckle.store._sqlite import SQLiteStore
-from turnbuckle.turn.journal import SessionInfo, Store
+from turnbuckle.turn.envelope import queued_id
+from turnbuckle.turn.journal import Entry, Journal, MessageAdded, SessionInfo, Store
 
 
 async def copy_store(source: str | os.PathLike[str] | Store, target: str | os.PathLike[str] | Store) -> int:
@@ -55,8 +57,22 @@ async def _copy_session(source: Any, target: Any, info: SessionInfo) -> bool:
         if missing := theirs[len(ours) :]:
             await target._append_copied(journal, missing)
         if theirs and len(theirs) >= len(ours):
+            await _copy_queue(source, target, journal, info.id, missing)
             await target._backdate(info, theirs)
         return bool(missing)
+
+
+async def _copy_queue(
+    source: Any, target: Any, journal: Journal, session_id: str, copied: list[Entry]
+) -> None:
+    """A message that an earlier copy queued may since have entered the source's journal."""
+    ours = await target.queued(session_id)
+    taken = {queued_id(entry.message) for entry in copied if isinstance(entry, MessageAdded)} - {None}
+    if stale := tuple(row.id for row in ours if queued_id(row.message) in taken):
+        await journal.append((), [Dequeue(stale)])
+    for row in await source.queued(session_id):
+        if all(row.message != other.message for other in ours):
+            await target.enqueue(session_id, row.message, principal=row.principal)
 
 
 async def _is_erased(store: ListStore, session_id: str) -> bool:

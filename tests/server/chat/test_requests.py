@@ -173,6 +173,17 @@ async def test_a_message_carries_on_a_turn_that_has_its_answers(api, desk, serve
     assert (desk.paid, api.requests[1].user_texts) == (["A-17"], ["Refund A-17", "Any news?"])
 
 
+async def test_the_approver_sees_what_the_customer_has_said_since(api, desk, serve_people):
+    api.add(REFUND, "I cannot stop it myself.")
+    server = await serve_people(desk.agent())
+    await post(server, "ann", user("m1", "Refund A-17"))
+    await post(server, "ann", user("m2", "Never mind"))
+    [waiting] = (await server.get("pending", by="bo"))["sessions"]
+    which = {"session_id": waiting["session_id"], "question_id": waiting["calls"][0]["id"]}
+    said = (await server.get("call/context", by="bo", **which))["conversation"]
+    assert [each["text"] for each in said] == ["Refund A-17", "Never mind", "I cannot stop it myself."]
+
+
 async def test_a_sent_message_cannot_be_edited(api, desk, serve_people):
     api.add("Hello.")
     server = await serve_people(desk.agent())

@@ -8,11 +8,14 @@ from msgspec import Struct
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
+from turnbuckle.host._queue import letters_in
 from turnbuckle.messages import ModelMessage, TextPart, UserPromptPart
 from turnbuckle.server import _markdown as markdown
 from turnbuckle.server._depends import Body, Name, Reads, Served, SessionId, gives, new_router
 from turnbuckle.server._diffs import Change, changes_of
 from turnbuckle.server._replies import Refused, reply
+from turnbuckle.store import QueueStore
+from turnbuckle.turn.envelope import is_from_user
 
 router = new_router()
 
@@ -52,7 +55,12 @@ async def get_call_context(
     state = (await service.read(caller, session_id)).state
     if (call := state.questions.get(question_id)) is None:
         raise Refused(404, "no_call", f"This session has no call {question_id!r}.")
-    conversation, earlier = _conversation(state.messages)
+    # What the user has written since the call asked, such as "never mind", is still in the queue.
+    letters = (
+        letters_in(await service.store.queued(session_id)) if isinstance(service.store, QueueStore) else []
+    )
+    since = [message for letter in letters for message in letter.exchange]
+    conversation, earlier = _conversation([*state.messages[-_MESSAGES_SEARCHED - 1 :], *since])
     return reply(CallContext(conversation, earlier, *await run_in_threadpool(changes_of, call)))
 
 
@@ -68,7 +76,7 @@ def _conversation(messages: Sequence[ModelMessage]) -> tuple[list[Said], bool]:
 def _latest_first(messages: Sequence[ModelMessage]) -> Iterator[Said]:
     for message in reversed(messages[-_MESSAGES_SEARCHED:]):
         for part in reversed(message.parts):
-            if isinstance(part, UserPromptPart):
+            if isinstance(part, UserPromptPart) and is_from_user(message):
                 yield Said("user", _cut(part.text))
             elif isinstance(part, TextPart) and part.content.strip():
                 yield Said("model", _cut(part.content))
