@@ -217,6 +217,23 @@ async def test_a_reconnection_past_the_buffer_is_told_from_the_journal(api, desk
         assert text(await chunks(response)) == "word " * 200 + "Done."
 
 
+async def test_a_result_that_overflows_the_buffer_does_not_end_the_stream(api, desk, serve_people):
+    async def read_file() -> str:
+        await desk.found.wait()
+        return "long " * 2000
+
+    api.add(Reply("Reading.", calls=[Call("read_file")]), "Done.")
+    (agent := desk.agent()).tools.append(read_file)
+    server = await serve_people(agent, limits=Limits(buffer_bytes=5000))
+    await post_and_leave(server, "ann", user("m1", "Read it"))
+    async with server.request("GET", f"{AI_SDK}/t/stream", "ann") as response:
+        await response.content.readuntil(b"tool-input-available")
+        desk.found.set()
+        rest = await chunks(response)
+    assert [len(chunk["output"]) for chunk in of_type("tool-output-available", rest)] == [10_000]
+    assert (text(rest), rest[-1]["type"]) == ("Done.", "finish")
+
+
 async def post_and_leave(server, by, message):
     async with server.request("POST", AI_SDK, by, json={"id": "t", "messages": [message]}) as response:
         assert response.status == 200

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,6 @@ from turnbuckle.server._chat.items import Item
 from turnbuckle.server._chat.narrator import Narrator
 from turnbuckle.server._events import Channel
 from turnbuckle.server._reader import Reader, shown_to
-from turnbuckle.server._replies import Refused
 from turnbuckle.turn.journal import TurnStarted
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ class Follower:
     """Tells the turn from its start. Each run of it is told from one source alone, so nothing is doubled.
 
     A run that is under way in this process is told from its live events, if all of them are still kept.
-    Any other is told from the journal.
+    Any other is told from the journal. So is the rest of one whose events are lost, but with no more of
+    the model's words than the output.
     """
 
     def __init__(
@@ -41,12 +42,14 @@ class Follower:
         self._quiet_until = quiet_until
         """The client already has the entries before this place in the journal."""
         self._position: int | None = None
-        self._heard_until = 0
+        self._heard_until: int | None = 0
+        """The model's words before this place were told live. None is the end of the run that just ended."""
         self._run = self._seen = 0
         """The latest run that was heard live, and how many of the channel's events have been read."""
         self._is_live = self._has_caught_up = self._is_over = False
         self._waiting: items.Waiting | None = None
-        self._carried_on_at: int | None = None
+        self._carried_on_at: tuple[int, int] | None = None
+        """How many questions and answers the session had when this stream last carried the turn on."""
 
     async def batches(self) -> items.Batches:
         """The last batch ends with an `End`. An empty one shows that the stream is alive."""
@@ -85,12 +88,14 @@ class Follower:
         is_latest = channel.runs == self._run
         events = channel.after(self._seen)
         if len(events) < channel.count - self._seen or channel.runs > self._run + 1:
-            raise Refused(409, "fell_behind", "This stream fell too far behind its turn. Reconnect.")
+            self._is_live, self._heard_until = False, sys.maxsize
+            yield from self._narrator.lose_track()
+            return
         for data in events if is_latest else events[: channel.run_start - self._seen]:
             yield from self._narrator.event(_decode(data))
         self._seen = channel.count
         if not (is_latest and channel.running):
-            self._is_live, self._heard_until = False, -1 if is_latest else channel.run_from
+            self._is_live, self._heard_until = False, None if is_latest else channel.run_from
 
     async def _entries(self, channel: Channel, reader: Reader) -> list[Item]:
         """What the journal adds, up to the start of any run that can be heard live."""
@@ -98,7 +103,7 @@ class Follower:
             return []
         start = reader.turns[self._turn_id]
         position, end = start if self._position is None else self._position, reader.position
-        if self._heard_until < 0:
+        if self._heard_until is None:
             self._heard_until = channel.run_from if channel.runs > self._run else end
         # The turn's start and its prompt have no events.
         live_from = max(channel.run_from, start + 2)
@@ -139,11 +144,11 @@ class Follower:
         if state.ended:
             return [self._ending(error)]
         if await thread.has_stalled(reader):
-            if self._carried_on_at == len(state.answers):
+            if self._carried_on_at == (progress := (len(state.questions), len(state.answers))):
                 return [items.End("failed", error or "The turn could not be carried on.", "stopped")]
             try:
                 await thread.carry_on()
-                self._carried_on_at = len(state.answers)
+                self._carried_on_at = progress
             except SessionBusyError:
                 await asyncio.sleep(_PAUSE_SECONDS)
             woken.set()

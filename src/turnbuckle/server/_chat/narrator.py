@@ -34,6 +34,7 @@ class Narrator:
         self._prompt_id: str | None = None
         """The turn's id, from its start until its prompt has been told."""
         self._told: set[str] = set()
+        self._begun: set[str] = set()
         self._asked_in_passing: items.User | None = None
         self._calls: dict[str, m.ToolCallPart] = {}
         self._open: set[str] = set()
@@ -43,7 +44,7 @@ class Narrator:
         self._step_is_told = self._has_spoken = False
 
     def entry(self, entry: journal.Entry, *, heard: bool = False) -> Iterator[Item]:
-        """With `heard`, the entry's run was told from its events, which lack only how it ended."""
+        """With `heard`, the model's words are left out, since events have told them."""
         match entry:
             case journal.TurnStarted():
                 self._prompt_id, self.ended = entry.turn_id, None
@@ -56,10 +57,9 @@ class Narrator:
                 for part in request.parts:
                     if isinstance(part, m.ToolResultPart):
                         yield from self._result(part)
-                if not heard:
-                    yield from self._request(request)
-            case journal.MessageAdded(m.ModelResponse() as response) if not heard:
-                yield from self._response(response)
+                yield from self._request(request)
+            case journal.MessageAdded(m.ModelResponse() as response):
+                yield from self._response(response, heard=heard)
             case journal.Intent(call_id):
                 yield from self._stored_call(call_id)
             case journal.Asked(call_id):
@@ -92,6 +92,12 @@ class Narrator:
                 if reply:
                     yield from self._response(reply)
 
+    def lose_track(self) -> Iterator[Item]:
+        """Some events were lost, so the words under way are taken back. The output will be told whole."""
+        if self._block:
+            yield items.Retry()
+        self._next_step()
+
     def letters(self, letters: Iterable[Letter]) -> Iterator[Item]:
         """The user's messages that are still in the queue."""
         for letter in letters:
@@ -102,6 +108,7 @@ class Narrator:
                 yield items.Aside(user, envelope.reply.text or "") if envelope.reply else user
 
     def begin(self, message_id: str, *, answers_user: bool = True) -> items.Begin:
+        self._begun.add(message_id)
         self._anchor = items.answer_id(shown_id(message_id))
         self._blocks.clear()
         self._next_step()
@@ -130,6 +137,8 @@ class Narrator:
     def _request(self, request: m.ModelRequest) -> Iterator[Item]:
         envelope, message_id = envelope_of(request), self._prompt_id
         self._prompt_id = None
+        if envelope and envelope.id in self._begun:
+            return
         if envelope and envelope.sender == "host":  # The turn goes on below what was said in the meantime.
             yield self.begin(envelope.id, answers_user=False)
         elif envelope and envelope.is_aside:
@@ -141,13 +150,15 @@ class Narrator:
                 yield _user(message_id, request)
             yield self.begin(message_id)
 
-    def _response(self, response: m.ModelResponse) -> Iterator[Item]:
+    def _response(self, response: m.ModelResponse, *, heard: bool = False) -> Iterator[Item]:
         if envelope_of(response):
             if self._asked_in_passing:
                 yield items.Aside(self._asked_in_passing, response.text or "")
             return
-        self._next_step()
         self._calls = {call.tool_call_id: call for call in response.tool_calls}
+        if heard:
+            return
+        self._next_step()
         for part in () if self._is_screened else response.parts:
             yield from self._spoken(part)
             yield from self._whole(part)
