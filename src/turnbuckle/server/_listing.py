@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from msgspec.structs import asdict, replace
 
 from turnbuckle.exceptions import UserError
+from turnbuckle.server import _reading as reading
 from turnbuckle.server import _replies as replies
 from turnbuckle.server._callers import Caller, narrowed
 from turnbuckle.server._service import Service
@@ -103,6 +104,9 @@ async def waiting_calls(
     service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
 ) -> tuple[Page[ListedCall], int]:
     """Calls about a doubt, then the others, each longest first. With how many there are in all."""
+    if where.status is None and not isinstance(service.store, ListStore):
+        rows = await _scan_calls(service, caller, where)
+        return slice_of(rows, cursor, limit), len(rows)
     store, where = lists_of(service.store), await _answerable(service, caller, where, cursor)
     parts: list[_Part[ListedCall]] = [_Part(where, True)]
     if where.status is None:
@@ -111,6 +115,15 @@ async def waiting_calls(
             _Part(where, True, lambda row: not (row.call and asks_about_doubt(row.call))),
         ]
     return await _joined(store.list_waiting, parts, cursor, limit), await store.count_waiting(where)
+
+
+async def _scan_calls(service: Service, caller: Caller, where: Filter) -> list[ListedCall]:
+    """For a store with no lists of its own. It reads every session that may be waiting."""
+    rows: list[ListedCall] = []
+    for session in (await waiting_sessions(service, caller, where, None, 0)).items:
+        if waiting := await reading.waiting_in(service, caller, session):
+            rows += (ListedCall(session=session, question_id=call.id, call=call) for call in waiting.calls)
+    return sorted(rows, key=lambda row: not (row.call and asks_about_doubt(row.call)))
 
 
 async def _answerable(service: Service, caller: Caller, where: Filter, cursor: str | None) -> Filter:
