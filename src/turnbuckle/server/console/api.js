@@ -65,6 +65,9 @@ async function exchange(path, { query = {}, body, headers = {}, signal, patience
   }
 }
 
+/** Whether a request that failed may still have been carried out: its reply was lost, here or at a proxy. */
+export const mayHaveArrived = (error) => !error.error;
+
 const json = async (response) => parse(await response.text());
 
 export const get = (path, query, signal) => exchange(path, { query, signal }, json);

@@ -1,7 +1,7 @@
 // The card of one call: all that bears on the answer, the means to give it, and then what became of the call.
 
 import { answerControls } from "./answers.js";
-import { get, post } from "./api.js";
+import { get, mayHaveArrived, post } from "./api.js";
 import { amount, badge, counted, facts, h, joined, redrawn, time } from "./dom.js";
 import { argumentsOf, chips, diff, exact, literal, markdown, phrase, problem, prose, sessionLink } from "./text.js";
 
@@ -217,7 +217,7 @@ export async function callCard(me, first, { signal, inSession, onNext }) {
       await post("answers", { session_id, answers: { [question_id]: answer } });
     } catch (error) {
       failure = error;
-      if (!error.status) error.message += " Your answer may not have arrived. It is safe to send it again.";
+      if (mayHaveArrived(error)) error.message += " Your answer may not have arrived. It is safe to send it again.";
     }
     [hasTried, hasLost] = [true, Boolean(failure?.answered)];
     const reading = refresh().catch(() => {}); // The list's poll tries again, and reports a failure.

@@ -1,6 +1,6 @@
 // The box that starts a turn.
 
-import { post, randomKey } from "./api.js";
+import { mayHaveArrived, post, randomKey } from "./api.js";
 import { actingButton, form, select } from "./controls.js";
 import { h } from "./dom.js";
 import { draftOf } from "./storage.js";
@@ -28,7 +28,7 @@ export function promptBox(me, sessionId, onStarted) {
     const sentKey = key;
     const body = { prompt: text.value, session_id: sessionId, agent: agent?.value };
     const session = await post("turns", body, { headers: { "Idempotency-Key": key } }).catch((error) => {
-      if (!error.status) error.message += " Send the prompt again, unchanged: it will not run twice.";
+      if (mayHaveArrived(error)) error.message += " Send the prompt again, unchanged: it will not run twice.";
       throw error;
     });
     if (key === sentKey) { // Otherwise the next prompt is already being typed.
