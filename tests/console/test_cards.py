@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from tests.console.browser import PHONE, button, card_for, fits, go, outcome, press, sign_in, tab_to
 from tests.console.desk import ANN, BO, CY, POLICY, ROOT, Desk, refund_of
-from tests.store.test_migration import OwnStore
+from tests.store.test_own_store import OwnStore
 from turnbuckle.gate import CallWaiting, Gate
 from turnbuckle.policy import Policy
 
