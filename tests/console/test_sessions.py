@@ -117,6 +117,7 @@ async def test_a_hung_server_is_reported_until_it_answers_again(site, new_page):
 
 async def test_the_cost_takes_in_delegations_and_says_what_has_no_price(serve, new_page, desk):
     shop = Shop(store=desk.store)
+    await shop.agent.run("say hello", session_id="s")
     [call] = (await shop.agent.run("hand A", session_id="s")).pending
     await shop.agent.resume("s", {call.id: True})
     unpriced = FunctionModel(lambda *_: ModelResponse([TextPart("Free.")]))
@@ -124,7 +125,7 @@ async def test_the_cost_takes_in_delegations_and_says_what_has_no_price(serve, n
     page = await new_page()
     await sign_in(page, (await serve(shop.agent)).url, ROOT, "#sessions/s")
     await expect(page.locator(".summary")).to_contain_text(
-        "Cost, with delegations$0.0140and 1 request with no"
+        "Cost, with delegations$0.0175and 1 request with no"
     )
     await page.get_by_role("link", name="The session of billing").click()
     await expect(page.locator(".summary")).to_contain_text("2 requests")

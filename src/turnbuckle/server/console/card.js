@@ -62,7 +62,7 @@ function outcomeOf(card) {
 const warning = (title, ...content) => h("div.warning", h("strong", title), content);
 
 function warningsOf({ kind, reason, repeats, also_repeats = [], labels = [] }) {
-  const again = repeats?.kind === "in_doubt" ? "This repeats a call that is in doubt" : "This repeats a call that has run";
+  const again = (repeats?.kind ?? "in_doubt") === "in_doubt" ? "This repeats a call that is in doubt" : "This repeats a call that has run";
   return [
     kind === "outcome_unknown"
       ? warning("Nobody knows whether this call took effect", prose(reason), h("p", "Find out before you run it again."))
