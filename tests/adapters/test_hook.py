@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import struct
@@ -133,6 +134,12 @@ def test_a_write_that_was_not_reported_is_in_doubt_only_if_its_file_changed(offi
 
 
 @pytest.mark.slow
+def test_in_observe_mode_even_the_repeat_of_an_unreported_call_runs(office):
+    office.policy_file.write_text("mode: observe")
+    assert [hook(office, "Bash", {"command": "make"}) for _ in range(3)] == [RUNS] * 3
+
+
+@pytest.mark.slow
 def test_from_observing_through_replay_to_enforcing(office, capsys):
     office.policy_file.write_text("mode: observe")
     for tool, args in [
@@ -184,6 +191,23 @@ def test_the_hook_imports_nothing_heavy():
 )
 def test_targets(runtime, tool, args, targets):
     assert DIALECTS[runtime].tool(Event("", "s", "/work", tool, args)).targets(args) == targets
+
+
+def test_policy_check_knows_the_clis_tools(capsys):
+    Path("policy.yaml").write_text("grants: [{effect: file.write, targets: ['src/**']}]")
+    for path in ("src/a.py", "b.py"):
+        main(
+            [
+                "policy",
+                "check",
+                "policy.yaml",
+                "Edit",
+                json.dumps({"file_path": path}),
+                "--runtime",
+                "claude-code",
+            ]
+        )
+    assert re.findall(r"(?m)^\w+", capsys.readouterr().out) == ["allow", "ask"]
 
 
 def install(runtime="claude-code", *options):

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from turnbuckle._documents.file import read
 from turnbuckle._text import did_you_mean
+from turnbuckle.adapters.clis._dialects import DIALECTS, Event
 from turnbuckle.cli._options import load
 from turnbuckle.exceptions import ModelRetry, ToolFailed, UserError
 from turnbuckle.gate._authority import Authority
@@ -129,6 +130,10 @@ class Rules:
             action = _own_action(self.tools[name], args)
         elif terms := self.policy.tool(name):
             action = foreign_action(name, terms, args)
+        elif name and (dialect := DIALECTS.get(call.get("runtime", ""))):
+            tool = dialect.tool(Event(dialect.before, "check", str(Path.cwd()), name, dict(args)))
+            action = foreign_action(name, tool.terms, args)
+            action = replace(action, targets=tool.targets(args), folder=tool.folder)
         elif name:
             known = [*self.tools, *self.policy.tools]
             hint = f" {did_you_mean(name, known)}" if known else ""

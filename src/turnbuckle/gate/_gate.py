@@ -19,7 +19,7 @@ from turnbuckle.gate import _doubt as doubt
 from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._call import WAIT_SIGNALS, GatedCall
 from turnbuckle.gate._foreign import ForeignTool
-from turnbuckle.gate._guard import GuardedSession, Guards
+from turnbuckle.gate._guard import GuardedSession, Guards, refuse_agent_checks
 from turnbuckle.gate._ledger import check_session_id, late_outcome, now
 from turnbuckle.gate._repeats import Repeats, remember
 from turnbuckle.gate._request import (
@@ -137,8 +137,7 @@ class GateSession(GuardedSession):
         Once a call with a `call_id` has a result or was denied, making it again gives that ending.
         A request with the `request_id` of an earlier one is a retry, and gets the same reply.
         """
-        if isinstance(tool, Tool) and (tool.args_validator or tool.asks_when):
-            raise UserError(f"Only an agent runs the checks of {tool.name!r}. Check inside the function.")
+        refuse_agent_checks(tool)
         sent = to_plain(args)
         tool = tool.under(self._gate.policy) if isinstance(tool, ForeignTool) else tool
         async with self._held() as ledger:
@@ -206,7 +205,10 @@ class GateSession(GuardedSession):
         await ledger.recover(with_receipts=True, made_again=prefix)
         await self._close_expired(gate, ledger)
         self._begin_turn(ledger, gate)
-        return GatedCall(gate, ledger.open_call(prefix))
+        call = GatedCall(gate, ledger.open_call(prefix))
+        unreported = call.history.phase == "waiting" and any(each.report_by for each in call.history.intents)
+        # A policy that only observes stops no call. The question about the silent attempt stays open.
+        return GatedCall(gate, new_id(prefix)) if unreported and gate.authority.observes else call
 
     async def _attempt(
         self,

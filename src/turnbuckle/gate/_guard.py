@@ -232,6 +232,11 @@ class Guards(ABC):
         )
 
 
+def refuse_agent_checks(tool: Tool | ForeignTool) -> None:
+    if isinstance(tool, Tool) and (tool.args_validator or tool.asks_when):
+        raise UserError(f"Only an agent runs the checks of {tool.name!r}. Check inside the function.")
+
+
 def _without_context(signature: inspect.Signature, tool: Tool) -> inspect.Signature:
     parameters = list(signature.parameters.values())
     if tool.takes_ctx:

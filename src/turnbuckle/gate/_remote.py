@@ -18,7 +18,7 @@ from turnbuckle._text import new_id, to_json, to_plain
 from turnbuckle.exceptions import ModelRetry, StoreError, ToolFailed, UserError
 from turnbuckle.gate import _wire as wire
 from turnbuckle.gate._foreign import ForeignTool
-from turnbuckle.gate._guard import GuardedSession, Guards
+from turnbuckle.gate._guard import GuardedSession, Guards, refuse_agent_checks
 from turnbuckle.gate._ledger import check_session_id
 from turnbuckle.gate._repeats import keepable
 from turnbuckle.gate._request import Admission, Admitted, Denied, Reported, Waiting
@@ -119,6 +119,7 @@ class RemoteSession(GuardedSession):
     ) -> Admission:
         if isinstance(tool, ForeignTool):
             return await self._admit(tool, args, report_within, call_id)
+        refuse_agent_checks(tool)
         try:
             valid = tool.validate(args)
             targets = tool.targets(valid)
