@@ -55,9 +55,8 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(workspace)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("TURNBUCKLE_TOKEN", TOKENS["dev"].secret)
-    # A socket's path must be short. A resident process leaves when its socket is gone.
-    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
-        monkeypatch.setenv("XDG_RUNTIME_DIR", sockets)
+    with tempfile.TemporaryDirectory() as pipes:  # a resident process leaves when its pipe is gone
+        monkeypatch.setenv("XDG_RUNTIME_DIR", pipes)
         yield workspace
 
 

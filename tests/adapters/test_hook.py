@@ -4,15 +4,14 @@ import json
 import os
 import re
 import signal
-import socket
-import struct
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.runtimes.clis.rig import eventually, is_alive
+from tests.runtimes.clis.rig import eventually, family, is_alive
 from turnbuckle.adapters.clis import hook_client
 from turnbuckle.adapters.clis._dialects import DIALECTS, Event
 from turnbuckle.cli import main
@@ -24,10 +23,11 @@ RUNS = (0, "", "")
 
 def start(office, tool, args, *options, event="PreToolUse", **more):
     event = {"hook_event_name": event, "session_id": "s", "cwd": str(Path.cwd()), **more}
-    Path("event.json").write_text(json.dumps(event | {"tool_name": tool, "tool_input": args}))
     command = [Path(sys.executable).with_name("turnbuckle"), "hook", "claude-code"]
     command += ["--policy", office.policy_file, "--store", office.store_file, *(options or ["--wait=0"])]
-    with Path("event.json").open() as stdin:
+    with tempfile.TemporaryFile("w+") as stdin:
+        json.dump(event | {"tool_name": tool, "tool_input": args}, stdin)
+        stdin.seek(0)
         return subprocess.Popen(
             command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
@@ -48,13 +48,10 @@ def refusal(result):
     return reply["permissionDecisionReason"]
 
 
-def resident():
-    [address] = Path(os.environ["XDG_RUNTIME_DIR"]).glob("*/*")
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(str(address))
-        return address, struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[
-            0
-        ]
+def resident(client):
+    """The process that this hook has started."""
+    [pid] = family(client.pid)
+    return pid
 
 
 @pytest.mark.slow
@@ -71,6 +68,13 @@ def test_tools_need_no_set_up(office):
         (["mcp.call"], ["shop/close"]),
         (["tool.unknown"], []),
     ]
+
+
+@pytest.mark.slow
+def test_parallel_calls_and_large_ones_share_one_resident(office):
+    hooks = [start(office, "Write", {"file_path": f"src/{n}", "content": "x" * 10**6}) for n in range(4)]
+    assert [finish(each) for each in hooks] == [RUNS] * 4
+    assert len(list(Path(os.environ["XDG_RUNTIME_DIR"]).glob("*/*"))) == 1
 
 
 @pytest.mark.slow
@@ -105,13 +109,18 @@ def test_it_fails_closed_and_recovers(office):
     granted, text = ("Bash", {"command": "./act granted"}), office.policy_file.read_text()
     waiting = start(office, "New", {}, "--wait", "100")
     eventually(office.inbox)
-    os.kill(resident()[1], signal.SIGKILL)
+    os.kill(resident(waiting), signal.SIGKILL)
     assert finish(waiting)[0] == 2
+    waiting = start(office, "Other", {}, "--wait", "100")
+    eventually(lambda: len(office.inbox()) == 2)
+    pid = resident(waiting)
+    waiting.kill()
+    finish(waiting)
     assert hook(office, *granted, "--wait", "100") == RUNS
     assert hook(office, "Bash", "not an object", "--wait", "100")[0] == 2
     assert hook(office, *granted, "--wait", "100", event="Unheard")[0] == 2
 
-    address, pid = resident()
+    [address] = Path(os.environ["XDG_RUNTIME_DIR"]).glob("*/*")
     address.unlink()
     eventually(lambda: not is_alive(pid))
 
@@ -167,7 +176,7 @@ def test_the_hook_imports_nothing_heavy():
         return {line.split()[-1] for line in done.stderr.splitlines() if line.startswith(b"import time")}
 
     client = loaded(hook_client.__file__, "codex", "--policy", "missing.yaml")
-    assert client - loaded("-c", "import os") == {b"_socket", b"zlib"}
+    assert client - loaded("-c", "import os") == {b"select", b"zlib"}
 
 
 @pytest.mark.parametrize(

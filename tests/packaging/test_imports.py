@@ -54,7 +54,8 @@ def providers_of(name, candidates):
 
 
 def test_every_package_that_the_source_imports_is_declared():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project, frameworks = settings["project"], set(settings["dependency-groups"]["frameworks"])
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     declared = {normalized(requirement) for requirements in lists for requirement in requirements}
     installed = top_level_modules()
@@ -62,7 +63,8 @@ def test_every_package_that_the_source_imports_is_declared():
         f"{file}: {name}"
         for file, name in outside_imports()
         if (top := name.partition(".")[0]) not in sys.stdlib_module_names
-        and declared.isdisjoint(providers_of(name, installed.get(top, ())))
+        and declared.isdisjoint(providers := providers_of(name, installed.get(top, ())))
+        and not (file.parent.name == "adapters" and providers & frameworks)
     }
     assert not undeclared, "\n".join(sorted(undeclared))
 

@@ -1,7 +1,7 @@
-"""The process that keeps a hook's gate loaded, on a socket that only its user can reach.
+"""The process that keeps a hook's gate loaded, in a folder that only its user can reach.
 
 It holds nothing that must outlive it, so it may be ended at any time. It leaves by itself when it has been
-idle for a while, or when its socket is removed.
+idle for a while, or when its pipe is removed.
 """
 
 from __future__ import annotations
@@ -19,43 +19,72 @@ IDLE_SECONDS = 900
 _LOOK_SECONDS = 1
 
 
-class Resident:
-    """A request is four bytes of length, then an event. A reply is "+" and output, or "-" and an error."""
+class Resident(asyncio.Protocol):
+    """Takes requests on the named pipe `address`, each as an id on a line.
+
+    The event is in the file `ADDRESS.ID.event`, and the reply goes to the pipe `ADDRESS.ID.reply`. A reply is
+    output or an error, then a null byte, then "+" or "-". So one that was cut short is never taken for whole.
+    """
 
     def __init__(self, hook: Hook, address: Path) -> None:
         self._hook = hook
         self._address = address
+        self._unread = b""
         self._requests: set[asyncio.Task[None]] = set()
         self._last_used = time.monotonic()
 
     async def serve(self) -> None:
-        async with await asyncio.start_unix_server(self._accept, self._address):
-            own = self._address.stat().st_ino
+        self._address.unlink(missing_ok=True)
+        os.mkfifo(self._address)
+        # It is open for writing too, or it would end whenever no client has it open.
+        with self._address.open("r+b", buffering=0) as door:
+            await asyncio.get_running_loop().connect_read_pipe(lambda: self, door)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # which tells the client that we listen
             with suppress(FileNotFoundError):
-                while self._address.stat().st_ino == own:
+                while os.path.samestat(self._address.stat(), os.fstat(door.fileno())):
                     if not self._requests and time.monotonic() - self._last_used > IDLE_SECONDS:
                         self._address.unlink()
-                    await asyncio.sleep(_LOOK_SECONDS)  # also for a client that connected just before that
+                    await asyncio.sleep(_LOOK_SECONDS)  # also for a client that came just before that
             while self._requests:
                 await asyncio.wait(self._requests)
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def data_received(self, data: bytes) -> None:
+        *ids, self._unread = (self._unread + data).split(b"\n")
         self._last_used = time.monotonic()
-        request = asyncio.create_task(self._answer(reader, writer))
-        self._requests.add(request)
-        request.add_done_callback(self._requests.discard)
+        for id in filter(bytes.isalnum, ids):
+            request = asyncio.create_task(self._answer(id.decode()))
+            self._requests.add(request)
+            request.add_done_callback(self._requests.discard)
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _answer(self, id: str) -> None:
+        event_file, reply_pipe = (Path(f"{self._address}.{id}.{kind}") for kind in ("event", "reply"))
         try:
-            event = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
-            handling = asyncio.create_task(self._hook.handle(event))
-            # A call whose CLI has gone must not use up an approval that comes later.
-            leaving = asyncio.create_task(reader.read(1))
-            leaving.add_done_callback(lambda _: handling.cancel())
-            writer.write(b"+" + await handling)
+            event = event_file.read_bytes()
+            pipe = os.fdopen(os.open(reply_pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
+        except OSError:  # its client has gone already
+            return
+        finally:
+            event_file.unlink(missing_ok=True)
+            reply_pipe.unlink(missing_ok=True)
+        transport, client = await asyncio.get_running_loop().connect_write_pipe(_Client, pipe)
+        handling = asyncio.create_task(self._reply_to(event))
+        # A call whose CLI has gone must not use up an approval that comes later.
+        client.gone.add_done_callback(lambda _: handling.cancel())
+        transport.write(await handling)
+        transport.close()
+        await client.gone
+
+    async def _reply_to(self, event: bytes) -> bytes:
+        try:
+            return await self._hook.handle(event) + b"\0+"
         except Exception as error:
             problem = str(error) if isinstance(error, TurnbuckleError) else f"{type(error).__name__}: {error}"
-            writer.write(b"-" + problem.encode(errors="replace"))
-        finally:
-            writer.close()
+            return problem.replace("\0", "").encode(errors="replace") + b"\0-"
+
+
+class _Client(asyncio.BaseProtocol):
+    def __init__(self) -> None:
+        self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.gone.set_result(None)

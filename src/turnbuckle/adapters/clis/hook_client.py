@@ -1,15 +1,15 @@
 """The process that a CLI starts for each event. Users' settings name this file, so it must not move.
 
-Every tool call waits for it twice. So it runs as a script, and takes `_socket` in place of `socket`, whose
-own imports would double its time.
+Every tool call waits for it twice. So it runs as a script, and talks through named pipes, because
+importing `socket` would double its time.
 
 The CLIs run a call when its hook fails or times out, unless the exit status is 2. So every failure here
 gives 2, and the hook gives up before its CLI would.
 """
 
-import _socket
 import os
 import sys
+from select import select
 from zlib import crc32
 
 BLOCK = 2
@@ -42,20 +42,36 @@ def _exchange(arguments: list[str]) -> bytes:
     if len(event) > MAX_EVENT_BYTES:
         raise OSError(f"The event is larger than the limit of {MAX_EVENT_BYTES >> 20} MB.")
     address = f"{_private_folder()}/{_fingerprint(arguments, options):08x}"
-    connection = _dial(address) or _start_resident(address, arguments)
+    door = _open_door(address) or _start_resident(address, arguments)
     try:
-        connection.settimeout(float(options.get("--wait", DEFAULT_WAIT)) + SPARE_SECONDS)
-        connection.sendall(len(event).to_bytes(4) + event)
-        reply = b"".join(iter(lambda: connection.recv(2**16), b""))
+        return _ask(door, address, event, float(options.get("--wait", DEFAULT_WAIT)) + SPARE_SECONDS)
     finally:
-        connection.close()
-    if reply[:1] != b"+":
-        raise OSError(reply[1:].decode() or "Its resident process ended before it replied.")
-    return reply[1:]
+        os.close(door)
+
+
+def _ask(door: int, address: str, event: bytes, seconds: float) -> bytes:
+    """The resident's output for the event. See `Resident` for the protocol."""
+    request = os.urandom(8).hex()
+    event_file, reply_pipe = f"{address}.{request}.event", f"{address}.{request}.reply"
+    with open(event_file, "xb") as file:
+        file.write(event)
+    os.mkfifo(reply_pipe)
+    with open(reply_pipe, "r+b", buffering=0) as pipe:  # to open it only for reading would wait for a writer
+        os.write(door, f"{request}\n".encode())
+        reply = b""
+        while reply[-2:-1] != b"\0":
+            # The writing end of a pipe counts as readable once its reader has gone.
+            ready = select([pipe, door], [], [], seconds)[0]
+            if pipe not in ready:
+                raise OSError("Its resident process ended before it replied.") if ready else TimeoutError
+            reply += pipe.read(2**16)
+    if reply.endswith(b"-"):
+        raise OSError(reply[:-2].decode())
+    return reply[:-2]
 
 
 def _private_folder() -> str:
-    parent = os.environ.get("XDG_RUNTIME_DIR") or "/tmp"  # TMPDIR may be too long for a socket's path
+    parent = os.environ.get("XDG_RUNTIME_DIR") or os.environ.get("TMPDIR") or "/tmp"
     folder = os.path.join(parent, f"turnbuckle-{os.getuid()}")
     os.makedirs(folder, 0o700, exist_ok=True)
     found = os.lstat(folder)
@@ -81,18 +97,15 @@ def _fingerprint(arguments: list[str], options: dict[str, str]) -> int:
     return crc32(facts.encode() + files)
 
 
-def _dial(address: str) -> _socket.socket | None:
-    connection = _socket.socket(_socket.AF_UNIX)
-    connection.settimeout(START_SECONDS)
+def _open_door(address: str) -> int | None:
+    """The pipe on which a living resident takes requests."""
     try:
-        connection.connect(address)
-    except (FileNotFoundError, ConnectionRefusedError):
-        connection.close()
+        return os.open(address, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
         return None
-    return connection
 
 
-def _start_resident(address: str, arguments: list[str]) -> _socket.socket:
+def _start_resident(address: str, arguments: list[str]) -> int:
     import fcntl
     import signal
     import subprocess
@@ -105,8 +118,8 @@ def _start_resident(address: str, arguments: list[str]) -> _socket.socket:
     lock = os.open(os.path.dirname(address), os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # calls come in parallel, and one resident serves them all
-        if connection := _dial(address):
-            return connection
+        if door := _open_door(address):
+            return door
         # Without -P, a file in the agent's workspace could stand in for any module.
         command = [sys.executable, "-P", "-m", "turnbuckle", "hook", "resident", address, *arguments]
         quiet = subprocess.DEVNULL
@@ -118,8 +131,8 @@ def _start_resident(address: str, arguments: list[str]) -> _socket.socket:
     finally:
         os.close(lock)
         signal.alarm(0)
-    if connection := _dial(address):
-        return connection
+    if door := _open_door(address):
+        return door
     raise OSError(complaint.strip().removeprefix("error: ") or "Its resident process did not start.")
 
 
