@@ -15,6 +15,7 @@ from tests.runtimes.clis.rig import eventually, family, is_alive
 from turnbuckle.adapters.clis import hook_client
 from turnbuckle.adapters.clis._dialects import DIALECTS, Event
 from turnbuckle.cli import main
+from turnbuckle.exceptions import OutcomeUnknown
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -200,6 +201,19 @@ def test_the_hook_imports_nothing_heavy():
 )
 def test_targets(runtime, tool, args, targets):
     assert DIALECTS[runtime].tool(Event("", "s", "/work", tool, args)).targets(args) == targets
+
+
+def test_gemini_names_mcp_tools_as_the_others_do_and_says_when_a_command_was_killed():
+    gemini, context = DIALECTS["gemini-cli"], {"server_name": "my_shop", "tool_name": "refund"}
+    tool = gemini.tool(Event("", "s", "/", "mcp_my_shop_refund", mcp_context=context))
+    assert tool == DIALECTS["codex"].tool(Event("", "s", "/", "mcp__my_shop__refund"))
+
+    def failure(ending):
+        said = f"<untrusted_context>\nOutput: x\n{ending}\nProcess Group PGID: 7\n</untrusted_context>"
+        return gemini.failure(Event("", "s", "/", "run_shell_command", {}, {"llmContent": said}))
+
+    assert failure("Exit Code: 3") is None
+    assert isinstance(failure("Signal: 9"), OutcomeUnknown)
 
 
 def test_policy_check_knows_the_clis_tools(capsys):

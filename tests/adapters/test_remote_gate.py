@@ -173,6 +173,31 @@ def test_callers_reach_only_what_is_theirs(office):
     assert office.receipts() == []
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"tool": "two\nlines"},
+        {"terms": {"effects": ["file.*"]}},
+        {"terms": {"effects": [], "target": ["a..b"]}},
+        {"folder": "relative"},
+        {"report_within": 0},
+        {"args": []},
+    ],
+    ids=str,
+)
+def test_a_bad_call_is_refused_with_its_reason(office, fault):
+    assert office.send("/v1/gate/admit", CALL | fault)["error"] in ("invalid_request", "refused")
+    assert office.inbox() == office.receipts() == []
+
+
+@pytest.mark.parametrize(
+    "amount", [float("nan"), "\ud800", "\0", None, 10**400], ids=lambda each: f"{each!a:.9}"
+)
+def test_an_odd_value_is_never_granted(office, amount):
+    reply = office.send("/v1/gate/admit", CALL | {"args": {"order_id": "A-17", "amount": amount}})
+    assert reply.get("status", reply.get("error")) in ("denied", "invalid_request")
+
+
 def test_a_dead_gate_and_a_wrong_token_refuse(office):
     pay_back = guarded(gate := Gate.connect(office.url, token="not-the-right-secret"), paid := [])
     with gate.session("s"):

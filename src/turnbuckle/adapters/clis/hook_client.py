@@ -61,8 +61,8 @@ def _ask(door: int, address: str, event: bytes, seconds: float) -> bytes:
         reply = b""
         while reply[-2:-1] != b"\0":
             # The writing end of a pipe counts as readable once its reader has gone.
-            ready = select([pipe, door], [], [], seconds)[0]
-            if pipe not in ready:
+            ready = select([pipe.fileno(), door], [], [], seconds)[0]
+            if pipe.fileno() not in ready:
                 raise OSError("Its resident process ended before it replied.") if ready else TimeoutError
             reply += pipe.read(2**16)
     if reply.endswith(b"-"):
