@@ -13,6 +13,7 @@ from tests.server.shop import Shop
 from turnbuckle.messages import ModelResponse, TextPart
 from turnbuckle.models.function import FunctionModel
 from turnbuckle.policy import Grant, Policy, from_json_lines, verify
+from turnbuckle.store import MemoryStore, Store
 
 pytestmark = pytest.mark.slow
 
@@ -132,3 +133,24 @@ async def test_usage_takes_in_delegations_and_says_what_has_no_price(people, sho
     assert (own["usage"]["requests"], child["usage"]["requests"], total["usage"]["requests"]) == (3, 2, 5)
     assert (total["usage"]["cost"], total["unpriced_requests"]) == ("0.0140", 1)
     assert child["tool_call_id"] in str(await people.events())
+
+
+class PlainStore:
+    """Has only what the `Store` protocol asks for."""
+
+    def __init__(self):
+        inner = MemoryStore()
+        for name in (name for name in vars(Store) if not name.startswith("_")):
+            setattr(self, name, getattr(inner, name))
+
+
+async def test_a_store_with_no_lists_still_serves_the_inbox_and_shows_a_tenant_nothing(serve_people):
+    client = await serve_people(Shop(store=PlainStore()).agent)
+    calls = [(await client.turn(f"refund {id}", id))["pending"][0] for id in "abc"]
+    assert (await client.answer(calls[0], session_id="a"))["output"] == "Refunded a."
+    assert [row["session_id"] for row in (await client.get("pending"))["sessions"]] == ["b", "c"]
+    assert [row["session_id"] for row in await client.all_of("sessions", "sessions", limit=2)] == [*"acb"]
+    assert len((await client.get("sessions", status="suspended"))["sessions"]) == 2
+    assert [each["verification"]["ok"] for each in (await client.get("receipts"))["chains"]] == [True]
+    for path in ("sessions", "pending", "receipts", "calls"):
+        assert "ListStore" in (await client.get(path, by="zed", expect=422))["message"]

@@ -6,7 +6,8 @@ import pytest
 
 from tests.server.shop import Shop
 from turnbuckle import audit
-from turnbuckle.policy import Grant, Policy
+from turnbuckle.policy import Grant, Policy, Review
+from turnbuckle.temporal import TemporalWorker
 
 pytestmark = pytest.mark.slow
 
@@ -74,3 +75,22 @@ async def test_each_client_that_waits_gets_its_own_turn(serve, tmp_path):
     words = [f"word{number}" for number in range(12)]
     said = await asyncio.gather(*(say(clients[number % 2], word) for number, word in enumerate(words)))
     assert said == [("completed", word) for word in words]
+
+
+async def test_on_temporal_a_key_runs_once_and_the_turn_has_its_principal(
+    serve_people, postgres_url, temporal
+):
+    shop = Shop(store=postgres_url, policy=Policy(reviews=[Review("payments.refund", roles=["lead"])]))
+    clients = [await serve_people(shop.agent, temporal=temporal) for _ in range(2)]
+    queued = [await send(client, "k", by="ann", wait=False) for client in (*clients, clients[0])]
+    [session_id] = {each["session_id"] for each in queued}
+    await clients[0].get("session", by="al", session_id=session_id, expect=404)
+    async with TemporalWorker(temporal, [shop.agent]):
+        [call] = (await send(clients[1], "k", by="ann"))["pending"]
+        assert call["requester"] == {"id": "ann", "tenant": "acme"}
+        await clients[0].events(session_id)
+        await clients[0].answer(call, session_id=session_id, by="cy", expect=422)
+        await clients[0].answer(call, session_id=session_id, by="bo")
+        assert (await send(clients[1], "k", by="ann"))["output"] == "Refunded A."
+    assert shop.done == ["A"]
+    await shop.agent.store.close()

@@ -31,6 +31,9 @@ def samples(session_id, question_id, grant_id):
         "protocol": "ai-sdk",
         **dict.fromkeys(("thread_id", "threadId", "runId"), "thread"),
         "messages": [],
+        "tool": "refund",
+        "outcome": "passed",
+        "source": "a ticket",
         "answers": {question_id: APPROVE},
     }
 
@@ -54,16 +57,27 @@ def requests_for(document, values):
 async def test_no_route_shows_or_changes_anything_for_an_outsider(serve_people, tmp_path):
     policy = Policy(budgets=[Budget("payments.refund", limit=9, per="target")])
     shop = Shop(store=tmp_path / "shop.db", policy=policy)
-    client, store = await serve_people(shop.agent), shop.agent.store
+    client, store = await serve_people(shop.agent, policy=policy), shop.agent.store
     [call] = (await client.turn(f"hand {PRIVATE}-1", by="ann"))["pending"]
     await client.answer(call, APPROVE | {"always": {"scope": "tenant"}}, by="bo")
     [call] = (await client.turn(f"refund {PRIVATE}-2", by="ann"))["pending"]
     [child], [grant] = await store.sessions(parent_id="s"), await store.stored_grants()
-    before = await store.entries("s"), await store.entries(child.id), [grant]
+    refund = {"tool": "refund", "args": {"id": PRIVATE}, "terms": {"effects": ["mail.send"]}}
+    await client.post("gate/admit", by="ann", session_id="gated", **refund)
+    said = {"id": "m1", "role": "user", "parts": [{"type": "text", "text": f"say {PRIVATE}"}]}
+    chat = {"id": "thread", "messages": [said]}
+    async with client.request("POST", "/v1/chat/ai-sdk/shop", "ann", json=chat) as reply:
+        assert PRIVATE in await reply.text()
+    ids = [info.id for info in await store.sessions()]
+
+    async def stored():
+        return [await store.entries(id) for id in ids], await store.stored_grants()
+
+    before = await stored()
     document = await client.send("GET", "/openapi.json")
 
     shown_to_staff = set()
-    for session_id in ("s", child.id):
+    for session_id in ("s", child.id, "gated"):
         for method, path, options in requests_for(document, samples(session_id, call["id"], grant.id)):
             [given] = options.values()
             for name in OUTSIDERS:
@@ -72,12 +86,12 @@ async def test_no_route_shows_or_changes_anything_for_an_outsider(serve_people, 
                 assert PRIVATE.lower() not in text.lower(), tried
                 assert reply.status in (200, 204, 403, 404, 422), tried
                 if session_id in given.values() and "parent_id" not in given and reply.status != 403:
-                    assert reply.status == 404, tried
+                    assert (reply.status, "no_session" in text) == (404, True), tried
             if method == "get":
                 async with client.request(method, path, "bo", **options) as reply:
                     shown_to_staff |= {path} if PRIVATE.lower() in (await reply.text()).lower() else set()
 
-    assert (await store.entries("s"), await store.entries(child.id), await store.stored_grants()) == before
+    assert await stored() == before
     assert shop.done == [f"{PRIVATE}-1"]
     telling = "session sessions attention pending calls call events receipts receipts/search receipts/export"
     assert shown_to_staff >= {f"/v1/{name}" for name in (*telling.split(), "grants", "budgets")}

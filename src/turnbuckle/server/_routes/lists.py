@@ -85,5 +85,6 @@ async def list_receipts(
     else:
         page = await listing.sessions(service, caller, where, cursor, limit)
         ids, cursor = [session.id for session in page.items], page.cursor
-    chains = [chain for id in ids for chain in await reading.chains(service, id)]
+    families = await asyncio.gather(*(reading.chains(service, id) for id in ids))
+    chains = [chain for family in families for chain in family]
     return reply(replies.Chains(chains, cursor is not None, cursor))
