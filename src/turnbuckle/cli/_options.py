@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,6 +42,9 @@ StoreOption = Annotated[
 StoreOfOption = Annotated[str | None, Parameter(help="Use the store of this agent.")]
 
 
+_quoted = lru_cache(64)(shlex.quote)  # A long inbox repeats a few words in thousands of commands.
+
+
 @dataclass(frozen=True)
 class Where:
     """A store, and the options that lead a later command to it."""
@@ -68,7 +72,7 @@ class Where:
         return where
 
     def command(self, *words: str) -> str:
-        return shlex.join(["turnbuckle", *words, *self.flags])
+        return " ".join(map(_quoted, ["turnbuckle", *words, *self.flags]))
 
 
 def load(agent: str, model: str | None = None, runtime: str | None = None) -> Agent[Any, Any]:

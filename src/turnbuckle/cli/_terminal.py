@@ -25,6 +25,8 @@ _ACTIVE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800
 _BLANK = frozenset("\u115f\u1160\u2800\u3164\uffa0")
 """Unicode calls these printable, but they look like nothing."""
 
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+
 
 class OutputClosed(Exception):
     """Whoever read the output has stopped, as `head` does."""
@@ -44,7 +46,7 @@ def exact(text: str) -> str:
 
 def literal(value: Any) -> str:
     """A value as JSON, whole and `exact`."""
-    return exact(json.dumps(to_plain(value), ensure_ascii=False))
+    return exact(_encode(to_plain(value)))
 
 
 def brief(text: str, limit: int = 160) -> str:
