@@ -1,4 +1,4 @@
-"""Where Turnbuckle keeps what it could make again."""
+"""Locates the cache directory, for files that Turnbuckle can make again."""
 
 import os
 import sys

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def layers(function: Any) -> Iterator[Any]:
-    """`function`, then whatever it wraps, down to the one that was written with `def`."""
+    """Yield `function`, then whatever it wraps, down to the function that was written with `def`."""
     for _ in range(100):  # `__wrapped__` can form a cycle
         yield function
         if isinstance(function, partial):
@@ -26,7 +26,7 @@ def layers(function: Any) -> Iterator[Any]:
 
 
 def signature_of(function: Any) -> inspect.Signature:
-    """Like `inspect.signature`, which forgets what a partial has bound after `update_wrapper`."""
+    """Like `inspect.signature`, but this keeps a partial's bound arguments after `update_wrapper`."""
     outer = inspect.unwrap(
         function, stop=lambda each: _binds(each) or inspect.ismethod(each) or hasattr(each, "__signature__")
     )

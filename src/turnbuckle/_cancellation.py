@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def finish(future: Future[T] | asyncio.Future[T]) -> T:
-    """The future's result. A cancellation is held back until it is done, so no write is left in flight."""
+    """Await the future. A cancellation is delayed until it is done, so that no write is left in flight."""
     done = asyncio.wrap_future(future)
     cancellation = None
     while not done.done():

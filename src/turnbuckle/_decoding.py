@@ -8,9 +8,9 @@ from turnbuckle.exceptions import UserError
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, -16 or -32, with any byte-order mark dropped and every line ending made a line feed.
+    """Decode UTF-8, -16 or -32, drop any byte-order mark, and convert every line ending to a line feed.
 
-    An older encoding is refused, since which one it is could only be guessed.
+    A legacy encoding is refused, since it could only be guessed.
     """
     encoding = json.detect_encoding(data)
     try:

@@ -16,7 +16,9 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 def pattern_fault(pattern: str) -> str | None:
-    """Why this is neither the name of an effect nor a glob that can match one, or None."""
+    """Return why `pattern` is neither an effect's name nor a glob that can match one, or None if
+    it is valid.
+    """
     if not (pattern and pattern.isprintable()) or _SEPARATOR.search(unicodedata.normalize("NFKC", pattern)):
         return f"{pattern!r:.80} is not one effect name, such as 'file.write'. List each effect separately."
     if pattern.rfind("[") > pattern.rfind("]"):
@@ -26,7 +28,7 @@ def pattern_fault(pattern: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def name_fault(name: str) -> str | None:
-    """Why this is not the name of one effect, or None."""
+    """Return why `name` is not the name of one effect, or None if it is valid."""
     if not (fault := pattern_fault(name)) and _WILDCARD.search(name):
         return f"{name!r:.80} is a pattern. List effects by their exact names."
     return fault

@@ -1,4 +1,4 @@
-"""Where Turnbuckle keeps what it could not make again."""
+"""Locates the directory for files that Turnbuckle cannot make again."""
 
 import os
 import sys

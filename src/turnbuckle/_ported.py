@@ -107,6 +107,8 @@ def advice_on(name: str, table: Mapping[str, str], known: Iterable[str]) -> str:
 
 
 class _Lacking:
+    """A descriptor for an attribute that Turnbuckle lacks. Reading it raises an error with advice."""
+
     def __init__(self, message: str) -> None:
         self._message = message
 
@@ -115,6 +117,6 @@ class _Lacking:
 
 
 def explain_attributes(cls: type, table: Mapping[str, str]) -> None:
-    """Have reading one of these attributes say what to write instead. An instance may still set its own."""
+    """Make reading these attributes raise an error with advice. An instance may still set its own."""
     for name, advice in table.items():
         setattr(cls, name, _Lacking(f"{cls.__name__} has no attribute {name!r}. {advice}"))

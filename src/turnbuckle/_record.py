@@ -24,8 +24,8 @@ class _DataclassFields:
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """A frozen struct that `dataclasses.replace` accepts.
 
-    Structs are much cheaper than dataclasses to define, build and decode, but people edit frozen
-    data with `dataclasses.replace`, so these answer to it.
+    Structs are much cheaper than dataclasses to define, build and decode, but people edit frozen data with
+    `dataclasses.replace`, so records support it.
     """
 
     __dataclass_fields__ = _DataclassFields()

@@ -28,11 +28,14 @@ _POLL_SECONDS = 0.5
 """Python runs signal handlers only when a wait ends, and not every signal ends one."""
 _idle: list[PrivateLoop] = []
 private_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
-"""Nobody else may run one of these, even if it is stopped: its own thread may be about to."""
+"""The private loops. Other code must not run one, even a stopped one, since its thread may be about to."""
 
 
 class PrivateLoop:
-    """An event loop with one borrower at a time. Its own thread runs it whenever that borrower does not."""
+    """An event loop that one sync caller borrows at a time.
+
+    Only one thread runs the loop at any moment: the borrower's, or else the loop's own background thread.
+    """
 
     def __init__(self) -> None:
         if _uses_gevent():
@@ -41,7 +44,7 @@ class PrivateLoop:
         private_loops.add(self._loop)
         self._closing = False
         self._running = threading.Lock()
-        """Held while its own thread runs the loop."""
+        """Held while the background thread runs the loop."""
         self._not_borrowed = threading.Event()
         self._not_borrowed.set()
         self._thread = threading.Thread(target=self._serve, name="turnbuckle-loop", daemon=True)
@@ -67,14 +70,15 @@ class PrivateLoop:
             self._thread.join(timeout=5)
 
     def give_back_after(self, cleanup: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """For a borrower that has gone, and so cannot wait."""
+        """Run `cleanup` and then return the loop to the pool, for a borrower that cannot wait."""
         self._leave_this_thread()
         asyncio.run_coroutine_threadsafe(cleanup(), self._loop).add_done_callback(lambda _: self.give_back())
 
     def run(self, coroutine: Coroutine[Any, Any, T], *, pause: bool = False) -> T:
         """Wait for `coroutine`. With `pause`, the loop's other tasks then wait for the next `run`.
 
-        The first Ctrl-C cancels it, and waits for it to close its records. A second stops the wait.
+        The first Ctrl-C cancels the coroutine, and waits for it to record how it ended. A second stops the
+        wait.
         """
         call = _Call(self._loop, coroutine)
         try:
@@ -100,7 +104,8 @@ class PrivateLoop:
         if self._not_borrowed.is_set():
             self._not_borrowed.clear()
             self._loop.call_soon_threadsafe(self._loop.stop)
-            with self._running:  # Its own thread has let go, and will not take it again.
+            # The background thread has stopped running the loop, and will not restart it.
+            with self._running:
                 pass
 
     def _leave_this_thread(self) -> None:
@@ -164,7 +169,9 @@ class _Call(Generic[T]):
 
 @contextmanager
 def _cancelled_by_ctrl_c(call: _Call[Any]) -> Iterator[None]:
-    """Python would raise `KeyboardInterrupt` wherever the loop is, perhaps half way through a commit."""
+    """Make Ctrl-C cancel `call`. A `KeyboardInterrupt` could otherwise be raised half way through
+    a commit.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -185,7 +192,7 @@ def _cancelled_by_ctrl_c(call: _Call[Any]) -> Iterator[None]:
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    if _uses_gevent():  # Its threads share one real thread, on which asyncio runs one loop at a time.
+    if _uses_gevent():  # gevent's threads share one OS thread, where asyncio runs one loop at a time.
         if _has_running_loop():
             coroutine.close()
             raise _gevent_error()
@@ -224,4 +231,4 @@ def _close_idle_loops() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)  # Their threads do not exist in the child.
+    os.register_at_fork(after_in_child=_idle.clear)  # The loops' threads do not exist in the child.

@@ -1,4 +1,4 @@
-"""Tables, arrays and database rows as JSON, with every row and every label.
+"""Converts tables, arrays and database rows to JSON, keeping every row and every label.
 
 Their `str` leaves rows out, and their `list` leaves labels out. A class is known by its package and name,
 so none of these libraries is imported.
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def _keys(labels: Iterable[Any]) -> list[str]:
-    """A different key for each label. A join, for one, can give two columns the same name."""
+    """Return a unique key for each label. A join, for example, can give two columns the same name."""
     names = [
         ".".join(str(level) for level in label if level != "") if isinstance(label, tuple) else str(label)
         for label in labels

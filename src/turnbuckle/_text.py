@@ -34,7 +34,8 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         try:
             return value.model_dump(mode="json", by_alias=True)
-        except (TypeError, ValueError):  # Only now, as a subclass's `model_dump` may take no `fallback`.
+        except (TypeError, ValueError):
+            # Tried second, since a subclass's `model_dump` may not accept `fallback`.
             return _dumpable(value).model_dump(mode="json", by_alias=True, fallback=to_plain, warnings=False)
     if isinstance(value, Mapping):
         return dict(value)
@@ -42,7 +43,8 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, str):
         return str.__str__(value)
-    if isinstance(value, list | tuple):  # met here only as a key, for which a list would be asked about again
+    # These get here only as dict keys, where returning a list would recurse.
+    if isinstance(value, list | tuple):
         return to_json(value).decode()
     if isinstance(value, Sequence):
         return list(value)
@@ -52,7 +54,7 @@ def _plain(value: Any) -> Any:
 
 
 def _dumpable(value: Any) -> Any:
-    """A copy without what pydantic takes for its own and then fails on: `NaT`, and bytes that are not text.
+    """Return a copy without the values that pydantic fails to dump: `NaT`, and bytes that are not text.
 
     The model is still dumped in JSON mode, because its serialisers for that mode may hide a secret.
     """
@@ -76,7 +78,7 @@ def _well_formed(value: Any) -> Any:
 
 
 def _in_order(value: Any) -> Any:
-    """`value` in JSON types, with every set sorted: its own order differs from one process to the next."""
+    """Return `value` in JSON types, with every set sorted, since a set's order differs between processes."""
     if isinstance(value, Set):
         return sorted(map(_in_order, value), key=_encode_sorted)
     if isinstance(value, list | tuple):

@@ -34,7 +34,9 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
 
 async def call_off_loop(function: Callable[..., Any], *args: Any) -> Any:
-    """What a sync or an async function gives. A sync one runs in a thread, and may return an awaitable."""
+    """Call a sync or async function and return its result. A sync one runs in a thread, and may return an
+    awaitable.
+    """
     value = function(*args) if iscoroutinefunction(function) else await in_thread(function, *args)
     return await value if isawaitable(value) else value
 
@@ -42,14 +44,15 @@ async def call_off_loop(function: Callable[..., Any], *args: Any) -> Any:
 def _call(function: Callable[[], T]) -> T:
     try:
         return function()
-    except StopIteration as error:  # A future cannot carry this one, and would never finish.
+    except StopIteration as error:  # A future cannot hold StopIteration, and would never finish.
         raise RuntimeError("A function raised StopIteration.") from error
 
 
 def _as_a_request(work: Callable[[], T]) -> T:
-    """Django keeps a connection for each thread, and retires old or broken ones only around requests.
+    """Run `work`, and retire Django's stale database connections as a request would.
 
-    These threads serve none, so their connections would pile up, and stay broken after a database restart.
+    Django keeps a connection for each thread, and closes old or broken ones only around requests. These
+    threads serve no requests, so their connections would pile up, and stay broken after a database restart.
     """
     _retire_django_connections()
     try:

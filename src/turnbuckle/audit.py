@@ -1,4 +1,4 @@
-"""Checking all the receipts of a store, and erasing sessions in a way that leaves their receipts sound."""
+"""Verifies all the receipts of a store, and erases sessions so that their receipts still verify."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class Erasure(Record, frozen=True, omit_defaults=False):
     """What `erase` did."""
 
     count: int
-    """How many sessions it erased, not counting their delegations."""
+    """How many sessions were erased, not counting their delegations."""
     skipped: dict[str, str]
-    """The sessions that it had to leave, each with a sentence that says why."""
+    """The sessions that could not be erased, each with a sentence that says why."""
 
 
 async def verify_store(
@@ -48,8 +48,9 @@ async def verify_store(
 ) -> Verification:
     """Check every chain of a store, or of one tenant, in memory that does not grow with the store.
 
-    The result names the first failure, and leaves `heads` and `erased` empty. `on_chain` is given each
-    session's own result, which has them. If agents have different keys, pass a list, with None for no key.
+    The result names the first failure, and its `heads` and `erased` are empty. To collect those, pass
+    `on_chain`, which is called with each session's own result. If agents have different keys, pass a list,
+    with None for no key.
     """
     chains = erased = count = 0
     failure = None
@@ -114,11 +115,12 @@ async def erase(
     by: str | None = None,
     receipt_key: Keys = None,
 ) -> Erasure:
-    """Erase the messages, arguments, targets and notes of the sessions that match all that is given.
+    """Erase the messages, arguments, targets and notes of the sessions that match every given filter.
 
-    Who approved which effect and when stays, saved heads still verify, and the session cannot go on.
-    `before` picks sessions that have not changed since then. A session is skipped if it is in use, if its
-    turn has not ended, or if its chain does not verify with `receipt_key` or `TURNBUCKLE_RECEIPT_KEY`.
+    The receipts still say who approved which effect and when, and saved chain heads still verify. An erased
+    session cannot be continued. `before` selects sessions that have not changed since then. A session is
+    skipped if it is in use, if its turn has not ended, or if its chain does not verify with `receipt_key` or
+    `TURNBUCKLE_RECEIPT_KEY`.
     """
     if not isinstance(store, AuditStore):
         raise UserError(f"A {type(store).__name__} cannot erase sessions, since it is not an AuditStore.")
@@ -147,6 +149,8 @@ async def erase(
 
 
 class _Eraser:
+    """Erases sessions for one call of `erase`, and counts those that it erased or skipped."""
+
     def __init__(
         self, store: AuditStore, keys: list[bytes | None], by: str | None, before: datetime | None
     ) -> None:
@@ -213,7 +217,7 @@ class _Eraser:
 
 
 def _notes(entries: list[Entry]) -> Iterator[tuple[str, str]]:
-    """The namespace and text of each note that the session set out to remember, and of its mark."""
+    """Yield the namespace and text of each note that the session tried to save, and of each note's mark."""
     for entry in entries:
         if isinstance(entry, journal.Intent) and "memory.write" in entry.effects:
             text = entry.args.get("text")

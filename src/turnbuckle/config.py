@@ -83,7 +83,7 @@ class RuntimeConfig:
     """Which runtime an agent prefers, and which features it must have."""
 
     required_capabilities: Collection[RuntimeCapability | str] | None = None
-    """Normalised to a list. The features that the agent's own parts need are inferred on top of these."""
+    """The features to require, in addition to those inferred from the agent's parts. Normalised to a list."""
     preferred_runtime: str | None = None
     fallback_allowed: bool = True
     """Use `native`, with a warning, when the preferred runtime is unknown or not installed."""
@@ -91,9 +91,11 @@ class RuntimeConfig:
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     """Passed to the runtime. It may hold secrets, so it is never shown or stored."""
     models: Mapping[str, str] = field(default_factory=dict)
-    """With no preferred runtime: a runtime for each model name or glob."""
+    """Maps a model name or glob to a runtime. It is used when there is no preferred runtime."""
     providers: Mapping[str, str] = field(default_factory=dict)
-    """With no preferred runtime and no rule for the model: a runtime for each provider."""
+    """Maps a provider to a runtime. It is used when there is no preferred runtime and `models`
+    has no match.
+    """
 
     def __post_init__(self) -> None:
         required = self.required_capabilities

@@ -131,7 +131,7 @@ class UsageLimitExceeded(AgentRunError):
     """A turn reached one of its `UsageLimits`."""
 
     limit_name: str | None = None
-    """Which one, such as "request_limit"."""
+    """The limit that was reached, such as "request_limit"."""
 
 
 class GuardrailBlocked(AgentRunError):
@@ -170,7 +170,7 @@ class ModelConnectionError(ModelAPIError):
 
 
 class ModelTimeoutError(ModelConnectionError):
-    """The provider took too long to connect or to say more."""
+    """The provider took too long to connect, or to send the next piece of its response."""
 
 
 class ModelInvalidResponseError(ModelAPIError):
@@ -228,7 +228,7 @@ class MCPLoginRequiredError(MCPConnectionError):
 
 
 class HookTimeoutError(AgentRunError, TimeoutError):
-    """A hook outlasted its `timeout=`."""
+    """A hook ran longer than its `timeout=`."""
 
     def __init__(self, hook_name: str, func_name: str, timeout: float) -> None:
         super().__init__(f"The {hook_name} hook {func_name!r} took longer than its timeout of {timeout:g} s.")
@@ -238,19 +238,19 @@ class HookTimeoutError(AgentRunError, TimeoutError):
 
 
 class HandoffCycleError(AgentRunError):
-    """A handoff's target is already waiting for it. `on_error` is given this, and the model its text."""
+    """A delegation would form a cycle. `on_error` receives this error, and the model receives its message."""
 
 
 class HandoffDepthError(AgentRunError):
-    """A handoff is past its `max_depth`. `on_error` is given this, and the model its text."""
+    """A delegation is deeper than `max_depth`. `on_error` receives this error, and the model its message."""
 
 
 class HandoffTimeoutError(AgentRunError, TimeoutError):
-    """A handoff outlasted its `timeout_seconds`. `on_error` is given this, and the model its text."""
+    """A delegation ran past `timeout_seconds`. `on_error` receives this error, and the model its message."""
 
 
 class StoreError(TurnbuckleError):
-    """The store could not be read or written. No tool runs without its record."""
+    """The store could not be read or written. A tool never runs unless its intent was stored first."""
 
 
 class SessionBusyError(StoreError):
@@ -276,7 +276,9 @@ class TurnSuspended(TurnbuckleError):
 
 
 class Signal(Exception):
-    """Steers a turn. Signals are not failures, so error hooks do not see them."""
+    """The base of the exceptions that steer a turn. Signals are not failures, so error hooks do
+    not see them.
+    """
 
 
 class ModelRetry(Signal):
@@ -296,7 +298,8 @@ class ToolFailed(Signal):
 
 
 class OutcomeUnknown(Signal):
-    """The call was cut short and may have taken effect, so its receipt is `unknown` and a repeat asks.
+    """The call was interrupted and may have taken effect. Its receipt is `unknown`, and a repeat needs
+    approval.
 
     `reason` goes to the receipt and the model, and `detail` to the model alone.
     """
@@ -336,6 +339,8 @@ class SkipToolExecution(Signal):
 
 
 class _Wait(Signal):
+    """The base of the signals that make a call wait."""
+
     def __init__(self, metadata: dict[str, Any] | None = None) -> None:
         if not isinstance(metadata, Mapping | None):
             raise UserError(f"{type(self).__name__} takes a dict, such as {{'reason': {metadata!r:.80}}}.")
@@ -344,8 +349,8 @@ class _Wait(Signal):
 
 
 class ApprovalRequired(_Wait):
-    """Ask before this call runs. Once approved it runs from the start, with `ctx.tool_call_approved`."""
+    """Raise this to ask for approval. The approved call runs anew, with `ctx.tool_call_approved` set."""
 
 
 class CallDeferred(_Wait):
-    """The result comes from outside: the turn waits for a `ToolOutcome`."""
+    """Raise this when the call's result will come from outside. The turn waits for a `ToolOutcome`."""

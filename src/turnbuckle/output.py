@@ -24,7 +24,7 @@ class ToolOutput(_Marker, frozen=True):
 
 
 class NativeOutput(_Marker, frozen=True):
-    """The provider holds the model's text to the schema."""
+    """The provider's structured output mode makes the model's text match the schema."""
 
 
 class PromptedOutput(_Marker, frozen=True):
@@ -32,7 +32,7 @@ class PromptedOutput(_Marker, frozen=True):
 
 
 class TextOutput(Record, frozen=True):
-    """The output is `output_function` of the model's text."""
+    """The output is the result of calling `output_function` on the model's text."""
 
     output_function: Callable[..., Any]
 

@@ -1,4 +1,6 @@
-"""Listening to a turn. The turn runs as a task, exactly as it does for `run`; nothing here drives it."""
+"""Streams a turn's events and output. The turn runs as a task, as it does for `run`, and is only
+read here.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +61,9 @@ class _Listener:
         return self._task
 
     async def _more(self) -> bool:
-        """Wait for events. False once the turn has ended and all were read; raises what the turn raised."""
+        """Wait for events. Return False once the turn has ended and all were read, or raise the
+        turn's error.
+        """
         while not self._events:
             if self._turn.done():
                 self._turn.result()
@@ -111,10 +115,11 @@ class _Reader(_Listener, Generic[OutputT]):
     async def stream_text(
         self, *, delta: bool = False, debounce_by: float | None = None
     ) -> AsyncIterator[str]:
-        """The model's text: each new piece with `delta`, or else the current response so far.
+        """Yield the model's text: each new piece if `delta` is set, and otherwise the current response so
+        far.
 
-        If a response fails half way and is asked for again, what was already yielded is not repeated.
-        A delta cannot be taken back, so a second try that says something else starts on a new line.
+        If a response fails half way and is retried, text that was already yielded is not repeated. A delta
+        cannot be taken back, so a retry that says something else starts on a new line.
         """
         events, shown, due = self._events, "", 0.0
         said: list[str] = []
@@ -147,7 +152,7 @@ class _Reader(_Listener, Generic[OutputT]):
             yield "".join(unsent if delta else said)
 
     async def stream_output(self, *, debounce_by: float | None = None) -> AsyncIterator[OutputT]:
-        """The output so far, whenever it is valid for its type."""
+        """Yield the partial output whenever it is valid for its type."""
         output = self._output()
         latest: Any = msgspec.UNSET
         values: AsyncIterator[Any] = (
@@ -198,7 +203,7 @@ class StreamedRunResult(_Reader[OutputT], Generic[OutputT]):
         self.usage = usage
 
     async def stream_output(self, *, debounce_by: float | None = None) -> AsyncIterator[OutputT]:
-        """The output so far, whenever it is valid for its type, and at last the output itself."""
+        """Yield the partial output whenever it is valid for its type, and finally the complete output."""
         latest: Any = msgspec.UNSET
         async for latest in super().stream_output(debounce_by=debounce_by):
             yield latest
@@ -237,7 +242,7 @@ class StreamedRunResult(_Reader[OutputT], Generic[OutputT]):
 
 
 class StreamedRunResultSync(Generic[OutputT]):
-    """`StreamedRunResult` for sync code, whose other attributes it has. The turn goes on while it is read.
+    """The sync version of `StreamedRunResult`, with the same attributes. The turn advances as you read it.
 
     Leaving its `with` block, or dropping it, cancels an unfinished turn.
     """
@@ -293,7 +298,9 @@ class StreamedRunResultSync(Generic[OutputT]):
 
 
 def _beyond(shown: str, text: str, said: list[str]) -> tuple[str, str]:
-    """Of a second try's `text`, the part to yield; and what is still ahead of it in `shown`."""
+    """Return the part of a retry's `text` to yield, and the part of `shown` that the retry has not yet
+    reached.
+    """
     if shown.startswith(text):
         return "", shown[len(text) :]
     if text.startswith(shown):

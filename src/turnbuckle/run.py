@@ -1,4 +1,4 @@
-"""Taking a turn one node at a time. It is the usual turn, with a node hook that waits for the caller."""
+"""Runs a turn one node at a time. It is the usual turn, with a node hook that waits for the caller."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ __all__ = ["AgentRun", "AgentRunResult", "AgentRunResultEvent"]
 
 
 class Iter(AbstractCapability[Any]):
-    """Holds the turn before each node, until it is told which to take."""
+    """Pauses the turn before each node, until the caller says which node to run."""
 
     def __init__(self) -> None:
         self.changed = asyncio.Event()
@@ -106,7 +106,7 @@ class AgentRun(Generic[OutputT]):
         return End(replace(latest.data, output=output) if isinstance(latest, End) else FinalResult(output))
 
     async def next(self, node: NodeResult) -> NodeResult:
-        """Take the step of `node`, and return the node after it. An `End` ends the turn with its output."""
+        """Run `node` and return the next node. Passing an `End` ends the turn with that output."""
         if node is not self._taken and not self._turn.done() and (waiting := self._hook.waiting):
             self._taken, self._hook.waiting = node, None
             self._hook.changed.clear()
@@ -115,7 +115,7 @@ class AgentRun(Generic[OutputT]):
 
     @property
     def ctx(self) -> Self:
-        """What `node.stream` takes."""
+        """The value to pass to `node.stream`."""
         return self
 
     def stream(self, node: AgentNode) -> AgentStream[OutputT]:

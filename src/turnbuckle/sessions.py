@@ -31,7 +31,9 @@ __all__ = ["SessionState", "answer", "cancel", "enqueue", "pending", "read", "re
 
 
 async def read(store: Store, session_id: str, *, principal: Principal | None = None) -> SessionState:
-    """The session as it stands. Raises `UserError` if there is none, or it is not of `principal`'s tenant."""
+    """Return the session's state. Raises `UserError` if it does not exist or is not in
+    `principal`'s tenant.
+    """
     if entries := await store.entries(session_id):
         check_tenant(state := SessionState(entries), principal)
         return state
@@ -41,7 +43,7 @@ async def read(store: Store, session_id: str, *, principal: Principal | None = N
 async def pending(
     store: Store, session_id: str, *, principal: Principal | None = None
 ) -> DeferredToolRequests:
-    """What the session waits on, including calls that a dead process left running."""
+    """Return the session's waiting calls, including calls that a crashed process left running."""
     state = await read(store, session_id, principal=principal)
     if not any(call.phase == "running" for call in state.calls.values()):
         return state.pending
@@ -49,13 +51,13 @@ async def pending(
         _is_standalone(state) or recovery_questions(state, await read_children(store, session_id, state))
     ):
         return state.pending
-    if isinstance(store, ListStore):  # Trying the lease could turn its next writer away.
+    if isinstance(store, ListStore):  # Taking the lease just to look could make a real writer fail as busy.
         listed = await store.list_sessions(Filter(session_id=session_id))
         if any("crashed" not in each.attention and not each.damage for each in listed.items):
             return state.pending
     try:
         return await answer(store, session_id, {})
-    except SessionBusyError:  # its writer lives, so those calls are simply still running
+    except SessionBusyError:  # the writer is alive, so those calls are still running
         return state.pending
 
 
@@ -85,8 +87,9 @@ async def enqueue(
 ) -> str:
     """Store a message for the session's turn to read at its next step, and return the message's id.
 
-    With "when_idle" it is read once the turn would otherwise end. If no turn reads it, it goes before the
-    session's next prompt. It passes the input guardrails when it is read, and is never an approval.
+    With "when_idle", the message is read when the turn would otherwise end. If no turn reads the message, it
+    is placed before the session's next prompt. It goes through the input guardrails when it is read, and
+    never counts as an approval.
     """
     envelope = Envelope(new_id("message"), priority=priority)
     message, state = addressed(prompt, envelope), await read(store, session_id)
@@ -136,7 +139,7 @@ def _check_key(ledger: Ledger) -> None:
 
 @asynccontextmanager
 async def _held(store: Store, session_id: str, key: bytes | None = None) -> AsyncIterator[Ledger]:
-    """Become the writer. A `Gate` holds its sessions only for moments, so those are waited for."""
+    """Open the session for writing. A stand-alone session is held only briefly, so wait if it is busy."""
     try:
         session = await Session.open(store, session_id, receipt_key=key)
     except SessionBusyError:
@@ -160,7 +163,7 @@ def _is_standalone(state: SessionState) -> bool:
 
 
 async def receipts(store: Store, session_id: str, *, principal: Principal | None = None) -> list[Receipt]:
-    """The session's whole chain, oldest first."""
+    """Return all the session's receipts, oldest first."""
     entries = await store.entries(session_id)
     if principal is not None:
         check_tenant(SessionState(entries), principal)

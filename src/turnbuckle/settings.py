@@ -14,7 +14,9 @@ ThinkingEffort = bool | Literal["minimal", "low", "medium", "high", "xhigh"]
 
 
 class ModelSettings(TypedDict, total=False):
-    """Settings that mean the same on every provider. One that a provider cannot take is reported."""
+    """Settings that mean the same on every provider. An unsupported one gives an
+    `UnsupportedSettingWarning`.
+    """
 
     max_tokens: int
     temperature: float
@@ -32,11 +34,11 @@ class ModelSettings(TypedDict, total=False):
     """Mark the prompt for caching where the provider needs to be told. On by default."""
     service_tier: str
     timeout: float
-    """Seconds for one request, retries included."""
+    """The time limit for one request in seconds, including its retries."""
     max_retries: int
     extra_headers: Mapping[str, str]
     extra_body: Mapping[str, Any]
-    """Merged into the request as it is, for whatever only one provider takes."""
+    """Merged into the request body unchanged, for options that only one provider has."""
 
 
 _OUR_OWN: dict[str, type] = {"max_retries": int, "extra_headers": Mapping, "extra_body": Mapping}
@@ -44,7 +46,9 @@ _OUR_OWN: dict[str, type] = {"max_retries": int, "extra_headers": Mapping, "extr
 
 
 def merge_settings(*layers: Mapping[str, Any] | None) -> ModelSettings:
-    """Later layers win; `extra_body` and `extra_headers` merge key by key. Unknown names are refused."""
+    """Merge settings, with later layers winning. `extra_body` and `extra_headers` merge by key. Unknown names
+    are refused.
+    """
     merged: Any = {}
     for layer in layers:
         if not layer:
@@ -66,7 +70,7 @@ def merge_settings(*layers: Mapping[str, Any] | None) -> ModelSettings:
                 if not isinstance(value, _OUR_OWN[name]):
                     wanted = _OUR_OWN[name].__name__
                     raise UserError(f"The model setting {name!r} takes {wanted}, not {type(value).__name__}.")
-            if name == "stop_sequences" and isinstance(value, str):  # only OpenAI takes one by itself
+            if name == "stop_sequences" and isinstance(value, str):  # only OpenAI accepts a bare string
                 merged[name] = [value]
                 continue
             merged[name] = {**merged.get(name, {}), **value} if name.startswith("extra_") else value

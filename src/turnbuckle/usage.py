@@ -14,7 +14,7 @@ __all__ = ["RequestUsage", "RunUsage", "UsageLimits"]
 
 
 class RequestUsage(Record, frozen=True, kw_only=True):
-    """One model request. `input_tokens` includes cached ones, `output_tokens` the reasoning ones."""
+    """One request's usage. `input_tokens` includes cached tokens, and `output_tokens` reasoning tokens."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -32,7 +32,7 @@ class RequestUsage(Record, frozen=True, kw_only=True):
 
 
 class RunUsage(Editable, kw_only=True, omit_defaults=True, dict=True):
-    """A running total. A handoff's usage counts towards its caller's."""
+    """A running total of usage. A delegation's usage counts towards its caller's."""
 
     requests: int = 0
     tool_calls: int = 0
@@ -47,7 +47,7 @@ class RunUsage(Editable, kw_only=True, omit_defaults=True, dict=True):
 
     @cached_property
     def _turns(self) -> set[str | None]:
-        """The ids of the turns that this has been counting, so that resuming one does not count it again."""
+        """The ids of the turns already counted here, so that a resumed turn is not counted twice."""
         return set()
 
     def add(self, usage: RequestUsage, provider: str | None = None, model: str | None = None) -> None:
@@ -114,7 +114,9 @@ class UsageLimits(Record, frozen=True, kw_only=True):
                 raise UserError(f"{name} is a number, or None for no limit, not {limit!r:.80}.")
 
     def check_before_request(self, usage: RunUsage, steps: int = 0) -> None:
-        """`steps` counts too, since a hook that answers in the model's place can loop as well."""
+        """Raise if a limit is reached. `steps` counts too, since a hook that answers for the model can also
+        loop.
+        """
         _check("request_limit", self.request_limit, max(usage.requests, steps) + 1)
 
     def check_before_tool_calls(self, usage: RunUsage, count: int) -> None:

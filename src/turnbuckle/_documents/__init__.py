@@ -1,1 +1,1 @@
-"""Reading the YAML and JSON files that people write, with the line of each mistake."""
+"""Reads the YAML and JSON files that people write, and reports each mistake with its line."""

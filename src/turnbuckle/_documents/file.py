@@ -27,7 +27,7 @@ MAX_VALUES = 20_000
 """An alias counts as all the values that it stands for."""
 
 _Event: TypeAlias = tuple[Any, int]
-"""With its line."""
+"""A parser event and its line number."""
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|(0|[1-9][0-9]{0,99})(\.[0-9]*)?)([eE][-+]?[0-9]{1,2})?")
@@ -39,11 +39,11 @@ _SLIPS = {
     re.compile(r"(^ *|[:-])\u00a0", re.MULTILINE): "Replace its no-break spaces with plain spaces.",
     re.compile(r"^```", re.MULTILINE): "Remove the ``` lines that were copied with it.",
 }
-"""Causes that a parser's message hides, each with its fix."""
+"""Common mistakes that a parser's own message does not explain, each with its fix."""
 
 
 def read(given: str | os.PathLike[str], noun: str = "A spec") -> tuple[Any, Origin]:
-    """The file is JSON if its name ends in `.json`, else YAML. Errors call it `noun`."""
+    """Read a file as JSON if its name ends in `.json`, and otherwise as YAML. Errors call the file `noun`."""
     path = Path(os.path.normpath(Path(given).expanduser().absolute()))
     try:
         with path.open("rb") as stream:
@@ -70,7 +70,7 @@ def unreadable(path: Path, error: OSError) -> str:
 
 
 def _slip(text: str, line: int) -> str | None:
-    """A parser may notice a slip one line late."""
+    """Return the fix for a common mistake on `line` or the line before, since a parser may notice it late."""
     nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
     return next((fix for pattern, fix in _SLIPS.items() if pattern.search(nearby)), None)
 
@@ -117,6 +117,8 @@ def _json_events(text: str, path: Path, noun: str) -> Iterator[_Event]:
 
 
 class _Tree:
+    """Builds plain values from parser events, noting the line of each and enforcing the size limits."""
+
     def __init__(self, origin: Origin, stream: Iterator[_Event], noun: str) -> None:
         self._noun = noun
         self.origin = origin
@@ -161,7 +163,8 @@ class _Tree:
         text = event.value
         if event.style or event.tag:  # escapes such as \ud83d\ude00 arrive as two halves
             return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        if quoted := _CURLY_QUOTED.fullmatch(text):  # or a pasted `deny` rule would match nothing
+        # Curly quotes would make a pasted `deny` rule match nothing.
+        if quoted := _CURLY_QUOTED.fullmatch(text):
             return quoted[1] or quoted[2] or ""
         number = int if _INTEGER.fullmatch(text) else float if _FLOAT.fullmatch(text) else None
         value = number(text) if number else _WORDS.get(text.lower(), text)

@@ -1,4 +1,4 @@
-"""What a type hint asks of a file. Reading values and writing the JSON Schema both start here."""
+"""Classifies type hints, both for reading a file's values and for writing the file's JSON Schema."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Parameters:
     hints: dict[str, Any]
     required: frozenset[str]
     others: Any = None
-    """The hint of `**keywords`, if there are those."""
+    """The hint of the `**keywords` parameter, if there is one."""
 
 
 def options(hint: Any) -> list[Any]:
@@ -69,7 +69,7 @@ def options(hint: Any) -> list[Any]:
 
 
 def kind(hint: Any, classes: abc.Iterable[tuple[Any, Kind]] = ()) -> Kind:
-    """`classes` gives the kinds of the classes that only one sort of file knows."""
+    """Classify a hint. `classes` adds the kinds of classes that are particular to one sort of file."""
     origin = get_origin(hint) or hint
     if origin is Literal:
         return "choice"

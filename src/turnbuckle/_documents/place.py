@@ -1,4 +1,4 @@
-"""Where a value stands in a file, so that an error can point at it without showing what a variable held."""
+"""Tracks a value's position in a file, so that an error can point at it without revealing variables."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 
 @dataclass
 class Origin:
-    """What is known of a document besides its values. One that was written in Python has no file."""
+    """A document's file, line numbers and variables. A document that was built in Python has no file."""
 
     file: Path | None = None
     lines: dict[Keys, int] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Place:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Report here what other code finds wrong with this value."""
+        """Re-raise errors from the block as errors at this position in the file."""
         try:
             yield
         except (SpecError, CapabilityValidationError, MissingExtraError):
@@ -91,7 +91,9 @@ class Place:
         return f"{self.origin.file}:{line}" if line else str(self.origin.file)
 
     def _masked(self, message: str) -> str:
-        """Other code may have escaped, cut or rewritten a variable's value, so any piece of one is hidden."""
+        """Hide variables' values in `message`. Parts of a value are hidden too, since it may have been cut or
+        escaped.
+        """
         for value, name in sorted(self.origin.variables.items(), key=lambda item: -len(item[0])):
             forms = {value, repr(value)[1:-1]}
             pieces = {form[at : at + _PIECE] for form in forms for at in range(len(form) - _PIECE + 1)}

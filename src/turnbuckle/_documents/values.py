@@ -1,7 +1,7 @@
-"""Reading a file's values as the types that their receivers declare.
+"""Converts a file's values to the types that the code declares.
 
-A value is first read as what it is. Only where that fits nothing is it read as people mean it: `"30"` as
-a number, `yes` as true, one item as a list of one. Errors quote the file, never a variable's value.
+A value is first tried as written. Only if that fits no type is it coerced: `"30"` to a number, `yes` to true,
+a single item to a list. Errors quote the file, never a variable's value.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ _PREFERRED: tuple[tuple[Any, tuple[Kind, ...]], ...] = (
 
 
 class Reader:
-    """Has a method for each kind of hint. A subclass adds those that lead to other files and to code."""
+    """Converts values, with a method for each kind of hint. A subclass adds kinds that load files or code."""
 
     classes: ClassVar[tuple[tuple[Any, Kind], ...]] = ()
 

@@ -1,1 +1,1 @@
-"""The table of hook points, and the one compiler that turns hooks into chains."""
+"""Defines the points where hooks fire, and compiles a list of hooks into the chains that a turn runs."""

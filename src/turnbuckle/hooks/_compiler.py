@@ -23,7 +23,7 @@ Context = RunContext[Any]
 
 
 def combine(point: Point, hooks: Iterable[Hook]) -> Fire | None:
-    """One function that fires all of these hooks that belong to `point`, in the right order."""
+    """Return one function that fires the hooks registered for `point` in order, or None if there are none."""
     mine = [hook for hook in hooks if hook.point is point]
     if not mine:
         return None
@@ -121,7 +121,7 @@ def _until_answered(point: Point, hooks: Sequence[Hook]) -> Fire:
 
 
 def _without_idle_approvals(given: DeferredToolResults, calls: DeferredToolRequests) -> DeferredToolResults:
-    """A handler's approval that cannot count leaves its call to the next handler, or to a person."""
+    """Drop a handler's approvals that cannot count, so those calls go to the next handler or to a person."""
     by_key = {key: call for call in calls for key in (call.tool_call_id, call.id)}
 
     def counts(key: str, answer: object) -> bool:
@@ -192,9 +192,9 @@ class Chain:
         latest: Callable[[], Context] | None = None,
         **given: Any,
     ) -> Any:
-        """`await step(value)`, with the hooks around it.
+        """Run `await step(value)` with the hooks around it.
 
-        A step that moves the turn on passes `latest`, so that the hooks after it are told how things stand.
+        A step that changes the turn's state passes `latest`, which gives later hooks an up-to-date context.
         """
         stage, ctx = self._stage, in_capability(ctx)
 
@@ -228,7 +228,7 @@ class Chain:
             return self._stand_in(signal)
 
     def ignoring(self, *signals: type[Signal]) -> Chain:
-        """This chain, but a hook that raises one of `signals` is passed over and the rest still run."""
+        """Return a copy of this chain that skips any hook that raises one of `signals`, and runs the rest."""
         return Chain(self._stage, [_passed_over(hook, self._stage, signals) for hook in self._hooks])
 
     def _stand_in(self, signal: Signal) -> Any:

@@ -1,4 +1,4 @@
-"""One registered hook: checked when it is registered, so that firing it is only a call."""
+"""A registered hook. It is checked at registration, so that firing it is only a function call."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ class Hook(Record, frozen=True):
     tools: frozenset[str] | None = None
     observes_only: bool = False
     waits_for: tuple[str, ...] = ()
-    """Capabilities that must be loaded by the time that it fires, where that is not known beforehand."""
+    """The capabilities that must be loaded before the hook fires, if that can only be checked at run time."""
     prompt_only: bool = False
-    """Of a node hook: it acts on the prompt alone, a step that the host takes on every runtime."""
+    """True for a node hook that acts only on the prompt, a step that the host takes on every runtime."""
 
     @property
     def checks_response(self) -> bool:
-        """Whether it could change or reject what the model says, which must then not be streamed yet."""
+        """Whether the hook could change or reject a response. If so, the response must not be
+        streamed early.
+        """
         point = self.point
         sees = point.name in ("after_model_request", "model_request") or "output_context" in point.keywords
         return sees and not self.observes_only
@@ -93,7 +95,7 @@ def _only_for(events: tuple[type, ...], call: Callable[..., Any]) -> Callable[..
 
 
 def _retrying_if_invalid(call: Callable[..., Any]) -> Fire:
-    """An output hook that validates with pydantic has found the model's mistake, not its own."""
+    """Turn a pydantic validation error in an output hook into a retry, since the mistake is the model's."""
     from pydantic_core import ValidationError
 
     async def retrying(ctx: RunContext[Any], values: Values) -> Any:
@@ -117,7 +119,8 @@ def _timed(call: Callable[..., Any], point: Point, name: str, seconds: float, *,
         deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
-                # Blocking code on the loop could not be timed out.
+                # Run a blocking hook in a thread, because code that blocks the event loop cannot be timed
+                # out.
                 result = await in_thread(call, ctx, values) if blocks else call(ctx, values)
                 return await result if inspect.isawaitable(result) else result
         except TimeoutError:

@@ -33,7 +33,9 @@ class Stage(Record, frozen=True):
     """The keyword of the step's result, which after hooks return."""
     result_type: Any
     skip: tuple[type[Signal], str] | None = None
-    """The signal that stands in for the step, and its attribute that holds the result."""
+    """The signal that a hook raises to skip the step, and the attribute of that signal that holds
+    the result.
+    """
     failure: type[Signal] | None = None
     """The one signal that error hooks see, because it is how this step fails."""
 
@@ -59,14 +61,14 @@ class Point(Record, frozen=True):
     """One place where hooks fire."""
 
     name: str
-    """Its name on `Hooks.on`."""
+    """The point's name on `Hooks.on`."""
     method: str
-    """Its name on `AbstractCapability`."""
+    """The point's method name on `AbstractCapability`."""
     phase: Literal["before", "after", "wrap", "error", "answer", "stream"]
     keywords: tuple[str, ...]
     """What a hook is given after `ctx`."""
     passes_on: str | None = None
-    """The keyword whose value a hook returns, for the next one."""
+    """The keyword argument that a hook's return value replaces for the next hook."""
     returns: Any = None
     stage: Stage | None = None
     positional: bool = False

@@ -1,4 +1,6 @@
-"""Models behind an HTTP API, in four wire formats."""
+"""Calls models behind an HTTP API, in four wire formats: Chat Completions, Responses, Anthropic
+and Gemini.
+"""
 
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.llm.fallback import FallbackModel

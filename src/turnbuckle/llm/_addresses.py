@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 class Endpoint(NamedTuple):
     url: URL
     origin: str
-    """Scheme, host and port alone, which are safe to show."""
+    """The scheme, host and port only, which are safe to show."""
 
 
 @lru_cache(maxsize=256)
 def endpoint_at(address: str, provider: Provider, path: str) -> Endpoint:
-    """`path`, which may have a query, below an address as a person would write it."""
+    """Join `path`, which may have a query, to an address as a person would write it."""
     from yarl import URL
 
     try:
@@ -43,7 +43,9 @@ def endpoint_at(address: str, provider: Provider, path: str) -> Endpoint:
 
 
 def proxy_for(url: URL) -> str | None:
-    """The proxy for `url`, if any. aiohttp's `trust_env` would visit a thread at every request."""
+    """Return the proxy for `url`, if any. aiohttp's `trust_env` would use a thread for this on
+    every request.
+    """
     import ipaddress
     import urllib.request
 

@@ -229,7 +229,8 @@ class AnthropicWire(Wire):
 
     def encode_response(self, response: ModelResponse) -> list[Json]:
         blocks = [block for part in response.parts if (block := self._block(part))]
-        while blocks and "thinking" in blocks[-1]["type"]:  # a message may not end in thought
+        # The API refuses a message that ends in a thinking block.
+        while blocks and "thinking" in blocks[-1]["type"]:
             blocks.pop()
         return blocks
 

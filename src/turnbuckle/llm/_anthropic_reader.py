@@ -102,6 +102,8 @@ _EVENT = msgspec.json.Decoder(_Event, strict=False)
 
 
 class AnthropicReader(Reader):
+    """Reads one Anthropic response, and tracks its content blocks by index."""
+
     def __init__(self, provider: str, model: str, emit: Emit | None) -> None:
         super().__init__(provider, model, emit)
         self._blocks: dict[int, Slot | None] = {}
@@ -115,7 +117,8 @@ class AnthropicReader(Reader):
             raise invalid("a message with no `content`. Check the address")
         last = self.slots[-1] if self.slots else None
         if self.finish_reason == "length" and last and isinstance(last.part, ToolCallPart):
-            # The server closed an object that the model had not finished. Open it again.
+            # The model was cut off, and the server closed its unfinished object. Reopen it, so that it does
+            # not look complete.
             last.update(args=arguments(last.part.args).removesuffix("}"))
 
     def read_event(self, data: bytes) -> None:
@@ -153,10 +156,13 @@ class AnthropicReader(Reader):
             raise unknown_stop(message.stop_reason)
 
     def _count(self, latest: _Usage) -> None:
-        """The counts are running totals, of which an event may give only some. A total may fall to 0."""
+        """Merge in the latest token counts. They are running totals that an event may omit, and may fall to
+        0.
+        """
         counts = {name: count for name, count in asdict(latest).items() if count is not None}
         if latest.output_tokens and not any(counts.get(name) for name in _INPUT_COUNTS):
-            # An answer cannot come from no prompt, so these are the zeros of a gateway that does not know.
+            # A prompt cannot have zero tokens, so these zeros come from a gateway that does not know the
+            # counts.
             counts = {name: count for name, count in counts.items() if name not in _INPUT_COUNTS}
         self._counts |= counts
         usage = _Usage(**self._counts)

@@ -47,6 +47,8 @@ _NOT_TAKEN_BY = {
 
 
 class ChatWire(OpenAIWire):
+    """Writes Chat Completions requests for one model, in its server's `ChatDialect`."""
+
     format = "chat"
 
     def __init__(self, provider: str, model: str, overrides: Mapping[str, Any]) -> None:
@@ -161,7 +163,8 @@ class ChatWire(OpenAIWire):
         if calls:
             message["tool_calls"] = calls
         if self._echo.startswith("reasoning"):
-            message[self._echo] = ""  # a server that demands the field demands it of others' turns too
+            # A server that requires this field requires it on other models' turns too.
+            message[self._echo] = ""
         for part in response.parts:
             if type(part) is not ThinkingPart or self._echo == "never":
                 continue

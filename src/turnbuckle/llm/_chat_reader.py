@@ -129,6 +129,8 @@ class _OpenCall:
 
 
 class ChatReader(Reader):
+    """Reads one Chat Completions response, and assembles its tool calls from their deltas."""
+
     def __init__(self, provider: str, model: str, emit: Emit | None, think_tags: str) -> None:
         super().__init__(provider, model, emit)
         self._tags = None if think_tags == "off" else ThinkTags(self.write, think_tags == "unopened")
@@ -160,7 +162,7 @@ class ChatReader(Reader):
             choice = chunk.choices[0]
             if choice.error:
                 raise from_payload(choice.error)
-            if choice.message and not self.slots:  # after deltas, it only repeats them
+            if choice.message and not self.slots:  # after deltas, a whole message only repeats them
                 self._read_message(choice.message, whole=choice.delta is None)
             elif choice.delta:
                 self._read_message(choice.delta, whole=False)
@@ -172,7 +174,7 @@ class ChatReader(Reader):
             raise stopped(reason)
         self.finish_reason = USUAL_STOPS.get(reason, "stop")
         if reason not in USUAL_STOPS:
-            # Servers of this format make up their own words for success, so the answer is kept, and marked.
+            # Compatible servers invent their own finish reasons, so keep the answer and record the reason.
             self.details["finish_reason"] = reason
             message = f"{self.model!r:.80} stopped for an unknown reason, {reason!r:.80}. Check its answer."
             warnings.warn(message, TurnbuckleWarning, stacklevel=2)
@@ -218,7 +220,7 @@ class ChatReader(Reader):
                 self.write(kind, block.text)
 
     def _read_reasoning_details(self, details: list[dict[str, Any]]) -> None:
-        """OpenRouter streams a signed block in fragments, and takes it back only in one piece."""
+        """Join the fragments of OpenRouter's signed reasoning blocks, which it accepts back only whole."""
         runs = self._reasoning_details
         for detail in details:
             last = runs[-1][-1] if runs else {"data": True}
@@ -256,14 +258,16 @@ class ChatReader(Reader):
             call.slot.note(extra_content=delta.extra_content)
 
     def _continued(self, index: int | None, call_id: str, name: str, piece: str) -> _OpenCall | None:
-        """The call that a delta belongs to, or None if it opens one. Neither index nor id is reliable."""
+        """Return the call that a delta continues, or None if it starts a new one. Neither index nor id is
+        reliable.
+        """
         last = self._calls[-1] if self._calls else None
         call = last if index is None else self._by_index.get(index)
-        if call is None:  # a new index opens a call, unless it rises with every fragment of one
+        if call is None:  # a new index starts a call, unless the server raises it with every fragment
             bare = last and piece and not name and call_id in ("", last.id)
             return last if last and bare and not last.complete else None
         if call_id and call.id and call_id != call.id:
-            if call_id not in self._by_id:  # one that changes in mid-call, with no name, is noise
+            if call_id not in self._by_id:  # ignore an id that changes in mid-call and comes with no name
                 return None if name or call.complete else call
             call = self._by_id[call_id]
         if not name or not call.name:
@@ -315,7 +319,9 @@ class ChatReader(Reader):
 
 
 def _unwrapped(pieces: list[str]) -> str:
-    """A call's arguments, without what servers are known to put around them. Nothing is ever completed."""
+    """Join a call's argument pieces, without the extras that some servers add. Broken JSON is never
+    completed.
+    """
     text = "".join(pieces)
     if len(pieces) > 1 and not is_json(text):
         head, tail = "".join(pieces[:-1]), "".join(pieces[1:])

@@ -1,4 +1,4 @@
-"""Small steps that the writers of all four formats take."""
+"""Helpers that the writers of all four wire formats share."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def present(**fields: Any) -> Json:
 
 
 def options(tool: AbstractNativeTool, names: Sequence[str]) -> Json:
-    """Those of a tool's named options that are set."""
+    """Return those of the tool's options in `names` that are set."""
     return {
         name: value for name in names if (value := getattr(tool, name)) is not None and value is not False
     }
@@ -101,9 +101,10 @@ def readable(items: Sequence[UserContent]) -> list[UserContent]:
 
 
 def as_text(part: ModelResponsePart) -> str:
-    """What can be said in plain text of a part that cannot go back as it came.
+    """Return a plain-text stand-in for a part that cannot be sent back in its original form.
 
-    Searches are left out, since the answer holds what they found. What acted is kept, lest it be repeated.
+    Searches are left out, since the answer holds what they found. Calls that had effects are kept, so that
+    the model does not repeat them.
     """
     if isinstance(part, TextPart):
         return part.content

@@ -1,4 +1,4 @@
-"""What went wrong with a request: telling errors apart, and keeping keys out of them."""
+"""Classifies the errors of a request, and removes keys from their messages."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Failure(Exception):
         self.kind, self.detail, self.retryable = kind, detail, retryable
         self.status, self.body, self.retry_after = status, body, retry_after
         self.mistake = mistake
-        """What the model is told, if the fault was its own."""
+        """The retry message for the model, if the failure was the model's own mistake."""
 
     def public(self, model: str, secrets: Collection[str], key_advice: str) -> ModelAPIError:
         detail, body = without(secrets, self.detail), without(secrets, self.body)
@@ -116,7 +116,7 @@ def from_status(status: int, headers: Mapping[str, str], data: bytes) -> Failure
 
 
 def from_payload(error: Any) -> Failure:
-    """An error inside a response whose status was 200. One that names no cause counts as 500."""
+    """Make a failure from an error inside a 200 response. An error that names no cause counts as a 500."""
     fields = error if isinstance(error, dict) else {}
     labels = [str(fields.get(name))[:100] for name in ("code", "status_code", "status", "type")]
     numbers = (int(label) for label in labels if re.fullmatch("[45][0-9][0-9]", label))

@@ -58,6 +58,8 @@ _UNSIGNED = "skip_thought_signature_validator"
 
 
 class GeminiWire(Wire):
+    """Writes `generateContent` requests for one Gemini model."""
+
     format = "gemini"
     results_stand_alone = True
     history_field = "contents"
@@ -106,7 +108,7 @@ class GeminiWire(Wire):
             return None if style == "none" else {"thinkingBudget": 0}
         if thinking is None or style == "none" or not efforts:
             return None
-        if thinking is False:  # as near as it gets, and still reported
+        if thinking is False:  # this is the nearest to off, and the setting is still reported as unsupported
             return {"thinkingLevel": efforts[0].upper()} if style == "effort" else None
         del settings["thinking"]
         if style == "budget":
@@ -115,7 +117,7 @@ class GeminiWire(Wire):
         return present(includeThoughts=True, thinkingLevel=level)
 
     def _take_tool_config(self, settings: Json, parameters: ModelRequestParameters) -> Json | None:
-        if settings.get("parallel_tool_calls"):  # they cannot be turned off
+        if settings.get("parallel_tool_calls"):  # Gemini's parallel calls cannot be turned off
             del settings["parallel_tool_calls"]
         mode = _MODES.get(settings.get("tool_choice") or self.default_tool_choice(settings, parameters))
         if mode:

@@ -112,10 +112,12 @@ _BODY: msgspec.json.Decoder[_Response | list[_Response]] = msgspec.json.Decoder(
 
 
 class GeminiReader(Reader):
+    """Reads one Gemini response, which may be spread over several requests."""
+
     def __init__(self, provider: str, model: str, emit: Emit | None) -> None:
         super().__init__(provider, model, emit)
         self._counts = [_Usage()]
-        """Of each request, where a response took several."""
+        """The token counts of each request that the response took."""
         self._token: str | None = None
         """The latest continuation token. A stream may send it before its stop reason."""
         self._queries: set[str] = set()
@@ -149,7 +151,8 @@ class GeminiReader(Reader):
             slot = self._read_part(part)
             if slot and part.thought_signature:
                 slot.note(thought_signature=part.thought_signature)
-                self.end(slot)  # a signed part goes back as it is, so nothing more may join it
+                # A signed part must be sent back unchanged, so nothing more may be added to it.
+                self.end(slot)
         if (grounding := candidate.grounding_metadata) and grounding.web_search_queries:
             self._queries.update(filter(None, grounding.web_search_queries))
             self._reported["web_search"] = (
@@ -172,7 +175,7 @@ class GeminiReader(Reader):
             self.finish_reason, self.details["finish_reason"] = "content_filter", reason
         elif reason == "UNEXPECTED_TOOL_CALL":
             self.note_mistake(_NOT_OFFERED)
-        elif reason == "MALFORMED_FUNCTION_CALL":  # often a slip of sampling, which a plain retry cures
+        elif reason == "MALFORMED_FUNCTION_CALL":  # often a sampling accident, which a plain retry fixes
             raise stopped(reason, mistake=_MALFORMED)
         elif reason in _STATUS_OF_ERROR:
             raise stopped(reason, _STATUS_OF_ERROR[reason])

@@ -1,7 +1,8 @@
-"""Leaves out of a history what a provider will not take back. The stored history never changes.
+"""Removes from a request's history what the provider refuses. The stored history never changes.
 
-A response that came only after something was left out lists that thing's key in its `provider_details`.
-Every later request then leaves it out too, in any process, without being refused first.
+If a request succeeded only after an item was left out, its response lists that item's key in
+`provider_details`. Every later request then leaves the item out too, in any process, without being refused
+first.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ _Calls: TypeAlias = tuple[NativeToolCallPart, ...]
 class _Sendable(Struct, frozen=True):
     messages: MessageList
     unanswered: _Calls = ()
-    """Calls of Anthropic's own tools that it has yet to run."""
+    """Calls of Anthropic's server-side tools that it has not run yet."""
 
 
 _NOTHING = _Sendable(MessageList())
@@ -60,7 +61,9 @@ class History:
         return messages.fold(self._extended, _NOTHING).messages
 
     def key(self, item: Removable) -> str:
-        """Names what `item` says. Another model may take what this one refused."""
+        """Return a key for the content of `item`. The key is per model, since another model may accept the
+        item.
+        """
         # A provider's state does not count, so that the key is the same once that has been left out.
         identity: object = item
         if isinstance(item, ToolReturnPart | ToolCallPart):
@@ -70,7 +73,9 @@ class History:
         return _digest([self._model, type(item).__name__, identity])
 
     def without(self, messages: MessageList, keys_at: Mapping[int, Collection[str]]) -> MessageList:
-        """Each set of keys applies to the messages before its position, so a file can be sent anew."""
+        """Leave items out of `messages`. Keys apply only before their position, so a file can be sent again
+        later.
+        """
         edited = list(messages)
         keys: set[str] = set()
         for position in reversed(range(max(keys_at))):
@@ -105,7 +110,7 @@ class History:
 
     def _response_part(self, keys: Collection[str], part: ModelResponsePart) -> ModelResponsePart | None:
         if self.key(part) in keys:
-            if isinstance(part, ToolCallPart):  # the call stays, lest the model make it again
+            if isinstance(part, ToolCallPart):  # keep the call, so that the model does not make it again
                 part = replace(part, args=None)
             elif isinstance(part, FilePart):
                 return TextPart(as_text(part))
@@ -115,7 +120,7 @@ class History:
             return part
         if isinstance(part, ThinkingPart | NativeToolCallPart):
             return None
-        # The part then goes back as another provider's would: its words, without this one's state.
+        # The part is then sent as if it came from another provider: its text, without provider state.
         return replace(part, provider_name=None, provider_details=None)
 
     def _request_part(self, keys: Collection[str], part: ModelRequestPart) -> ModelRequestPart:
@@ -142,7 +147,9 @@ class History:
 
 
 def state_key(part: ModelResponsePart) -> str:
-    """Names the provider's own state on `part`, which stays stale whichever model is asked."""
+    """Return a key for the provider's state on `part`. It is not per model, since stale state is stale for
+    all.
+    """
     return _digest(part.tool_call_id if type(part) is ToolCallPart else part)
 
 
@@ -163,7 +170,9 @@ def _unanswered(earlier: _Calls, response: ModelResponse) -> _Calls:
 
 
 def _orphans(earlier: _Calls, response: ModelResponse) -> list[NativeToolReturnPart]:
-    """Results of Anthropic's own tools whose calls are gone, as after a compaction. It refuses these too."""
+    """Find results of Anthropic's server-side tools whose calls are gone, as after compaction. It refuses
+    them.
+    """
     open_calls, orphans = {call.tool_call_id for call in earlier}, []
     for part in response.parts:
         if type(part) is NativeToolCallPart:
@@ -176,7 +185,9 @@ def _orphans(earlier: _Calls, response: ModelResponse) -> list[NativeToolReturnP
 
 
 def _abandoned(calls: _Calls, message: ModelMessage) -> _Calls:
-    """The calls that `message` moves on from. Anthropic refuses every later request that holds one."""
+    """Find the calls that `message` leaves unanswered. Anthropic refuses every later request that
+    holds one.
+    """
     if isinstance(message, ModelResponse):
         left = _unanswered(calls, message)
         return () if message.finish_reason == "paused" else tuple(call for call in calls if call in left)

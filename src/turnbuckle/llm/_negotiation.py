@@ -1,8 +1,8 @@
-"""One request on its way out, and the changes that it takes for a provider to accept it.
+"""Adjusts a request that a provider has refused, until the provider accepts it.
 
-A change is kept only once the provider has answered the changed request, so a wrong guess teaches nothing.
-What was learned about the model is kept for the process, and what was left out of the history is kept with
-the response.
+A change is remembered only once the provider has answered the changed request, so a wrong guess has no
+lasting effect. What was learned about the model is kept for the life of the process. What was left out of the
+history is recorded on the response.
 """
 
 from __future__ import annotations
@@ -43,10 +43,15 @@ class Route(NamedTuple):
 
 
 learned: dict[Route, Overrides] = {}
-"""The user's overrides, with what refusals have added to them."""
+"""For each route, the user's overrides together with those learned from refusals."""
 
 
 class Negotiation:
+    """One request, and the repairs that have been made to it so far.
+
+    `body` always matches the current `wire` and `messages`. Each repair is made at most once.
+    """
+
     def __init__(
         self,
         route: Route,
@@ -61,7 +66,7 @@ class Negotiation:
         self.messages = self.wire.history.sendable(messages)
         self.body = self.wire.body(self.messages, settings, parameters, stream)
         self.repairs: set[str] = set()
-        """The names of those that were made."""
+        """The names of the repairs that were made."""
         self._lessons: dict[str, Any] = {}
         self._left_out: set[str] = set()
         if _follows_withholding(messages, self.messages):
@@ -94,7 +99,9 @@ class Negotiation:
         return False
 
     def note_withheld(self, blames_request: bool) -> None:
-        """The provider withheld its answer. Keep the cause out of later requests, but do not ask again."""
+        """Note that the provider withheld its answer, so that later requests omit the cause. This does not
+        retry.
+        """
         from turnbuckle.llm._repairs import causes_of_withholding
 
         causes = causes_of_withholding(self.messages, blames_request)
@@ -122,7 +129,7 @@ class Negotiation:
 
 
 def _follows_withholding(stored: MessageList, sent: MessageList) -> bool:
-    """Whether this is the first request to go without what made the provider withhold an answer."""
+    """Whether this is the first request that omits the content for which the provider withheld an answer."""
     last = stored[-2] if len(stored) > 2 else None
     was_withheld = isinstance(last, ModelResponse) and last.finish_reason == "content_filter"
     return was_withheld and sent[-3] != stored[-3]

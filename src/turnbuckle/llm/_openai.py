@@ -15,6 +15,8 @@ from turnbuckle.turn.definitions import OutputObjectDefinition, ToolDefinition
 
 
 class OpenAIWire(Wire):
+    """The base of the writers for Chat Completions and Responses."""
+
     def __init__(self, provider: str, model: str, overrides: Mapping[str, Any]) -> None:
         super().__init__(provider, model, overrides)
         name = model.removeprefix("ft:") if provider == "openai" else ""

@@ -1,4 +1,4 @@
-"""The table of what each model takes.
+"""The table of which settings and inputs each model supports.
 
 A model's name gives its family and version. Every row of that family that fits then applies, in order. A
 row holds from its version on, so a model that is newer than this table gets its family's newest rules.
@@ -63,7 +63,8 @@ _MESSAGES: ModelProfile = {
     "sampling": "without_thinking",
     "media_types": (*_WEB_IMAGES, "application/pdf"),
 }
-# A deployment's name need not say which model it is, and one that does not think refuses to encrypt.
+# A deployment's name need not reveal its model, and a model that does not think refuses a request for
+# encrypted reasoning.
 _AZURE: ModelProfile = {**_OPENAI, "encrypted_reasoning": "with_thinking"}
 
 _FAMILIES: dict[str, list[Row]] = {
@@ -140,12 +141,13 @@ _NAMES = {
     "deepseek": r"deepseek-(?:v(\d+)|reasoner|flash)()",
 }
 _RESELLERS = ("openrouter", "ollama", "lmstudio", "vllm", "unknown")
-# A server that translates another maker's API has its own names for efforts and limits. These still hold.
+# A server that translates another maker's API has its own names for efforts and limits. Only these keys still
+# apply there.
 _TRUE_EVERYWHERE = ("thinks_by_default", "thinking_off", "forced_tools", "media_types", "max_image_bytes")
 
 
 def profile_for(format: str, provider: str, model: str, overrides: Mapping[str, Any]) -> ModelProfile:
-    """A profile with every key."""
+    """Return the model's profile, with every key filled in."""
     name = model.lower()
     family, version = _identify(format, name)
     facts: dict[str, Any] = {}
@@ -166,7 +168,9 @@ def _identify(format: str, name: str) -> tuple[str, tuple[int, int]]:
         families, start = ["claude"], ""
     elif format == "gemini":
         families, start = ["gemini", "gemma"], ""
-    else:  # Many open models have another's name inside their own, so here it must come first.
+    else:
+        # Many open models have another family's name inside their own, so here the family's name must come
+        # first.
         families, start = [family for family in _NAMES if family != "gemma"], r"^(?:ft:|.*/|(?:[a-z]+\.)+)?"
     for family in families:
         if family in name and (match := re.search(start + _NAMES[family], name)):
@@ -175,7 +179,7 @@ def _identify(format: str, name: str) -> tuple[str, tuple[int, int]]:
 
 
 def checked_profile(profile: ModelProfile) -> Overrides:
-    """A user's profile, or a `UserError` that says what is wrong with it."""
+    """Validate a user's profile and return it as overrides. Raises a `UserError` that says what is wrong."""
     if not isinstance(profile, Mapping):
         raise UserError(f"profile= takes a dict, such as {{'forced_tools': 'never'}}, not {profile!r:.80}.")
     hints = get_type_hints(ModelProfile)

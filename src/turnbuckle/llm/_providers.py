@@ -20,7 +20,7 @@ class Provider(NamedTuple):
     default_path: str = ""
     """Added to an address that is only a host."""
     dialect: tuple[tuple[str, Any], ...] = ()
-    """Items of a `ChatDialect`, which the user's own override."""
+    """The items of a default `ChatDialect`. The user's dialect overrides them."""
     domain: str = ""
     """A pattern for the provider's own hosts, if its prefix also starts the names of models elsewhere."""
 

@@ -94,7 +94,9 @@ class Reader(ABC):
         self.continuation: str | None = None
         """A token with which the same request gives the rest of this response."""
         self.blames_request = False
-        """Whether the provider withheld its answer for what it was sent, and so would do so again."""
+        """Whether the provider withheld its answer because of the request's content, and so would do so
+        again.
+        """
         self._begin_body()
 
     def _begin_body(self) -> None:
@@ -107,11 +109,11 @@ class Reader(ABC):
 
     @abstractmethod
     def read_body(self, data: bytes) -> None:
-        """Take a response that was not streamed."""
+        """Parse a response that was not streamed."""
 
     @abstractmethod
     def read_event(self, data: bytes) -> None:
-        """Take the data of one event."""
+        """Parse the data of one server-sent event."""
 
     def expect_continuation(self) -> None:
         self.continuation = self.finish_reason = None
@@ -140,7 +142,8 @@ class Reader(ABC):
             self._end()
             return True
         if self._events is None:
-            # The first byte tells the two apart, since servers ignore `stream` and mislabel the body.
+            # Tell a stream from a whole body by its first byte, since servers ignore `stream` and mislabel
+            # the body.
             self._first = self._first or data.lstrip(BOM_UTF8 + b" \t\r\n")[:200]
             self._body += data
             if self._first[:1] in b"{[":
@@ -175,7 +178,8 @@ class Reader(ABC):
         if self.finish_reason == "length" and self.slots:
             last = self.slots[-1]
             if isinstance(call := last.whole(), ToolCallPart) and not call.args:
-                last.pieces = ["{"]  # cut off before its arguments, which must not pass for having none
+                # The call was cut off before its arguments, and must not look like a call with none.
+                last.pieces = ["{"]
         for slot in self.slots:
             self.end(slot)
         parts = tuple([slot.whole() for slot in self.slots])

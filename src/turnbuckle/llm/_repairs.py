@@ -1,7 +1,7 @@
 """Reads a provider's refusal, and proposes changes that may get the request accepted.
 
 Providers say what they refuse only in prose, so each proposal is a guess. `Negotiation` takes the first that
-changes the request, and makes each one at most once.
+changes the request, and makes each change at most once.
 """
 
 from __future__ import annotations
@@ -38,11 +38,11 @@ if TYPE_CHECKING:
 class Repair(NamedTuple):
     name: str
     warning: str
-    """Follows the model's name."""
+    """The text of the warning, which is shown after the model's name."""
     overrides: Mapping[str, Any] = {}
     leave_out: frozenset[str] = frozenset()
     lasting: bool = True
-    """Whether `overrides` hold for the model, and not just for this request."""
+    """Whether `overrides` apply to the model from now on, and not just to this request."""
     nothing_ran: bool = False
     """Whether the refusal certainly came before the provider could run any of its tools."""
 
@@ -60,7 +60,7 @@ _ABOUT_FILES = (
 _ABOUT_TEXT = r"special token|\b(messages|input|contents)(\.\d|\.?\[\d)"
 _ABOUT_SETUP = r"schema|\btools\b|tokens|thinking|reasoning"
 _SHORT = 1000
-"""Bytes. Leaving out less than this does not make a request fit."""
+"""A size in bytes. Leaving out an item smaller than this would not make a request fit."""
 _ABOUT_THINKING = r"thinking|reasoning|effort"
 # A value that is out of range is the user's mistake, and says nothing of what the model takes.
 _OUT_OF_RANGE = r"range|(less|greater) than|between \d|m(in|ax)imum|at (most|least)|[<>]=|(above|below)_m"
@@ -135,7 +135,7 @@ def _setting_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
 
 
 def _field_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
-    """Fields that Turnbuckle sends of its own accord."""
+    """Propose dropping the fields that Turnbuckle adds without being asked."""
     if limit := re.search(r"max_tokens.{0,3} \d+ (?:>|\\u003e) (\d+)", said):
         yield _lower_limit(int(limit[1]), lasting=True)
     sizes = re.search(r"context limit: (\d+) \+ \d+ (?:>|\\u003e) (\d+)", said)
@@ -183,7 +183,9 @@ def _thinking_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
 
 
 def _state_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
-    """Signed state stops verifying when the account, the tools or the history before it change."""
+    """Propose dropping signed state, which stops verifying when the account, tools or earlier
+    history change.
+    """
     parts = [part for m in request.messages if isinstance(m, ModelResponse) for part in m.parts]
     if re.search(_STALE_REASONING, said):
         signed = [part for part in parts if _holds_reasoning(part)]
@@ -213,12 +215,14 @@ def _holds_reasoning(part: ModelResponsePart) -> bool:
 
 
 def _signature(part: ModelResponsePart) -> bytes:
-    """As it stands in a request. No request holds a NUL."""
+    """Return the part's signature as it appears in a request, or a NUL, which no request holds."""
     return to_json(part.signature) if isinstance(part, ThinkingPart) and part.signature else b"\0"
 
 
 def _file_repairs(failure: Failure, said: str, request: Negotiation) -> Iterator[Repair]:
-    """The file that the refusal names; else those that the model has not yet seen; else all of them."""
+    """Propose dropping the file that the refusal names, then the files that are new to the model, then all
+    files.
+    """
     too_large = failure.status == 413
     about_files = too_large or re.search(_ABOUT_FILES, said)
     # llama.cpp answers an image that it cannot read with a 500, and OpenRouter with a 404.
@@ -231,7 +235,7 @@ def _file_repairs(failure: Failure, said: str, request: Negotiation) -> Iterator
     if place := _place_named(said, request.body):
         named = to_json(place)
         if any(_is_in(named, file) for file in attached):
-            return  # The user can put this one right, and has to hear of it.
+            return  # The user can fix this error, so it must reach them.
         if found := [file for file in old + new if _is_in(named, file)]:
             yield _without_files(request, f"file {hash(named)}", found, nothing_ran=True)
     yield _without_files(request, "new files", new)
@@ -248,11 +252,11 @@ def _without_files(
 
 
 def _unanswered_repairs(failure: Failure, said: str, request: Negotiation) -> Iterator[Repair]:
-    """Whatever ended the last turn is still in the history, and would end every later turn too.
+    """Propose dropping the content that failed the last turn, since it would fail every later turn too.
 
-    The suspects are what the provider has never accepted: its last response, and all that followed. They are
-    left out only once a new prompt follows. Until then the error is raised, so that `Compaction` or the user
-    can deal with it.
+    The candidates are what the provider has never accepted: its last response, and all that followed. They
+    are left out only once a new prompt follows. Until then the error is raised, so that `Compaction` or the
+    user can deal with it.
     """
     seen, unseen, prompt = _split(request.messages)
     if not (unseen and prompt) or re.search(OUT_OF_CREDIT, said):
@@ -274,7 +278,7 @@ def _unanswered_repairs(failure: Failure, said: str, request: Negotiation) -> It
     elif failure.status not in (400, 403, 422):
         return
     elif not re.search(MODERATED, said) and not re.search(_ABOUT_TEXT, said):
-        # Nothing says that the history is at fault, so there is one guess, and it spares the user's words.
+        # The error does not blame the history, so make only one guess, and keep the user's messages.
         names_other_cause = any(re.search(word, said) for word in (_ABOUT_SETUP, *_DROPPABLE.values()))
         suspects = {"calls and results": response + results} if results and not names_other_cause else {}
     for what, found in suspects.items():
@@ -283,10 +287,10 @@ def _unanswered_repairs(failure: Failure, said: str, request: Negotiation) -> It
 
 
 def causes_of_withholding(messages: Sequence[ModelMessage], blames_request: bool) -> list[Removable]:
-    """What to leave out after a provider withheld its answer to `messages`. More goes each time in a row.
+    """Return what to leave out after a provider withheld its answer. Each repeat leaves out more.
 
-    A filter on the answer alone may pass the next one, so that costs nothing the first time. After that, all
-    that followed the last answer goes, and then that answer too.
+    If only the answer was filtered, the next answer may pass, so nothing is left out the first time. After
+    that, everything since the last answer is left out, and then that answer too.
     """
     responses = [(i, message) for i, message in enumerate(messages) if isinstance(message, ModelResponse)]
     answered = max((i for i, each in responses if each.finish_reason != "content_filter"), default=-1)
@@ -310,7 +314,7 @@ def _without(
 
 
 def _split(messages: Sequence[ModelMessage]) -> tuple[list[ModelMessage], ...]:
-    """What a model has answered; what followed that; and apart from it, a prompt that ends the history."""
+    """Split a history into the part that a model has answered, what followed, and the final prompt if any."""
     earlier = list(messages)
     has_prompt = earlier and any(isinstance(part, UserPromptPart) for part in earlier[-1].parts)
     prompt = [earlier.pop()] if has_prompt else []

@@ -55,6 +55,8 @@ _XAI_TOOLS: NativeOptions = {
 
 
 class ResponsesWire(OpenAIWire):
+    """Writes Responses requests for one model."""
+
     format = "responses"
     id_pattern = re.compile(r"[A-Za-z0-9_-]{1,64}")
     history_field = "input"
@@ -94,7 +96,7 @@ class ResponsesWire(OpenAIWire):
         elif parameters.instructions:
             fields["instructions"] = parameters.instructions
         tools = [self._native(tool) for tool in parameters.native_tools]
-        # Left unsaid, `strict` is on in this format, and the provider rewrites the schema.
+        # In this format `strict` is on by default, and the provider would then rewrite the schema.
         tools += [{"type": "function", "strict": False, **self.function(tool)} for tool in parameters.tools]
         if tools:
             fields["tools"] = Raw(to_json(tools))
@@ -156,7 +158,9 @@ class ResponsesWire(OpenAIWire):
         return {"type": "function_call_output", "call_id": call_id, "output": output}, files_of(part)
 
     def encode_response(self, response: ModelResponse) -> list[Json]:
-        """Reasoning goes back only in front of the very item that followed it, which then keeps its id."""
+        """Encode a response. Reasoning is sent back only before the item that followed it, which keeps its
+        id.
+        """
         items: list[Json] = []
         waiting: list[ThinkingPart] = []
         reasons = self.profile["encrypted_reasoning"] != "never"

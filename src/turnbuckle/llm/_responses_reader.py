@@ -1,4 +1,4 @@
-"""Reads OpenAI Responses. An item's last event has the whole of it, which outranks its deltas."""
+"""Reads OpenAI Responses. An item's last event holds the whole item, which replaces its deltas."""
 
 from __future__ import annotations
 
@@ -95,10 +95,12 @@ _NO_DETAILS = _Details()
 
 
 class ResponsesReader(Reader):
+    """Reads one response in the Responses format, and tracks which output items are open or finished."""
+
     def __init__(self, provider: str, model: str, emit: Emit | None) -> None:
         super().__init__(provider, model, emit)
         self._open: dict[int | str | None, Slot] = {}
-        """By position, and by id for the servers that give no position."""
+        """The open items by position, or by id for servers that give no position."""
         self._finished: set[int | str | None] = set()
         self._thoughts: list[Slot] = []
         self._refused = False

@@ -42,9 +42,9 @@ class WireTools(NamedTuple):
 
     parameters: ModelRequestParameters
     names: dict[str, dict[str, str]]
-    """By tool, the name on the wire of each renamed argument."""
+    """For each tool, the name on the wire of each renamed argument."""
     strict: dict[str | None, Schema]
-    """By tool, the schemas that may be sent in strict mode. The output's is under None."""
+    """For each tool, the schema to send in strict mode. The output's schema is under None."""
 
     def restore(self, response: ModelResponse) -> ModelResponse:
         """`response` with its arguments as the original schemas have them."""

@@ -1,4 +1,4 @@
-"""A service: where one `LLM`'s requests go, and how each proves who sends it.
+"""Decides where an `LLM`'s requests go, and how they are authenticated.
 
 The wire format writes a `Draft`. The service adds the address and the credential, anew at each attempt, and
 takes that credential out of any failure. Each cloud has a subclass in `_clouds`.
@@ -59,7 +59,9 @@ class Service:
             raise UserError(f"api_key= takes the key as text, or a function that returns it, not a {kind}.")
         self.provider, self.model, self.address = provider, model, address
         self._api_key = api_key.strip() if isinstance(api_key, str) else api_key or provider.key() or None
-        """None if neither the caller nor the environment gave one. An empty key means "send none"."""
+        """The key, or None if neither the caller nor the environment gave one. An empty key means "send
+        none".
+        """
         self._client_cert = client_cert
         self._configure()
 
@@ -89,7 +91,7 @@ class Service:
         return True
 
     async def send(self, draft: Draft, reader: Reader, patience: Patience) -> None:
-        """One attempt. If the credential is refused and a different one can be had, that is tried too."""
+        """Make one attempt. If the credential is refused and a different one is available, try that too."""
         secrets: set[str] = set()
         try:
             request = await self._prepare_in_time(draft, secrets, patience)
@@ -121,7 +123,9 @@ class Service:
             raise Failure(ModelTimeoutError, message) from None
 
     async def _prepare(self, draft: Draft, secrets: set[str]) -> Request:
-        """The request to send. `secrets` has those already refused, and gains those that this one uses."""
+        """Build the request to send. `secrets` holds those already refused, and this request's are added to
+        it.
+        """
         if self.hosted and not self._api_key and not draft.headers and not self._client_cert:
             raise UserError(f"{self._name} needs a key: {self._ways_to_give_a_key}.")
         endpoint = self._endpoint(draft.wire.path(draft.stream))
@@ -189,7 +193,7 @@ async def _ask_for_key(function: Callable[[], str | Awaitable[str]]) -> str:
 
 
 def no_credential(source: str, error: Exception, *, passing: bool) -> Failure:
-    """The failure for a credential that `source` could not give. Only a `passing` fault is retried."""
+    """Return the failure for a credential that `source` could not supply. It is retried only if `passing`."""
     detail = f"was not asked, because {source} raised {type(error).__name__}: {error}"
     if passing:
         return Failure(ModelConnectionError, detail)

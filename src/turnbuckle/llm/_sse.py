@@ -25,7 +25,8 @@ class EventStream:
         for line in lines:
             if line[:5] == b"data:":
                 value = line[5:].strip()
-                # Some servers leave out the blank line. No JSON goes on with a bracket after a `}`.
+                # Some servers omit the blank line between events. In valid JSON a bracket never follows `}`,
+                # so this is a new event.
                 if data and data[-1][-1:] == b"}" and value[:1] in (b"{", b"["):
                     events.append(b"\n".join(data))
                     data.clear()

@@ -11,7 +11,10 @@ _OPEN, _CLOSE = "<think>", "</think>"
 
 
 class ThinkTags:
-    """Only a tag at the very start counts, so an answer that speaks of the tag is left alone."""
+    """Splits streamed text into reasoning and answer.
+
+    Only a tag at the very start counts, so an answer that mentions the tag is left alone.
+    """
 
     def __init__(self, write: Callable[[type[TextPart | ThinkingPart], str], object], unopened: bool) -> None:
         self.unopened = unopened
@@ -21,7 +24,7 @@ class ThinkTags:
         self._held = ""
 
     def feed(self, piece: str) -> bool:
-        """True once the rest is plain text, which need not come through here."""
+        """Process the next piece. Return True once the rest is plain text, which need not be fed here."""
         text, self._held = self._held + piece, ""
         if self._state == "before":
             start = text.lstrip()

@@ -62,7 +62,7 @@ def tls_context(client: ClientCert | None = None) -> SSLContext:
 
 
 def _shown(file: str) -> str:
-    """A PEM text that was given in place of its path may hold the key."""
+    """Return a file's name for an error, unless it is PEM text given by mistake, which may hold the key."""
     return "(PEM text, where a path belongs)" if "-----BEGIN" in file else repr(file)
 
 

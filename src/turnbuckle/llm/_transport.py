@@ -64,7 +64,9 @@ class Overdue(Exception):
 
 
 class Patience(NamedTuple):
-    """Seconds to wait for a connection and for more of a response, and the loop's time to give up by."""
+    """A request's timeouts: seconds to connect, seconds between pieces, and the deadline on the
+    loop's clock.
+    """
 
     connect: float
     idle: float
@@ -74,7 +76,7 @@ class Patience(NamedTuple):
 async def post(request: Request, sink: Sink, patience: Patience) -> Failure | None:
     """Feed the response to `sink`. If the status is an error, return that error and feed nothing.
 
-    Raises `Overdue` at the deadline, `Failure` for a fault of the network, and whatever `sink` raises.
+    Raises `Overdue` at the deadline, `Failure` for a network error, and whatever `sink` raises.
     """
     loop = asyncio.get_running_loop()
     pool = _pools.get(loop) or await _open_pool(loop)
@@ -92,7 +94,9 @@ class _Exchange:
         self._pool, self._request, self._patience = pool, request, patience
         self._timeout = asyncio.timeout(None)
         self._progress_at = math.inf
-        """The idle timeout does not run until there is a connection."""
+        """When data last moved. It starts at infinity, since the idle timeout does not run until there is a
+        connection.
+        """
         self.reused_connection = False
 
     async def run(self, sink: Sink) -> Failure | None:
@@ -156,7 +160,7 @@ class _Exchange:
         )
 
     async def _pieces(self) -> AsyncIterator[memoryview]:
-        """A long body, a piece at a time, so that the rest of a request that is given up is never sent."""
+        """Yield a long body in pieces, so that the rest of an abandoned request is never sent."""
         body = memoryview(self._request.body)
         for start in range(0, len(body), _ONE_WRITE):
             self.note_progress()
@@ -277,7 +281,8 @@ class _Pool:
         self._lingering: set[ClientResponse] = set()
 
     async def _live(self, pid: int) -> AsyncGenerator[None]:
-        # Closing its async generators is the one thing that a loop does for others as it shuts down.
+        # This is an async generator because a loop closes those at shutdown, and offers no other shutdown
+        # hook.
         try:
             yield
         finally:
@@ -296,7 +301,9 @@ class _Pool:
         return self._proxies[endpoint]
 
     def release(self, response: ClientResponse) -> None:
-        """Keep the connection. A stream that has said all it will gets a moment to end its body."""
+        """Return the connection to the pool. A stream that has sent its last event gets a moment to end its
+        body.
+        """
         if response.content.is_eof():
             response.release()
         else:

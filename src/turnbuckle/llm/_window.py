@@ -1,4 +1,4 @@
-"""Context windows. Some servers cut the start off a long prompt and answer as if all were well."""
+"""Looks up context windows, and detects servers that silently cut the start off a long prompt."""
 
 from __future__ import annotations
 

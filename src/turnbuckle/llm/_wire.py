@@ -58,7 +58,9 @@ _RESTRICTIONS = frozenset({"allowed_domains", "blocked_domains", "allowed_tools"
 
 
 class Turn(Struct, frozen=True, gc=False):
-    """One side's say, encoded. `calls` are the ids that it asks, or that its `results` answer."""
+    """One encoded message from either side. `calls` are the ids of its calls, or those that its `results`
+    answer.
+    """
 
     from_model: bool
     calls: tuple[str, ...]
@@ -72,14 +74,14 @@ class Transcript(Struct, frozen=True):
 
     turns: list[Turn]
     entries: list[bytes]
-    """The JSON of each."""
+    """The JSON of each turn."""
 
 
 _NO_TRANSCRIPT = Transcript([], [])
 
 
 class Wire(ABC):
-    """One format, as one model of one provider takes it."""
+    """Writes requests in one wire format, for one model of one provider."""
 
     format: Format
     native_options: NativeOptions = {}
@@ -110,7 +112,7 @@ class Wire(ABC):
 
     @abstractmethod
     def encode_content(self, item: UserContent) -> Json | None:
-        """None for a file that the format cannot take."""
+        """Encode a text or a file. Return None for a file that the format does not support."""
 
     @abstractmethod
     def encode_result(self, part: ToolResultPart) -> tuple[Json, Sequence[UserContent]]:
@@ -120,7 +122,9 @@ class Wire(ABC):
     def encode_response(self, response: ModelResponse) -> list[Json]: ...
 
     def encode_system(self, text: str) -> list[Json]:
-        """Nothing, in a format that has no such message and sends `system_prompts` instead."""
+        """Encode a system message. A format that has none returns nothing, and sends `system_prompts`
+        instead.
+        """
         return []
 
     def encode_prompt(self, items: Sequence[UserContent]) -> list[Json]:
@@ -155,7 +159,9 @@ class Wire(ABC):
         return self.thinks(settings) == (when == "with_thinking")
 
     def default_tool_choice(self, settings: Json, parameters: ModelRequestParameters) -> str:
-        """A model that cannot be made to give its typed answer is sent back by the host if it gives text."""
+        """Choose `tool_choice`. If the output tool cannot be forced, the host retries a model that answers in
+        text.
+        """
         forced = not parameters.allow_text_output and self.allows(self.profile["forced_tools"], settings)
         return "required" if forced else "auto"
 
@@ -183,7 +189,7 @@ class Wire(ABC):
         left: Json = {name: value for name, value in settings.items() if value is not None}
         if not isinstance(effort := left.get("thinking", True), bool) and effort not in EFFORTS:
             raise UserError(f"Unknown thinking effort {effort!r}. {did_you_mean(effort, EFFORTS)}")
-        if not parameters.tools:  # these say nothing without tools, and providers refuse them
+        if not parameters.tools:  # these settings mean nothing without tools, and providers refuse them
             left.pop("parallel_tool_calls", None)
             left.pop("tool_choice", None)
         for tool in parameters.native_tools:
@@ -218,7 +224,9 @@ class Wire(ABC):
         return wire_tools(parameters, self.model, ascii_names=self._ascii_names)
 
     def wire_id(self, call_id: str) -> str:
-        """The id itself where it is legal, and otherwise a stand-in that is the same every time."""
+        """Return the call id if the provider allows it, and otherwise a substitute that is always
+        the same.
+        """
         if self.id_pattern.fullmatch(call_id):
             return call_id
         import base64
@@ -227,17 +235,21 @@ class Wire(ABC):
         return base64.b32encode(hashlib.sha256(to_json(call_id)).digest())[:9].decode()
 
     def wire_name(self, tool_name: str) -> str:
-        """A name that the model made up may be one that providers refuse to be shown again."""
+        """Return a name that is safe to send back, since a model may invent a tool name that providers
+        refuse.
+        """
         if _TOOL_NAME.fullmatch(tool_name):
             return tool_name
         return re.sub(r"[^A-Za-z0-9_-]", "_", tool_name[:64]) or "_"
 
     def own(self, part: ModelResponsePart) -> Json:
-        """The state that this provider left on a part. No other provider is shown it."""
+        """Return the state that this provider stored on a part. It is never sent to another provider."""
         return part.provider_details or {} if part.provider_name == self.provider else {}
 
     def content(self, item: UserContent) -> Json:
-        """A file that cannot be sent becomes a note, or it would fail every later request of its session."""
+        """Encode an item. An unsupported file becomes a note, or it would fail every later request of its
+        session.
+        """
         if encoded := self._content_if_taken(item):
             return encoded
         message = f"{self.model} cannot be sent {self._described(item)}, so it was left out."
@@ -275,7 +287,7 @@ class Wire(ABC):
     def _turn(
         self, from_model: bool, calls: tuple[str, ...], results: tuple[bytes, ...], blocks: tuple[bytes, ...]
     ) -> Turn:
-        # Results lead, as every format demands.
+        # Every format requires tool results to come first.
         groups = (results, blocks) if self.results_stand_alone else (results + blocks,)
         json = b",".join([self.wrap(from_model, b",".join(group)) for group in groups if group])
         return Turn(from_model, calls, results, blocks, json)

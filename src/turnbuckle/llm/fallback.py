@@ -27,10 +27,10 @@ class FallbackModel(Model):
     """Tries its models in order, at each request. Only that request is repeated, never a tool.
 
     `fallback_on` is the errors that move on to the next model, or a function that decides. A model that
-    cannot take the request at all (it has no key, say, or cannot read audio) is passed over with a warning.
-    Only the last model retries, unless the request sets `max_retries`. If all fail, the last error that a
-    provider gave is raised, with a note for each of the others. A request that carries `MCPServerTool`
-    never moves on once it is sent.
+    cannot take the request at all (it has no key, say, or cannot read audio) is skipped with a warning. Only
+    the last model retries, unless the request sets `max_retries`. If all fail, the last error that a provider
+    gave is raised, with a note for each of the others. A request that carries `MCPServerTool` never moves on
+    once it is sent.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class FallbackModel(Model):
 
 
 class _Relay:
-    """Passes events on, and knows whether the listener holds part of a response."""
+    """Forwards events, and tracks whether the listener has received part of a response."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit

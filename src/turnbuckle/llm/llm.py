@@ -51,10 +51,11 @@ _OPENAI_ADDRESS = re.compile(r"https://(\w+\.)?api\.openai\.com(/|$)")
 class LLM(Model):
     """A model behind an HTTP API.
 
-    The provider's variables are read here, once. Nothing is sent, and no key is needed, until a request.
-    `api_key` is the key, or a sync or async function that is asked for it at each attempt.
-    `settings` are defaults that each request's own override. `idle_timeout` is the longest silence, which
-    for a request that is not streamed is the time to write the whole answer.
+    The provider's environment variables are read once, when the model is constructed. Nothing is sent, and no
+    key is needed, until the first request. `api_key` is the key, or a sync or async function that returns it
+    and is called at each attempt. `settings` are defaults, which a request's own settings override.
+    `idle_timeout` is the longest wait for more data. If a request is not streamed, it must cover writing the
+    whole answer.
     """
 
     def __init__(
@@ -114,7 +115,9 @@ class LLM(Model):
 
     @property
     def profile(self) -> ModelProfile:
-        """What the model takes: the table's entry, with `profile=` and whatever refusals have shown."""
+        """What the model supports: its built-in profile, updated by `profile=` and by what refusals have
+        shown.
+        """
         return self._wire.profile.copy()
 
     @property
@@ -144,7 +147,7 @@ class LLM(Model):
             failure = caught
         except Overdue:
             failure = Failure(ModelTimeoutError, f"did not finish within its `timeout` of {seconds:g} s.")
-        # Raised out here so that nothing is chained to it: the original may hold a key.
+        # Raise outside the `except` block so that the original error, which may hold a key, is not chained.
         raise self._error(failure, settings, parameters)
 
     async def _ask(
@@ -164,7 +167,7 @@ class LLM(Model):
                 await self._attempt(request, reader, patience)
                 break
             except Failure as failure:
-                # A fault that may pass is retried first, so that nothing is given up because of it.
+                # Retry a transient error first, so that it never causes part of the request to be dropped.
                 pause = _pause(failure, retried, patience.deadline) if retried < retries else None
                 if pause is not None:
                     retried += 1
@@ -204,7 +207,8 @@ class LLM(Model):
         headers = {}
         for extra in (self._headers, settings.get("extra_headers", {})):
             for name, value in extra.items():
-                if not _HEADER_NAME.fullmatch(name):  # it is not shown: it may be a whole line, with a key
+                # The name is not shown, since it may be a whole header line with a key.
+                if not _HEADER_NAME.fullmatch(name):
                     raise UserError(
                         f"A header name for {self.model} is not valid. Write {{'Name': 'value'}}."
                     )
@@ -224,7 +228,7 @@ class LLM(Model):
 
 
 def _seconds(name: str, value: float | None) -> float:
-    """None or 0 lifts a limit."""
+    """Validate a timeout. None or 0 means no limit."""
     if value is not None and not (isinstance(value, int | float) and value >= 0):
         raise UserError(f"{name} is a number of seconds, or None for no limit, not {value!r:.80}.")
     return value or math.inf

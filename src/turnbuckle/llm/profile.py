@@ -1,4 +1,4 @@
-"""What one model takes in a request."""
+"""Describes which settings and inputs a model supports."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ __all__ = ["ModelProfile"]
 
 
 class ModelProfile(TypedDict, total=False):
-    """What one model takes. Whatever is left out comes from Turnbuckle's table, by the model's name."""
+    """What one model supports. Keys that you leave out come from a built-in table, by the model's name."""
 
     thinking: Literal["effort", "budget", "none"]
     """Whether thinking is set by an effort or by a budget of tokens, or the model does not think."""
     efforts: Sequence[Literal["minimal", "low", "medium", "high", "xhigh", "max"]]
-    """The efforts that can be asked for. With none, the model is sent no request to think."""
+    """The thinking efforts that the model accepts. If there are none, the model is never asked to think."""
     thinks_by_default: bool
     thinking_off: bool | Literal["between_tools"]
     """Whether thinking can be turned off. Claude Sonnet 5.5 has its own word for that."""
@@ -29,11 +29,13 @@ class ModelProfile(TypedDict, total=False):
     """The files that the model reads, as patterns such as `image/*`. The format must take them too."""
     max_image_bytes: int | None
     default_max_tokens: int
-    """The output limit that Anthropic's format, which requires one, is sent when the settings have none."""
+    """The output limit to send when the settings have none. Anthropic's format requires one."""
     strict_schemas: bool
     """Whether Claude can enforce a schema."""
     drop_stale_thinking: bool
-    """True has Anthropic drop thinking from before the tools or instructions changed, and not refuse it."""
+    """If true, Anthropic drops thinking from before the tools or instructions changed, instead of refusing
+    it.
+    """
     mixed_tools: bool
     """Whether Gemini takes function tools beside its own tools or native structured output."""
     tools_need_responses: bool
@@ -42,4 +44,6 @@ class ModelProfile(TypedDict, total=False):
     """When a Responses request asks for the reasoning that the next request sends back."""
     reasoning_summaries: bool
     instructions_as_message: bool
-    """True leads a Responses request with the instructions, for a model that does not cache their field."""
+    """If true, a Responses request sends the instructions as its first message, for a model that would not
+    cache them otherwise.
+    """

@@ -1,4 +1,4 @@
-"""What a listener hears while a turn runs."""
+"""The events that are streamed while a turn runs."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class PartEndEvent(Event, frozen=True, tag="part_end"):
 
 
 class StreamResetEvent(Event, frozen=True, tag="stream_reset"):
-    """The response under way failed and is being asked for again: discard its parts."""
+    """The response being streamed has failed and is being retried. Discard the parts received so far."""
 
     reason: str
 
@@ -95,7 +95,7 @@ class GateDecisionEvent(Event, frozen=True, tag="gate_decision"):
 
 
 class ToolsChangedEvent(Event, frozen=True, tag="tools_changed"):
-    """The next request offers other tools than the last, so a provider's prompt cache may miss."""
+    """The next request offers different tools from the last one, so a provider's prompt cache may miss."""
 
     added: tuple[str, ...]
     removed: tuple[str, ...]
@@ -108,11 +108,11 @@ class QueuedMessageEvent(Event, frozen=True, tag="queued_message"):
     message: ModelRequest | None = None
     refusal: str | None = None
     reply: ModelResponse | None = None
-    """What the message was answered while a call waited."""
+    """The agent's reply to the message, if it replied while a call was waiting."""
 
 
 class TurnMetricsEvent(Event, frozen=True, tag="turn_metrics"):
-    """The last event of a turn whose delivery has `enable_metrics`."""
+    """The last event of a turn. It is sent only if `DeliveryChannels.enable_metrics` is set."""
 
     seconds: float
     requests: int

@@ -21,6 +21,11 @@ T = TypeVar("T")
 
 
 class _Log:
+    """The messages that several `MessageList`s share, and the values cached from them.
+
+    Messages are only ever appended, so every list and every cached value stays valid for its prefix.
+    """
+
     __slots__ = ("call_ids", "derived", "folded", "indexed", "messages")
 
     def __init__(self, messages: list[ModelMessage]) -> None:
@@ -32,7 +37,7 @@ class _Log:
 
 
 class MessageList(Sequence[ModelMessage]):
-    """Messages that hash and compare by content, ignoring timestamps and run ids."""
+    """An immutable list of messages that compares by content, ignoring timestamps and run ids."""
 
     __slots__ = ("_length", "_log")
 
@@ -62,7 +67,7 @@ class MessageList(Sequence[ModelMessage]):
         return longer
 
     def derive(self, function: Callable[[ModelMessage], T]) -> list[T]:
-        """`function` of each message, computed once per message however many lists hold it.
+        """Return `function(message)` for each message. It is computed once per message, across all lists.
 
         The function is the cache key, so it must be pure, long-lived and hashable.
         """
@@ -73,7 +78,7 @@ class MessageList(Sequence[ModelMessage]):
         return values[:length]
 
     def fold(self, function: Callable[[T, list[ModelMessage]], T], start: T) -> T:
-        """`function(start, messages)`, carried on from its last value with only the messages that are new.
+        """Return `function(start, messages)`, continuing from the cached value with only the new messages.
 
         The function is the cache key, and must not change the value that it is given.
         """
@@ -87,7 +92,7 @@ class MessageList(Sequence[ModelMessage]):
         return value  # type: ignore[no-any-return]
 
     def has_call_id(self, tool_call_id: str) -> bool:
-        """Whether a call with this id is in the log, which may reach past this view."""
+        """Whether the shared log has a call with this id. The log may hold more messages than this list."""
         log = self._log
         for message in log.messages[log.indexed :]:
             for part in message.parts:

@@ -1,4 +1,4 @@
-"""Images, audio, video and documents, by value or by address."""
+"""Images, audio, video and documents, as bytes or as URLs."""
 
 from __future__ import annotations
 
@@ -66,20 +66,20 @@ class BinaryContent(Record, frozen=True, tag="binary", tag_field="kind"):
 
 
 def with_true_type(file: BinaryContent) -> BinaryContent:
-    """`file` under the type that its bytes show. Providers refuse a file that is not what its label says."""
+    """Return `file` with the media type that its bytes show. Providers refuse a file with the wrong type."""
     import filetype
 
     label = file.media_type.partition(";")[0].strip().lower()
     found: str = filetype.guess_mime(file.data) or ""
     found = _USUAL_NAMES.get(found, found)
-    # A container such as MP4 or ZIP says less about what it holds than a label does.
+    # Detecting a container such as MP4 or ZIP says less about the content than the declared type does.
     is_certain = found.startswith("image/") or found in ("application/pdf", "audio/wav")
     media_type = found if is_certain or (found and label == "application/octet-stream") else label
     return file if media_type == file.media_type else BinaryContent(file.data, media_type, file.identifier)
 
 
 class FileUrl(Record, frozen=True, tag_field="kind"):
-    """A file that the provider fetches. Turnbuckle never does."""
+    """A URL that is passed to the provider to fetch. Turnbuckle never fetches it."""
 
     url: str
     media_type: str | None = None
@@ -89,19 +89,19 @@ class FileUrl(Record, frozen=True, tag_field="kind"):
 
 
 class ImageUrl(FileUrl, frozen=True, tag="image-url"):
-    """An image by address."""
+    """An image at a URL."""
 
 
 class AudioUrl(FileUrl, frozen=True, tag="audio-url"):
-    """Audio by address."""
+    """Audio at a URL."""
 
 
 class VideoUrl(FileUrl, frozen=True, tag="video-url"):
-    """A video by address."""
+    """A video at a URL."""
 
 
 class DocumentUrl(FileUrl, frozen=True, tag="document-url"):
-    """A document by address."""
+    """A document at a URL."""
 
 
 Media: TypeAlias = BinaryContent | ImageUrl | AudioUrl | VideoUrl | DocumentUrl

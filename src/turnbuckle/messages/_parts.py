@@ -40,7 +40,9 @@ class _Part(Record, frozen=True, tag_field="part_kind"):
 class _RequestPart(_Part, frozen=True, dict=True):
     @property
     def timestamp(self) -> datetime:
-        """That of the first request to hold it. It is not a field, so parts compare by their content."""
+        """The timestamp of the first request that held this part. It is not a field, so equality
+        ignores it.
+        """
         stamp: datetime = self.__dict__.setdefault("timestamp", _now())
         return stamp
 
@@ -82,7 +84,7 @@ class ToolReturnPart(_RequestPart, frozen=True, tag="tool-return"):
 
 
 class RetryPromptPart(_RequestPart, frozen=True, tag="retry-prompt"):
-    """Tells the model what it got wrong. With a `tool_name` it is that call's result."""
+    """Tells the model what it got wrong. If `tool_name` is set, this part is the result of that tool call."""
 
     content: str
     tool_name: str | None = None
@@ -98,7 +100,7 @@ class _ResponsePart(_Part, frozen=True, kw_only=True):
     id: str | None = None
     provider_name: str | None = None
     provider_details: dict[str, Any] | None = None
-    """State that only `provider_name` understands, and that goes back to it alone."""
+    """Opaque state from `provider_name`. It is sent back only to that provider."""
 
 
 class TextPart(_ResponsePart, frozen=True, tag="text"):
@@ -122,7 +124,7 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 class _CallPart(_ResponsePart, frozen=True):
     tool_name: str
     args: str | dict[str, Any] | None = None
-    """As the model wrote them, which may not be valid JSON."""
+    """The arguments as the model wrote them, which may not be valid JSON."""
     tool_call_id: str = msgspec.field(default_factory=partial(new_id, "call"))
 
     def args_as_dict(self) -> dict[str, Any]:
@@ -134,7 +136,9 @@ class _CallPart(_ResponsePart, frozen=True):
             return {}
 
     def args_as_json_str(self) -> str:
-        """Always a valid JSON object, since servers refuse a history that replays anything else."""
+        """Return the arguments as a valid JSON object, since servers refuse a history that holds anything
+        else.
+        """
         return to_json(self.args_as_dict()).decode()
 
 
@@ -171,7 +175,7 @@ class _Message(Record, frozen=True, kw_only=True, dict=True, tag_field="kind"):
         return str(self.__struct_config__.tag)
 
     def derive(self, function: Callable[[Any], T]) -> T:
-        """`function(self)`, computed once. The function must be pure, long-lived and hashable."""
+        """Return `function(self)`, cached. The function must be pure, long-lived and hashable."""
         memo: dict[Any, T] = self.__dict__
         if function not in memo:
             memo[function] = function(self)
@@ -191,7 +195,9 @@ class ModelRequest(_Message, frozen=True, tag="request"):
 
     @property
     def instructions(self) -> str | None:
-        """Those that it was sent with. They are not stored, so this is None for a request that was loaded."""
+        """The instructions that this request was sent with. They are not stored, so a loaded request has
+        None.
+        """
         return self.__dict__.get("instructions")
 
     def note_instructions(self, instructions: str | None) -> None:
@@ -204,7 +210,9 @@ class ModelRequest(_Message, frozen=True, tag="request"):
 
 
 class ModelResponse(_Message, frozen=True, tag="response"):
-    """What the model said. A `finish_reason` of "paused" asks to be sent back so that it can go on."""
+    """What the model said. If `finish_reason` is "paused", send the response back for the model
+    to continue.
+    """
 
     parts: Items[ModelResponsePart]
     usage: RequestUsage = RequestUsage()

@@ -1,4 +1,4 @@
-"""The seam between the host and whatever answers a request."""
+"""Defines `Model`, the interface between the host and whatever answers a request, and models for tests."""
 
 from __future__ import annotations
 
@@ -50,11 +50,13 @@ class Model(ABC):
 
 
 class ModelRequestContext(Editable, kw_only=True):
-    """One request on its way through the hooks. Assign its fields, or return a `replace`d copy."""
+    """A model request as hooks see it. To change it, assign its fields or return a `dataclasses.replace`
+    copy.
+    """
 
     model: Model
     messages: Sequence[ModelMessage]
-    """Hashable and immutable when a hook receives it. Changes apply to this request alone."""
+    """The history to send. A hook receives it immutable and hashable. Changes apply to this request only."""
     model_settings: ModelSettings
     model_request_parameters: ModelRequestParameters
     streaming: bool = False
@@ -74,7 +76,7 @@ class ModelRequestContext(Editable, kw_only=True):
 
 
 def emit_whole(response: ModelResponse, emit: Emit) -> None:
-    """Report a response that did not arrive in pieces."""
+    """Emit the stream events for a response that was not streamed."""
     for index, part in enumerate(response.parts):
         emit(PartStartEvent(index, part))
         emit(PartEndEvent(index, part))

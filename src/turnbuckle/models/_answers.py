@@ -1,4 +1,4 @@
-"""Reads a response that has no tool calls: whether it is an answer at all, and the JSON that it holds."""
+"""Checks whether a response with no tool calls is a usable answer, and extracts its JSON."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def json_in(text: str) -> str:
 
 
 def mistake_in(response: ModelResponse, parameters: ModelRequestParameters) -> str | None:
-    """What to tell a model whose response must not be taken as its answer."""
+    """Return the retry message for a response that is not a usable answer, or None if it is one."""
     if mistake := (response.provider_details or {}).get(MISTAKE):
         return str(mistake)
     text = response.text or ""

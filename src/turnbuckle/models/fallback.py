@@ -1,4 +1,4 @@
-"""Where PydanticAI's programs look for `FallbackModel`. It is built on `turnbuckle.llm`, and lives there."""
+"""Exports `FallbackModel` from `turnbuckle.llm` at the import path that PydanticAI uses."""
 
 from turnbuckle.llm.fallback import FallbackModel
 

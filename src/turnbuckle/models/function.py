@@ -76,7 +76,10 @@ _Stream: TypeAlias = AsyncIterator[str | DeltaToolCalls | dict[int, DeltaThinkin
 
 
 class FunctionModel(Model):
-    """Either function serves every request. Given both, `stream_function` serves the streamed ones.
+    """A model that answers by calling `function` or `stream_function`.
+
+    If you give only one of them, it serves every request. If you give both, `stream_function` serves the
+    streamed requests.
 
     `function` returns a response or a string; a sync one runs in a thread. `stream_function` is an async
     generator of text, or of dicts that map a key of your choice for each part to its next piece.

@@ -41,8 +41,8 @@ _NEED_REAL_ARGUMENTS = ("load_capability", "search_tools")
 class TestModel(Model):
     """Calls the tools on each new prompt, with arguments made from their schemas, and then answers.
 
-    A call that is sent back is made again. The answer is the custom output if one is given; else a value
-    made from the output schema; else the turn's tool results as JSON.
+    A call that gets a retry prompt is made again. The answer is the custom output if one is given; else a
+    value made from the output schema; else the turn's tool results as JSON.
     """
 
     __test__ = False

@@ -1,4 +1,4 @@
-"""Prepared turns, the runtimes that execute them, and turn-time model resolution."""
+"""Prepares a turn, chooses its runtime and model, and provides the runtimes that execute it."""
 
 from typing import TYPE_CHECKING
 

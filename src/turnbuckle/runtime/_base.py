@@ -13,14 +13,18 @@ from turnbuckle.turn.definitions import ToolDefinition
 
 
 class Runtime(ABC):
-    """A base for runtimes. Any object with `run_turn` will do; what it leaves out has these defaults."""
+    """A base class for runtimes. Any object with `run_turn` also works, and gets these defaults
+    for the rest.
+    """
 
     id: str
-    """Shown in results and receipts. Defaults to the class's name."""
+    """The runtime's name in results and receipts. It defaults to the class's name."""
     uses_host_model: bool = False
-    """Whether it calls `host.request_model`. If so, a missing model is found before the turn starts."""
+    """Whether the runtime calls `host.request_model`. If so, a missing model is reported before the turn
+    starts.
+    """
     text_only: bool = False
-    """Whether it cannot reach the host's tools, whatever features it reports."""
+    """Whether the runtime is unable to call the host's tools, whatever features it reports."""
 
     @abstractmethod
     async def run_turn(self, context: PreparedTurnContext) -> Any:
@@ -30,19 +34,23 @@ class Runtime(ABC):
         return REDUCED_FEATURES
 
     def effects(self) -> RunnerCapabilityMatrix | None:
-        """What it may do to the world. None means the built-in matrix for `id`, or else low trust."""
+        """Return the effects that the runtime may have. None means the built-in matrix for `id`, or else low
+        trust.
+        """
         return None
 
     def unavailable(self, metadata: Mapping[str, Any]) -> str | None:
-        """Why it cannot start here, and the fix. Asked before each turn, so that it may fall back."""
+        """Return why the runtime cannot start here and the fix, or None. It is called before each turn."""
         return None
 
     def check_model(self, model: ModelReference) -> None:
-        """Raise `UserError` for a model that it cannot serve."""
+        """Raise `UserError` for a model that the runtime cannot use."""
         return
 
     def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
-        """Raise `UserError` for a tool that it cannot offer. Asked before the turn, of deferred ones too."""
+        """Raise `UserError` for a tool that the runtime cannot offer. Called before the turn, with deferred
+        tools too.
+        """
         return
 
     def get_supported_modes(self) -> list[RuntimeMode]:

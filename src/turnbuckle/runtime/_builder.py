@@ -64,7 +64,7 @@ class Snapshot(Record, frozen=True):
     history: MessageList
     source: str | None = None
     parent: Turn | None = None
-    """The turn that handed off to it."""
+    """The turn that delegated to this agent."""
     needs_deltas: bool = False
     begun_on: str | None = None
     """The runtime of the unfinished turn that is being resumed."""
@@ -90,7 +90,8 @@ class DefaultTurnContextBuilder:
     def build_context(
         self, agent: Buildable, prompt: Prompt | None, **options: Unpack[BuildOptions]
     ) -> PreparedTurnContext:
-        """The agent's next turn, or `CapabilityValidationError` if its runtime could not run that.
+        """Prepare the agent's next turn. Raises `CapabilityValidationError` if its runtime could not run the
+        turn.
 
         The history is the agent's own conversation unless `message_history` is given. With no prompt,
         the turn carries on from the history.

@@ -11,7 +11,9 @@ from turnbuckle.turn.context import PreparedTurnContext
 
 
 class FixtureRuntime(Runtime):
-    """Proposes each tool once, then answers. It ignores the agent's model, and its matrix allows nothing."""
+    """A test runtime that calls each tool once, then answers. It uses no model, and its matrix allows
+    nothing.
+    """
 
     id = "fixture"
 

@@ -14,7 +14,10 @@ _FEATURES = replace(REDUCED_FEATURES, async_execution=True, session_persistence=
 
 
 class PromptHandoffRuntime(Runtime):
-    """Suspends the turn with a prompt. `id` names the runner, whose matrix governs what a reply proposes."""
+    """Suspends the turn with a prompt for a person to take to a model.
+
+    `id` names the runner whose matrix governs the calls that a reply proposes.
+    """
 
     def __init__(self, id: str) -> None:
         self.id = id

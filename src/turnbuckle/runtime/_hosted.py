@@ -33,7 +33,8 @@ def hosted(run_turn: RunTurn[R]) -> RunTurn[R]:
         if turn.is_open:
             return await awaitable_turn(self, run_turn(self, context))
         setup = turn.setup
-        # It keeps to the matrix of the runtime that the plan was made for, as well as its own.
+        # The runtime is bound by its own matrix, and also by that of the runtime that the turn was prepared
+        # for.
         runner = replace(Selected.of(self), instead_of=setup.runner)
         runner.check(setup.compiled.needs)
         session_id = context.correlation.session_id if setup.named_session else None

@@ -33,13 +33,15 @@ class TurnKeywords(TypedDict, total=False):
     """Keywords for any call that runs a turn, apart from `deps`. None is the same as leaving one out."""
 
     principal: Principal | None
-    """Who asks. The first turn's principal owns the session, and later turns default to that one."""
+    """Who is asking. The first turn's principal owns the session, and is the default for later turns."""
     model: Model | str | None
     runtime: RuntimeParam
     instructions: Instructions
-    """Added to the agent's."""
+    """Instructions to add to the agent's own."""
     tools: Sequence[Callable[..., Any]] | None
-    """In place of the agent's own. An empty list turns off every tool, the capabilities' too."""
+    """Tools to use instead of the agent's own. An empty list turns off every tool, including capabilities'
+    tools.
+    """
     toolsets: Sequence[AgentToolset[Any]] | None
     capabilities: Sequence[AgentCapability] | None
     spec: Any
@@ -49,10 +51,10 @@ class TurnKeywords(TypedDict, total=False):
     retries: Retries | None
     usage_limits: UsageLimits | None
     usage: RunUsage | None
-    """A total to keep counting on."""
+    """A running total to add this turn's usage to."""
     delivery: DeliveryChannels | None
     event_stream_handler: EventStreamHandler | None
-    """`handler(ctx, events)`, as in `ProcessEventStream`, but not needed again to resume."""
+    """A function `handler(ctx, events)`, as in `ProcessEventStream`. You need not pass it again to resume."""
     turn_metadata: Mapping[str, Any] | None
     trace_metadata: Mapping[str, Any] | None
 
@@ -61,9 +63,13 @@ class RunKeywords(TurnKeywords, total=False):
     message_history: Sequence[ModelMessage] | None
     session_id: str | None
     if_busy: Literal["raise", "queue"] | None
-    """With "queue", a turn that is running in the session reads the prompt at its next step."""
+    """What to do if a turn is running in the session. With "queue", that turn reads the prompt at its next
+    step.
+    """
     if_waiting: Literal["raise", "reply"] | None
-    """With "reply", the agent answers in words while the session's turn goes on waiting."""
+    """What to do if the session's turn is waiting. With "reply", the agent answers in text and the turn keeps
+    waiting.
+    """
     _admit: Callable[[], Awaitable[str]] | None
     """For the server. It is called once the session is held, and may refuse the turn or give it its id."""
 

@@ -67,7 +67,8 @@ def find_runtime(name: str) -> Any:
         elif entry_point := _installed(tuple(sys.path)).get(name):
             try:
                 _made[name] = _instance(entry_point.load())
-            except Exception as error:  # its matrix is unknown, so falling back could widen its authority
+            except Exception as error:
+                # The runtime's matrix is unknown, so falling back could allow more than it would.
                 raise RuntimeUnavailableError(
                     f"The runtime plugin {name!r} ({entry_point.value}) failed to load: {error!r:.300}. "
                     "Repair or uninstall it."
@@ -85,7 +86,9 @@ def _instance(value: Any) -> Any:
 
 @lru_cache(maxsize=1)
 def _installed(_path: tuple[str, ...]) -> dict[str, Any]:
-    """Scanning reads every installed package, so it is done once for each import path."""
+    """Return the installed runtime plugins. Scanning every package is slow, so it is cached by
+    import path.
+    """
     from importlib.metadata import entry_points
 
     return {canonical(entry.name): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}

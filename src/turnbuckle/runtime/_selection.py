@@ -75,7 +75,9 @@ def _as_runtime(value: Any) -> TurnRuntimeProtocol:
 
 
 def awaitable_turn(runtime: object, returned: Any) -> Any:
-    """What `run_turn` gave. The function itself is not judged, since a plain one may return a coroutine."""
+    """Check that `run_turn` returned an awaitable. A plain function may return one, so only the result can be
+    checked.
+    """
     if not hasattr(returned, "__await__"):
         raise UserError(
             f"{type(runtime).__name__}.run_turn gave {type(returned).__name__}, which cannot be awaited. "
@@ -93,7 +95,9 @@ class Selected(Record, frozen=True):
     uses_host_model: bool = False
     text_only: bool = False
     instead_of: Runner | None = None
-    """The runtime that was asked for. Its matrix still binds, so that falling back never widens authority."""
+    """The runtime that was asked for, after a fallback. Its matrix still applies, so a fallback never allows
+    more.
+    """
 
     @classmethod
     def of(cls, runtime: Any, name: str | None = None) -> Selected:
@@ -123,7 +127,7 @@ class Selected(Record, frozen=True):
 
     @property
     def available(self) -> set[RuntimeCapability]:
-        """The declared features, less those that a runtime which takes only text cannot have."""
+        """The declared features, without those that a text-only runtime cannot have."""
         declared = self.features.to_capability_set()
         return declared - _NEED_THE_HOST if self.text_only else declared
 
@@ -144,7 +148,7 @@ class Selected(Record, frozen=True):
         return awaitable_turn(self.runtime, self.runtime.run_turn(context))
 
     def problem(self, metadata: Mapping[str, Any]) -> str | None:
-        """Why it cannot start here, and the fix."""
+        """Return why the runtime cannot start here and the fix, or None."""
         if self.runtime is None:
             return f"No runtime has that name. {did_you_mean(self.id, runtime_names())}"
         unavailable = getattr(self.runtime, "unavailable", None)

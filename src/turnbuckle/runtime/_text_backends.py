@@ -39,7 +39,8 @@ class CliBackendProtocol(Protocol):
     """
 
     def execute(self, prompt: str, **kwargs: Any) -> Any:
-        """Given `system_prompt=`. Returns text, or a dict or object with `content` and perhaps `error`.
+        """Answer `prompt`, given `system_prompt=`. Return text, or a dict or object with `content` and
+        optionally `error`.
 
         It may be async. A sync one runs in a thread.
         """
@@ -98,7 +99,7 @@ class TextRuntime(Runtime):
 
 
 async def _ask(method: Callable[..., Any], prompt: str, instructions: str | None) -> Any:
-    """Call a sync or async method. One that takes no `system_prompt=` gets that above its prompt."""
+    """Call a sync or async method. If it takes no `system_prompt=`, put the instructions above the prompt."""
     keywords = {"system_prompt": instructions}
     try:
         inspect.signature(method).bind(prompt, **keywords)

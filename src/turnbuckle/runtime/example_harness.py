@@ -10,7 +10,9 @@ __all__ = ["PluginHarnessRuntime"]
 
 
 class PluginHarnessRuntime(Runtime):
-    """Has the reduced features. Hooks, approvals and receipts come with the host."""
+    """An example runtime with the reduced set of features. The host supplies hooks, approvals and
+    receipts.
+    """
 
     id = "plugin-harness"
     uses_host_model = True

@@ -38,14 +38,14 @@ _cache_size = 4096
 
 @dataclass
 class SessionContext:
-    """Scopes the cache. Nothing is cached for an empty `session_id`, which a run without a session has."""
+    """The session that a resolved runtime is cached for. With an empty `session_id`, nothing is cached."""
 
     session_id: str
     timestamp: float = 0.0
     parent_agent_id: str | None = None
     handoff_depth: int = 0
     owner: object = field(default=None, kw_only=True, repr=False, compare=False)
-    """Tells agents apart. Two may use the same name and session id, in different stores."""
+    """Distinguishes agents that use the same name and session id in different stores."""
 
     def __post_init__(self) -> None:
         if self.timestamp <= 0:
@@ -76,7 +76,9 @@ class AgentRuntimeProtocol(RuntimeProtocol, Protocol):
 
 @dataclass(eq=False)
 class LLMRuntimeWrapper:
-    """A model as a resolver's answer. The native loop uses `llm` itself, with tools and streaming."""
+    """Wraps a model for a resolver to return. The native loop uses `llm` directly, with tools and
+    streaming.
+    """
 
     llm: Model
     model_ref: str
@@ -105,7 +107,9 @@ class RuntimeResolver(ABC):
 
     @abstractmethod
     def resolve(self, agent_id: str, model_ref: str, session_ctx: SessionContext, **kwargs: Any) -> Any:
-        """Return an `LLMRuntimeWrapper`, or any `RuntimeProtocol`, which then serves agents without tools."""
+        """Return an `LLMRuntimeWrapper`, or any other `RuntimeProtocol`, which can serve only agents without
+        tools.
+        """
 
 
 class DefaultRuntimeResolver(RuntimeResolver):
@@ -132,7 +136,9 @@ def _model(ref: str, options: dict[str, Any]) -> Model:
 
 
 class _Cache:
-    """Least recently made entries go first. Keys are tuples, so no id can run into its neighbour."""
+    """The cache of resolved runtimes, which evicts the oldest first. Keys are tuples, so ids
+    cannot collide.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -147,7 +153,8 @@ class _Cache:
 
     def put(self, key: tuple[str, str, str], owner: object, runtime: Any, generation: int) -> Any:
         with self.lock:
-            if generation != self.generation:  # cleared meanwhile, so it may hold a key that was rotated
+            # The cache was cleared meanwhile, so this runtime may hold an old key.
+            if generation != self.generation:
                 return runtime
             if (other := self.get(key, owner)) is not None:
                 return other

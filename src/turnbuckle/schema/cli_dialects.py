@@ -10,16 +10,16 @@ _NAMED = ("properties", "$defs", "definitions")
 _CODEX_NESTS = {*_NAMED, *COMBINATORS, "items", "additionalProperties"}
 _CODEX_KEEPS = _CODEX_NESTS | {"type", "description", "enum", "const", "required", "$ref"}
 _CODEX_LARGEST = 4500
-"""Past 5,000 bytes in its own spelling, Codex drops a schema's descriptions and then its deeper levels."""
+"""When its form of a schema passes 5,000 bytes, Codex drops the descriptions and then the deeper levels."""
 
 
 def for_mcp(schema: Schema) -> Schema:
-    """An MCP client may drop a server's whole list of tools over one property whose schema is `true`."""
+    """Replace boolean property schemas. An MCP client may drop all of a server's tools over one `true`."""
     return rewrite(schema, _without_booleans) | {"type": "object"}
 
 
 def for_codex(description: str | None, schema: Schema) -> tuple[str, Schema]:
-    """The tool's description and schema. What Codex would drop from the schema is said in words."""
+    """Return the tool's description and schema for Codex. Rules that Codex would drop are stated in words."""
     description = description or ""
     reworded = rewrite(rewrite(schema, _without_booleans), _in_codex_keywords, _CODEX_NESTS)
     # Codex empties a schema that has nothing but a description.

@@ -50,7 +50,7 @@ def tidy(schema: Schema) -> Schema:
 
 
 def _requiring(member: Schema, tag: str) -> Schema:
-    """A tag with a default is optional in its own model, yet a union cannot choose without it."""
+    """Make `tag` required. A default makes it optional in its own model, but a union needs it to choose."""
     if "anyOf" in member:
         return member | {"anyOf": [_requiring(inner, tag) for inner in member["anyOf"]]}
     required = member.get("required", [])
@@ -58,7 +58,9 @@ def _requiring(member: Schema, tag: str) -> Schema:
 
 
 def embed(schema: Schema, pointer: str, defs: dict[str, Schema]) -> Schema:
-    """`schema` as it must read at `pointer` in a larger one, whose `defs` receive its definitions."""
+    """Return `schema` rewritten to sit at `pointer` in a larger schema, and move its definitions
+    to `defs`.
+    """
     own: dict[str, Schema] = schema.get("$defs", {})
     clash = any(defs.get(name, body) != body for name, body in own.items())
     suffix = f"_{len(defs)}" if clash else ""

@@ -1,7 +1,8 @@
 """JSON Schema, in the subset that each provider takes.
 
-Arguments are validated against the original, so a conversion may loosen a schema. It never changes what
-can be said: a rule that has to go is written into the description, and a shape that cannot stay is refused.
+Arguments are validated against the original, so a conversion may loosen a schema. It never rules out a valid
+value: an unsupported constraint moves into the description, and an unsupported structure raises
+`Unconvertible`.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ def as_object(schema: Schema) -> Schema:
 
 
 def for_openai_strict(schema: Schema) -> Schema:
-    """Every object is closed and every property required. An optional one may be null instead."""
+    """Convert a schema for OpenAI's strict mode: close every object, and make optional properties nullable
+    and required.
+    """
 
     def rewrite(node: Schema) -> Schema:
         node = _closed(keep_only(node, _OPENAI))

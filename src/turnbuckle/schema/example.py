@@ -40,11 +40,13 @@ _ALPHABET = ascii_letters + "".join(map(chr, range(32, 127)))
 
 
 class _Endless(Exception):
-    """This branch leads back to a definition that is still being filled in."""
+    """Raised when a branch recurses into a definition that is still being filled in."""
 
 
 def example(schema: dict[str, Any], seed: int = 0) -> Any:
-    """Required properties alone are filled. None if no finite value fits."""
+    """Return a value that fits `schema`, with only its required properties, or None if no finite
+    value fits.
+    """
     try:
         return to_plain(_make(schema, schema, seed, frozenset()))
     except _Endless:

@@ -30,7 +30,7 @@ def searcher(pattern: str) -> Callable[[str], object]:
 
 
 def _on_any_text(find: Callable[[str], object]) -> Callable[[str], object]:
-    """regress cannot be given a lone surrogate."""
+    """Wrap `find` to accept any text, since regress cannot be given a lone surrogate."""
     return lambda text: find(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
@@ -43,5 +43,7 @@ def is_python(pattern: str) -> bool:
 
 
 def is_portable(pattern: str) -> bool:
-    """OpenAI refuses a pattern that Python cannot compile, and one that needs backtracking."""
+    """Whether OpenAI accepts the pattern. It refuses those that Python cannot compile or that need
+    backtracking.
+    """
     return is_python(pattern) and not _LOOKAROUND_OR_BACKREFERENCE.search(pattern)

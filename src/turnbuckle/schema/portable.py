@@ -29,7 +29,7 @@ _ILLEGAL_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
 class PortableTool(NamedTuple):
     schema: Schema
     note: str
-    """The rules that had to leave the schema's root, for the tool's description."""
+    """The constraints that were removed from the schema's root, as text for the tool's description."""
     names: dict[str, str]
     """For each renamed argument, the name under which it is offered."""
 
@@ -153,7 +153,9 @@ def _legal_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def _rename(schema: Schema, names: dict[str, str]) -> Schema:
-    """Descriptions and validation errors use an argument's own name, so the model is told that too."""
+    """Rename arguments. The model is also told the original names, which descriptions and errors
+    still use.
+    """
     properties = {}
     for name, inner in schema.get("properties", {}).items():
         if name in names:

@@ -13,6 +13,8 @@ DEFS = "#/$defs/"
 
 
 class Unresolvable(Exception):
+    """Raised for a reference that does not lead to a part of the same schema."""
+
     def __init__(self, ref: str) -> None:
         super().__init__(f"its reference {ref!r} does not lead to a part of the same schema")
 

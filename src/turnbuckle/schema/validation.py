@@ -17,7 +17,7 @@ from turnbuckle.schema.walk import Schema, references, rewrite, walk
 
 
 def validator_for(schema: Schema) -> Validator:
-    """Raises jsonschema's `SchemaError`, or referencing's `Unresolvable` for a reference to the outside."""
+    """Return a validator for `schema`. Raises `SchemaError`, or `Unresolvable` for an external reference."""
     draft: type[Validator] = jsonschema.Draft202012Validator
     if isinstance(schema.get("$schema"), str):
         draft = jsonschema.validators.validator_for(schema, draft)
@@ -32,7 +32,7 @@ def validator_for(schema: Schema) -> Validator:
         resolver.lookup(ref)
 
     def without_draft(node: Schema) -> Schema:
-        """At each `$schema` that it meets, jsonschema would go back to its own patterns."""
+        """Remove `$schema`, which would make jsonschema switch back to its own regular expressions."""
         if node.get("$schema") == schema.get("$schema"):
             node.pop("$schema", None)
         return node

@@ -1,4 +1,4 @@
-"""Turns on many workers. Temporal schedules, retries and waits; the journal alone says what has happened."""
+"""Runs turns on many workers. Temporal schedules, retries and waits; only the journal says what happened."""
 
 from importlib.util import find_spec
 

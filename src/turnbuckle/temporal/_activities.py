@@ -74,7 +74,9 @@ class Activities:
 
     @activity.defn(name=LOOK)
     async def look(self, turn: Turn, asked: list[str]) -> float:
-        """Seconds until the next look, or 0 if the turn can move. It only reads, so it locks nobody out."""
+        """Return the seconds until the next check, or 0 if the turn can continue. This only reads, and takes
+        no lock.
+        """
         with _for_temporal():
             store = self._agent(turn).store
             state = SessionState(await store.entries(turn.session_id))
@@ -152,10 +154,11 @@ class Activities:
         return await start_in(session, agent, prompt, options, turn_id=turn.id)
 
     async def _hand_over(self, session: Session, running: asyncio.Task[Any]) -> None:
-        """Leave the turn for another worker, between calls if that can be done in time.
+        """Leave the turn for another worker, between calls if that can be done within the grace period.
 
-        Nobody asked for the turn to stop. Ending it would close a running call as interrupted, and the
-        model would go on without knowing what had happened. Left as by a crash, that call asks a person.
+        The turn is not ended, because nobody asked for it to stop. Ending it would record a running call as
+        interrupted, and the model would continue without knowing what had happened. The journal is left as a
+        crash would leave it, so a person is asked about that call.
         """
         try:
             with suppress(TimeoutError):
@@ -195,7 +198,7 @@ async def _open(turn: Turn, agent: Snapshot, heartbeat: Heartbeat) -> Session:
 
 @contextmanager
 def _for_temporal() -> Iterator[None]:
-    """Has Temporal try again while a session is busy or a server is away, and at no other error."""
+    """Make Temporal retry when a session is busy or a server is unreachable, and after no other error."""
     try:
         yield
     except StoreError as error:

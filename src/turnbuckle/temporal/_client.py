@@ -41,7 +41,7 @@ _MAX_WORKFLOW_ID_BYTES = 255
 class TurnOutcome:
     status: Status
     output: Any = None
-    """As JSON: a structured output is a dict."""
+    """The turn's output as JSON, so a structured output is a dict."""
     error: str | None = None
     pending: DeferredToolRequests = field(default_factory=DeferredToolRequests)
     truncated: bool = False
@@ -49,9 +49,10 @@ class TurnOutcome:
 
 
 class TemporalClient:
-    """The turns on one task queue. Any method raises `TemporalError` if Temporal is out of reach.
+    """Submits and manages turns on one task queue. Any method raises `TemporalError` if Temporal is
+    unreachable.
 
-    A turn that it submits moves to another worker once its own is silent for `heartbeat_timeout` seconds.
+    A submitted turn moves to another worker once its worker has been silent for `heartbeat_timeout` seconds.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class TemporalClient:
         api_key: str | None = None,
         heartbeat_timeout: float = 30,
     ) -> Self:
-        """`address` is `host:port`. An API key turns TLS on."""
+        """Connect to Temporal at `address`, given as `host:port`. An API key turns TLS on."""
         try:
             temporal = await Client.connect(
                 address, namespace=namespace, tls=tls or bool(api_key), api_key=api_key
@@ -99,9 +100,9 @@ class TemporalClient:
     ) -> str:
         """Queue a turn and return its session's id. It does not wait for a worker.
 
-        A `key` runs once in a session; with no `session_id`, the key, the agent and the `principal`'s
-        tenant decide the session. The turn fails if the session is another tenant's.
-        Raises `SessionBusyError` if another submitted turn is running or waiting there.
+        Submitting the same `key` again in a session does not run the turn again. With no `session_id`, the
+        session is derived from the key, the agent and the `principal`'s tenant. The turn fails if the session
+        is another tenant's. Raises `SessionBusyError` if another submitted turn is running or waiting there.
         """
         if not isinstance(prompt, str):
             raise UserError(f"A submitted prompt is text, not {type(prompt).__name__}.")
@@ -125,7 +126,7 @@ class TemporalClient:
         stem: str | None,
         principal: Principal | None,
     ) -> None:
-        """Submissions with one `stem`, which is how their `turn_id` begins, run once."""
+        """Submit a turn. `stem` is the prefix of `turn_id`, and submissions that share it run only once."""
         prompt_message(prompt, None)
         text, content = (prompt, None) if isinstance(prompt, str) else ("", to_plain(prompt))
         _check_size("prompt", content or text)
@@ -139,14 +140,16 @@ class TemporalClient:
                     raise SessionBusyError(session_id)
 
     async def resume(self, agent_name: str, session_id: str) -> None:
-        """Carry on the session's latest turn, even one that failed, was cancelled or began elsewhere.
+        """Continue the session's latest turn, even if it failed, was cancelled or began outside Temporal.
 
-        If it is waiting on Temporal, it takes up at once any answer that was put straight into the store.
+        A turn that is waiting on Temporal at once picks up any answer that was written directly to the store.
         """
         await self._resume(agent_name, session_id, lambda: None)
 
     async def _resume(self, agent_name: str, session_id: str, on_record: Callable[[], None]) -> None:
-        """Calls `on_record` once Temporal has the request, which unlike the rest needs no worker."""
+        """Resume the turn. `on_record` is called once Temporal has the request, which happens without a
+        worker.
+        """
         with calling_temporal():
             while other := await self._start(Turn(agent_name, session_id, self._heartbeat_timeout)):
                 with suppress(_NoTurn, WorkflowUpdateFailedError), _open_turn(session_id):  # it just ended
@@ -157,7 +160,9 @@ class TemporalClient:
         on_record()
 
     async def wait(self, session_id: str) -> TurnOutcome:
-        """Return once the latest submitted turn has ended or has to wait. Giving up does not stop it."""
+        """Return once the latest submitted turn has ended or has to wait. Cancelling this does not stop the
+        turn.
+        """
         with calling_temporal(), _open_turn(session_id):
             while True:
                 run = await self._handle(session_id).describe()
@@ -175,7 +180,9 @@ class TemporalClient:
                         return await _result(handle)
 
     async def answer(self, session_id: str, answers: Answers) -> None:
-        """Record answers and wake the turn. If any is wrong, raises `UserError` and none is taken."""
+        """Record answers and wake the turn. If any answer is invalid, this raises `UserError` and records
+        none.
+        """
         plain = to_plain(dict(answer_pairs(answers)))
         _check_size("answer", plain)
         try:

@@ -1,7 +1,7 @@
-"""What one attempt to advance a turn tells the next, in its heartbeats.
+"""The heartbeats in which one attempt to advance a turn passes its progress to the next.
 
-These are the two things that a journal cannot say: that it held the turn before it was deleted, and how
-many workers took the turn up and wrote nothing.
+They carry two facts that a journal cannot: that the turn had begun before its session was deleted, and how
+many workers took the turn over without writing anything.
 """
 
 from __future__ import annotations
@@ -19,13 +19,17 @@ from turnbuckle.temporal._wire import Progress
 from turnbuckle.turn.journal import Entry, GrantUse, Journal, TurnResumed, TurnStarted
 
 HEARTBEAT_SECONDS = 1.0
-"""Also how long a cancellation may take to arrive, since it comes as the reply to a heartbeat."""
+"""The time between heartbeats. A cancellation can take this long to arrive, since it is the reply to one."""
 
 MAX_TAKEOVERS = 8
-"""With no new message. It is more than an idempotent call gets, so that such a call asks first."""
+"""The most takeovers with no new message. It exceeds an idempotent call's retries, so such a call asks a
+person first.
+"""
 
 
 class Heartbeat:
+    """Sends one attempt's heartbeats, starting from the progress that the previous attempt reported."""
+
     def __init__(self) -> None:
         details = activity.info().heartbeat_details
         self.progress = Progress(**details[0]) if details else Progress()
@@ -33,7 +37,7 @@ class Heartbeat:
 
     async def beat(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS / 4)  # the SDK sends fewer
+            await asyncio.sleep(HEARTBEAT_SECONDS / 4)  # the SDK throttles these
             activity.heartbeat(self.progress)
             self._beating = True
 
@@ -54,12 +58,15 @@ class Heartbeat:
             await self._tell(replace(self.progress, begun=True))
 
     async def _tell(self, progress: Progress) -> None:
-        """Returns once Temporal has it. The SDK's own heartbeats are sent later, and may never be."""
+        """Send progress, and return once Temporal has it. The SDK's own heartbeats are delayed, and may be
+        lost.
+        """
         self.progress = progress
-        if self._beating:  # or the SDK would follow this with the older one that it is holding back
+        if self._beating:  # otherwise the SDK would later send the older heartbeat that it is holding back
             activity.heartbeat(progress)
         handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
-        with suppress(AsyncActivityCancelledError):  # the next beat is told the same, and acts on it
+        # The next heartbeat also receives the cancellation, and acts on it.
+        with suppress(AsyncActivityCancelledError):
             await handle.heartbeat(progress)
 
 

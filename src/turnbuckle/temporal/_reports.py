@@ -53,16 +53,16 @@ def suspended(turn_id: str | None, pending: Sequence[PendingCall]) -> Report:
 
 
 def failed(turn_id: str | None, error: BaseException) -> Report:
-    """With a `turn_id`, the turn has begun, and no retry may start its prompt again."""
+    """Report a failure. A `turn_id` means that the turn has begun, so no retry may start its prompt again."""
     passing = isinstance(error, StoreError) or (isinstance(error, ModelAPIError) and error.retryable)
     delay = (getattr(error, "retry_after", None) or 0) if passing else None
     return Report("failed", turn_id, error=describe(error), delay=delay)
 
 
 def next_look(pending: Sequence[PendingCall]) -> float:
-    """Seconds until the first expiry, or until an answer may have been put straight into the store.
+    """Return the seconds until the store should next be checked, for an expiry or a directly stored answer.
 
-    Looks thin out with the wait: a tenth of the time since the latest question.
+    Checks get rarer as the wait grows: the interval is a tenth of the time since the latest question.
     """
     moment = now()
     waited = moment - max((call.asked_at or moment for call in pending), default=moment)

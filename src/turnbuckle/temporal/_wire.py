@@ -16,7 +16,9 @@ MAX_PAYLOAD_BYTES = 2**20
 ADVANCE, LOOK, RECORD, CLOSE = (f"turnbuckle.{name}" for name in ("advance", "look", "record", "close"))
 
 SHORT_QUEUE = "{}.short"
-"""Where all but `ADVANCE` are queued, so that an answer or a cancellation never waits behind turns."""
+"""The queue for every activity but `ADVANCE`, so that an answer or a cancellation never waits
+behind turns.
+"""
 
 KEY_MEMO = "key"
 SUSPENDED_MEMO = "suspended"
@@ -29,9 +31,11 @@ class Turn:
     session_id: str
     heartbeat_timeout: float
     id: str | None = None
-    """In the journal. None is the session's latest turn, to be carried on however it stopped."""
+    """The turn's id in the journal. None means the session's latest turn, to be continued however
+    it stopped.
+    """
     key: str | None = None
-    """How the id begins, for every submission with the same key."""
+    """The prefix of `id` that all submissions with the same key share."""
     prompt: str | None = None
     principal: dict[str, Any] | None = None
     """Who asks, as the JSON of a `Principal`."""
@@ -52,7 +56,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Report:
-    """Where a turn stood when a worker let go of it."""
+    """The state of a turn when a worker released it."""
 
     status: Status
     turn_id: str | None = None
@@ -61,4 +65,4 @@ class Report:
     pending: list[dict[str, Any]] = field(default_factory=list)
     truncated: bool = False
     delay: float | None = None
-    """Seconds until a suspended turn should be looked at, or the least until a failed one is tried again."""
+    """Seconds until a suspended turn should be checked, or the least wait before a failed turn is retried."""

@@ -28,7 +28,7 @@ from turnbuckle.temporal._wire import (
 )
 
 MAX_RETRIES = 8
-"""Of a turn that ran and met a fault that may pass. Pauses double from one second."""
+"""The most retries of a turn that failed with a transient error. The pauses double from one second."""
 
 _UNTIL_DONE = RetryPolicy(timedelta(seconds=0.25), maximum_interval=timedelta(seconds=10))
 _LONGEST_STRETCH = timedelta(days=365)  # Temporal wants a limit, but heartbeats are what find a dead worker
@@ -37,6 +37,10 @@ _ANSWER_WITHIN = timedelta(minutes=1)
 
 @workflow.defn(name="turnbuckle.turn", sandboxed=False)
 class TurnWorkflow:
+    """Schedules a turn's activities and waits between them. The journal, not this class, holds the turn's
+    state.
+    """
+
     @workflow.init
     def __init__(self, turn: Turn, waiting: Report | None) -> None:
         self._turn = turn
@@ -46,7 +50,7 @@ class TurnWorkflow:
 
     @workflow.run
     async def run(self, turn: Turn, waiting: Report | None) -> Report:
-        """`waiting` is how a long wait goes on in a new run, with a fresh history."""
+        """Run the turn. `waiting` carries a long wait over into a new run, which has a fresh history."""
         # In a task of its own, since an activity that finishes as it is cancelled swallows the cancellation.
         driving = asyncio.create_task(self._drive(waiting))
         try:
@@ -124,7 +128,7 @@ class TurnWorkflow:
         raise asyncio.CancelledError
 
     async def _ask(self, name: str, kind: type | None, *args: Any, within: timedelta | None = None) -> Any:
-        """Run one of the activities that take a moment and run none of the agent's code."""
+        """Run one of the short activities, which run none of the agent's code."""
         return await workflow.execute_activity(
             name,
             args=[replace(self._turn, prompt=None, content=None), *args],

@@ -12,7 +12,10 @@ from turnbuckle.testing._script import Call, Json
 
 @dataclass
 class Request:
-    """`path` includes the query. Header names are lower case. Requests on one socket share `connection`."""
+    """A request that the API received.
+
+    `path` includes the query. Header names are lower case. Requests on one socket share `connection`.
+    """
 
     format: str
     path: str

@@ -55,7 +55,7 @@ class ScriptedAPI:
     """
 
     strict = False
-    """The default for every instance."""
+    """The default value of `strict` for every instance."""
 
     def __init__(
         self, script: Iterable[Step] | Responder | None = None, *, strict: bool | None = None
@@ -175,7 +175,7 @@ def _as_offered(call: Call, request: Request) -> Call:
 
 
 def _improvise(request: Request) -> Answer:
-    """The least that lets a turn finish. It never calls the agent's own tools."""
+    """Return the smallest answer that lets a turn finish. It never calls the agent's own tools."""
     if request.tool_required:
         for name, schema in request.tools.items():
             if name.startswith("final_result"):

@@ -63,6 +63,8 @@ class Server:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Serves the requests of one connection."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

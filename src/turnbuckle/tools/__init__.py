@@ -1,4 +1,4 @@
-"""Functions that a model may call."""
+"""Turns Python functions into tools that a model may call: builds their schemas and validates arguments."""
 
 from turnbuckle.tools._tool import Tool, ToolOptions, tool
 from turnbuckle.turn.definitions import ToolDefinition

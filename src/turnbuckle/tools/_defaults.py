@@ -1,4 +1,4 @@
-"""Defaults that are new at each validation, such as an id or the time, in a call that is validated again."""
+"""Keeps generated defaults, such as an id or the time, the same when a call is validated again."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def pinned(given: Any, earlier: Any, one: Any, other: Any) -> Any:
-    """`given`, with the value from `earlier` for each default on which two validations of it disagree."""
+    """Return `given`, with each generated default taken from `earlier`.
+
+    `one` and `other` are two validations of `given`. A default is generated if they disagree on it.
+    """
     forms = (given, earlier, one, other)
     if one == other:
         return given

@@ -1,4 +1,4 @@
-"""Parts a Google, NumPy or Sphinx docstring into a description and one for each parameter."""
+"""Parses a Google, NumPy or Sphinx docstring into descriptions of the function and of each parameter."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SPHINX_NOISE = re.compile(r":(?:type|rtype|raises?|meta)\b[^:]*:")
 
 
 def parse_docstring(doc: str | None) -> tuple[str | None, dict[str, str]]:
-    """The text without its sections on parameters and exceptions, and what it says of each parameter."""
+    """Return the text without its sections on parameters and exceptions, and each parameter's description."""
     lines = inspect.cleandoc(doc or "").splitlines()
     kept: list[str] = []
     parameters: dict[str, str] = {}
@@ -55,7 +55,7 @@ def _is_underlined(lines: list[str], at: int) -> bool:
 
 
 def _block_end(lines: list[str], at: int, *, flush: bool = True) -> int:
-    """Where the lines that belong to `lines[at]` end. With `flush`, they may lack their indent."""
+    """Return the index where the block under `lines[at]` ends. With `flush`, the block may be unindented."""
     rest = [(i, line) for i, line in enumerate(lines[at + 1 :], at + 1) if line.strip()]
     if flush and rest and _indent(rest[0][1]) <= _indent(lines[at]):
         return next((i for i in range(at + 1, len(lines)) if not lines[i].strip()), len(lines))

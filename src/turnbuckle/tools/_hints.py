@@ -9,7 +9,9 @@ from typing import Any, get_type_hints
 
 
 def local_names(owner: Any) -> dict[str, Any]:
-    """The locals around a function or class, as far as the scopes that made it are still running."""
+    """Return the local variables of the scopes that define `owner`, for those scopes that are
+    still running.
+    """
     qualname = getattr(owner, "__qualname__", "")
     names: dict[str, Any] = {}
     frame = inspect.currentframe() if "." in qualname else None
@@ -22,7 +24,7 @@ def local_names(owner: Any) -> dict[str, Any]:
 
 
 def resolve(hint: Any, function: Any) -> Any:
-    """Evaluate one hint of `function`. One at a time, so that a hint we do not need cannot fail."""
+    """Evaluate one hint of `function`. Hints are evaluated separately, so that an unused one cannot fail."""
     if isinstance(hint, type):
         return hint
     module = sys.modules.get(getattr(function, "__module__", ""))
@@ -47,7 +49,7 @@ def _nearby_names(function: Any) -> dict[str, Any]:
             except ValueError:  # not assigned yet
                 continue
     names |= {each.__name__: each for each in getattr(function, "__type_params__", ())}
-    # A method called `list` or `date` is not what a hint beside it means.
+    # Drop functions and properties, so that a method named `list` does not shadow that type in a hint.
     return {
         name: value
         for name, value in names.items()

@@ -1,7 +1,7 @@
 """Describes and converts the types that need no pydantic.
 
-msgspec converts. The schema is written here, because msgspec's own sorts enums, leaves out their types
-and the format of a datetime, and passes over constraints that it does not know.
+msgspec converts. The schema is written here, because msgspec's own sorts enums, leaves out their types and
+the format of a datetime, and ignores constraints that it does not know.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ _KEYWORDS = {
 
 
 class NotPlain(Exception):
-    """The type is one for pydantic."""
+    """Raised for a type that msgspec cannot handle, so that pydantic is used instead."""
 
 
 def describe(tp: Any) -> Schema:
@@ -65,7 +65,8 @@ def describe(tp: Any) -> Schema:
     try:
         schema = writer.write(tp)
         msgspec.json.Decoder(tp)
-    except (NameError, TypeError) as error:  # a local name in a string hint, or a union that it cannot take
+    except (NameError, TypeError) as error:
+        # A string hint names a local, or msgspec does not support this union.
         raise NotPlain from error
     return tidy(schema | {"$defs": writer.defs})
 
@@ -94,7 +95,7 @@ def _convert(tp: Any, schema: Schema, value: Any, path: str) -> Any:
 
 
 def _spell_out_defaults(value: Any) -> None:
-    """msgspec leaves a dataclass's defaults on its class, and then out of the JSON that an approver sees."""
+    """Set a dataclass's defaults on the instance. Otherwise msgspec omits them from what an approver sees."""
     members: Any = ()
     if isinstance(value, dict):
         members = value.values()
@@ -132,7 +133,7 @@ def _choices(schema: Any, path: str) -> list[Any]:
 
 
 def with_default(schema: Schema, default: Any) -> Schema:
-    """`schema`, showing the default if it has a faithful JSON form."""
+    """Return `schema` with the default added, if JSON can represent the default exactly."""
     try:
         msgspec.json.encode(default, enc_hook=_from_path)
     except (TypeError, ValueError):
@@ -152,7 +153,7 @@ def is_typed_dict(tp: Any) -> bool:
 
 
 def typed_dict_fields(tp: Any, hints: dict[str, Any]) -> abc.Iterator[tuple[str, Any, bool]]:
-    """Name, type and whether it is required. `__required_keys__` alone misreads string hints."""
+    """Yield each field's name, type and whether it is required. `__required_keys__` misreads string hints."""
     for name, hint in hints.items():
         if (origin := get_origin(hint)) in (Required, NotRequired):
             yield name, get_args(hint)[0], origin is Required
@@ -161,6 +162,8 @@ def typed_dict_fields(tp: Any, hints: dict[str, Any]) -> abc.Iterator[tuple[str,
 
 
 class _Writer:
+    """Builds the JSON Schema of a plain type, and collects its named types in `defs`."""
+
     def __init__(self) -> None:
         self.defs: dict[str, Schema] = {}
         self._names: dict[type, str] = {}
@@ -220,7 +223,7 @@ class _Writer:
 
 
 def _fields(cls: Any) -> abc.Iterator[tuple[str, Any, bool, Any]]:
-    """Name, type, whether it is required, and default."""
+    """Yield each field's name, its type, whether it is required, and its default."""
     if issubclass(cls, msgspec.Struct) and not cls.__struct_config__.array_like:
         config = cls.__struct_config__
         if config.tag_field:

@@ -1,4 +1,4 @@
-"""Describes and converts the types that need pydantic. Imported only when one turns up."""
+"""Describes and converts the types that need pydantic. It is imported only when a tool uses such a type."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from turnbuckle.tools._respelling import Place, respelled
 
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "description")
 _UNREADABLE = ("_type", "_parsing", "enum", "literal_error", "none_required")
-"""How the names end of pydantic's errors for a value that it cannot read as the type."""
+"""The suffixes of pydantic's error types that mean that a value could not be parsed as its type."""
 
 
 class _Generator(GenerateJsonSchema):
@@ -33,7 +33,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def describe(tp: Any) -> tuple[Schema, Callable[[Any, str], Any]]:
-    """The schema of `tp`, and the function that converts a value found at a path."""
+    """Return the schema of `tp`, and a function that converts a value given the value and its path."""
     names: dict[str, Any] = {}
     try:
         adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(_translate(tp, names, {}))
@@ -70,7 +70,7 @@ def _convert(adapter: pydantic.TypeAdapter[Any], schema: Schema, value: Any, pat
 
 
 def _unreadable(error: pydantic.ValidationError, value: Any) -> Iterator[Place]:
-    """Where pydantic could not read `value`. What a user's validator read or refused is not to be changed."""
+    """Yield the places in `value` that pydantic could not parse, except those seen by a user's validator."""
     for each in error.errors(include_url=False):
         if each["type"] == "decimal_type":  # Its schema allows a number, but neither library takes `true`.
             continue
@@ -93,7 +93,7 @@ def _is_strict(node: Any) -> bool:
     """Whether the author of a type asked for strictness in any part of its core schema."""
     if not isinstance(node, dict):
         return isinstance(node, list | tuple) and any(map(_is_strict, node))
-    if node.get("type") == "str":  # Text has no other spelling, and a Path's is always strict.
+    if node.get("type") == "str":  # a string needs no coercion, and pydantic always marks a Path's as strict
         return False
     # Some types carry a strict variant, which is used only on request.
     return node.get("strict") is True or any(_is_strict(node[key]) for key in node if key != "strict_schema")
@@ -103,13 +103,13 @@ def _validate(adapter: pydantic.TypeAdapter[Any], value: Any) -> Any:
     try:
         # Only in JSON mode does a strict model take a string for a date, or a list for a tuple.
         validate = partial(adapter.validate_json, msgspec.json.encode(value))
-    except (TypeError, UnicodeError):  # it holds objects already
+    except (TypeError, UnicodeError):  # the value already holds Python objects
         validate = partial(adapter.validate_python, value)
     return validate()
 
 
 def split_field(hint: Any, default: Any) -> tuple[Any, str | None, Callable[[], Any] | None]:
-    """Part a parameter that uses `Field` into its type, its alias and the maker of its default."""
+    """Split a parameter that uses `Field` into its type, its alias and its default factory."""
     if default is msgspec.NODEFAULT:
         info = FieldInfo.from_annotation(hint)
     else:
@@ -126,7 +126,9 @@ def split_field(hint: Any, default: Any) -> tuple[Any, str | None, Callable[[], 
 
 
 def _translate(tp: Any, names: dict[str, Any], twins: dict[type, Any]) -> Any:
-    """`tp` in terms that pydantic knows. Collects in `names` the locals that its string hints may use."""
+    """Return `tp` in a form that pydantic accepts, and collect in `names` the locals that its
+    hints may use.
+    """
     origin: Any = get_origin(tp)
     if isinstance(tp, type):
         names |= local_names(tp)
@@ -147,7 +149,7 @@ def _translate(tp: Any, names: dict[str, Any], twins: dict[type, Any]) -> Any:
 
 
 def _twin(tp: Any, names: dict[str, Any], twins: dict[type, Any]) -> Any:
-    """Before Python 3.12, pydantic takes only the TypedDict of typing_extensions."""
+    """Rebuild a TypedDict with typing_extensions, the only kind that pydantic accepts before Python 3.12."""
     make: Any = typing_extensions.TypedDict
     twin = twins[tp] = make(tp.__name__, {})
     twin.__doc__ = tp.__doc__

@@ -1,7 +1,7 @@
-"""Reads what a model wrote, before any type is checked.
+"""Parses the arguments that a model wrote, before their types are checked.
 
-Slips whose meaning is certain are accepted: an object sent as a JSON string, or null for something that
-may be left out. Broken JSON is never repaired, because a repaired call looks complete and is not.
+Small mistakes are accepted when their meaning is certain, such as an object sent as a JSON string, or null
+for an optional value. Broken JSON is never repaired, because a repaired call looks complete and is not.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def parse_json(text: str | bytes, path: str = "") -> Any:
 
 
 class Reader:
-    """Copies a value, mending slips where the schema leaves no doubt."""
+    """Copies a value, and corrects small mistakes when the schema allows only one meaning."""
 
     def __init__(self, root: Schema, *, coerce_scalars: bool) -> None:
         self._root = root
@@ -95,7 +95,7 @@ class Reader:
             schemas = [each["properties"][key] for each in owners]
             if item is None and owners and not self._options(schemas, "null"):
                 if not any(key in each.get("required", ()) for each in owners):
-                    continue  # strict mode has no way to leave a property out but to send null
+                    continue  # in strict mode, a model can omit a property only by sending null
             elif not owners:
                 schemas = [each.get("additionalProperties", True) for each in objects]
             copy[key] = self._read(item, schemas, f"{path}.{key}", depth + 1)
@@ -124,7 +124,7 @@ class Reader:
 
 
 def _spells_non_finite(text: str) -> bool:
-    """Lax conversion would make a NaN or an infinity of it, and a NaN slips past `amount > limit`."""
+    """Whether lax conversion would turn `text` into NaN or infinity. NaN would slip past `amount > limit`."""
     try:
         number = Decimal(text)
     except ArithmeticError:

@@ -1,9 +1,9 @@
-"""The one rule for a scalar that is spelled otherwise than its schema says, such as "1e3" for an integer.
+"""Coerces a scalar that is not written as its schema says, such as "1e3" for an integer.
 
-msgspec and pydantic each read spellings that the other refuses, and which of them converts a parameter
-depends on its type. So when one refuses a value, each scalar in it that either can read is given its
-usual spelling, and the value is converted again. A value that passes at once never comes here, which keeps
-plain types free of pydantic, and keeps the digests of stored calls.
+msgspec and pydantic each accept spellings that the other rejects, and a parameter's type decides which
+library converts it. So when a value is rejected, each scalar in it that either library can parse is rewritten
+in its usual form, and the value is converted again. A value that is valid as sent never gets here. That way
+plain types do not import pydantic, and the digests of stored calls do not change.
 """
 
 from __future__ import annotations

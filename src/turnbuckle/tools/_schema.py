@@ -16,16 +16,21 @@ from turnbuckle.tools._reading import TOO_DEEP, Reader, parse_json, path_of, pro
 
 
 class TypeSchema:
-    """Shared between agents, so treat `json_schema` as read-only. The validators raise `ModelRetry`."""
+    """A type's JSON Schema and its validators, which raise `ModelRetry` for an invalid value.
+
+    Agents share instances, so treat `json_schema` as read-only.
+    """
 
     def __init__(
         self, json_schema: Schema, convert: Callable[[Any, str], Any], *, coerce_scalars: bool = False
     ) -> None:
         self.json_schema = json_schema
         self.convert = convert
-        """Types a value that has been read. Its second argument is the value's path, for messages."""
+        """Converts a parsed value to the type. Its second argument is the value's path, for error
+        messages.
+        """
         self.coerce_scalars = coerce_scalars
-        """Whether "3" must become 3 before `convert`, which otherwise decides that itself."""
+        """Whether "3" must be coerced to 3 before `convert` is called. Otherwise `convert` decides."""
         self._read = Reader(json_schema, coerce_scalars=coerce_scalars).read
 
     def validate_json(self, text: str | bytes) -> Any:
@@ -39,7 +44,7 @@ class TypeSchema:
 
 
 def type_schema(tp: Any) -> TypeSchema:
-    """Raises `UserError` for a type that JSON cannot carry."""
+    """Return the schema and validators for `tp`. Raises `UserError` if JSON cannot represent the type."""
     try:
         hash(tp)
     except TypeError:
@@ -49,7 +54,7 @@ def type_schema(tp: Any) -> TypeSchema:
 
 @lru_cache(maxsize=1024)
 def _remembered(tp: Any, spelling: str) -> TypeSchema:
-    """`spelling` tells apart unions and literals that are equal but in another order."""
+    """Cache the schema of `tp`. `spelling` separates unions and literals that differ only in their order."""
     return _build(tp)
 
 
@@ -66,7 +71,9 @@ def _build(tp: Any) -> TypeSchema:
 
 
 def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
-    """Values that fit a raw schema. Raises `UserError` if it is invalid or refers outside itself."""
+    """Return validators for a raw JSON Schema. Raises `UserError` if it is invalid or has external
+    references.
+    """
     import jsonschema
     import referencing.exceptions
 
@@ -98,7 +105,9 @@ def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
 
 
 def wrapped(ts: TypeSchema, key: str = "response") -> TypeSchema:
-    """`ts` under `key`, for where only an object will do. It validates to the inner value."""
+    """Nest `ts` in an object under `key`, for APIs that require an object. Validation returns the inner
+    value.
+    """
     defs: dict[str, Schema] = {}
     schema: Schema = {
         "type": "object",

@@ -35,19 +35,19 @@ class Signature(NamedTuple):
     takes_ctx: bool
     description: str | None = None
     targetable: tuple[str, ...] = ()
-    """The names that `target=` may give."""
+    """The parameter names that `target=` may refer to."""
     positional: tuple[str, ...] = ()
     """The parameters that cannot be passed by keyword."""
     variadic: str | None = None
     flattened: str | None = None
-    """The only parameter, where its fields stand in for it."""
+    """The name of the function's only parameter, if the model is shown that parameter's fields instead."""
     needs_instance: bool = False
 
 
 class _Argument(NamedTuple):
     name: str
     key: str
-    """Its name in JSON."""
+    """The parameter's name in JSON."""
     type: TypeSchema
     make_default: Callable[[], Any] | None
     default: Any = NODEFAULT
@@ -124,7 +124,7 @@ def function_signature(function: Callable[..., Any], takes_ctx: bool | None) -> 
 
 
 def _docstring(chain: list[Any]) -> str | None:
-    """The outermost function's, else a callable object's class's. A partial has none of its own."""
+    """Return the outermost function's docstring, or else that of a callable object's class. Skip partials."""
     written = [each for each in chain if not isinstance(each, partial)]
     return next(
         (each.__doc__ for each in (*filter(inspect.isroutine, written), *written) if each.__doc__), None

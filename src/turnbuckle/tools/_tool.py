@@ -1,4 +1,4 @@
-"""`Tool`: a function, the definition that a model sees, and the terms that the gate enforces."""
+"""`Tool`: a function, the definition that a model sees, and the options that the gate enforces."""
 
 from __future__ import annotations
 
@@ -81,10 +81,10 @@ _GATE_FIELDS = (
 _FIELDS = _DEFINITION_FIELDS | {*_GATE_FIELDS, "brings_grant"}
 
 _PROXY_MARKS = ("__name__", "__wrapped__", "__signature__")
-"""An object with one of these stands for some other function, which may differ by instance."""
+"""An object with one of these attributes is a proxy for another function, which may differ by instance."""
 _MEMO = "__turnbuckle_tool__"
 _by_class: WeakKeyDictionary[Any, Tool] = WeakKeyDictionary()
-"""The tool for each method and callable class, without the instance that it was made from."""
+"""Caches the tool for each method and callable class, without holding on to any instance."""
 
 
 class Tool(Generic[P, R]):
@@ -102,22 +102,32 @@ class Tool(Generic[P, R]):
     max_retries: int | None = None
     prepare: Prepare | None = None
     args_validator: Callable[..., object] | None = None
-    """Given `(ctx, **args)` once they fit the schema, before anyone is asked. It may raise `ModelRetry`."""
+    """Called with `(ctx, **args)` after schema validation and before any approval. It may raise
+    `ModelRetry`.
+    """
     effects: tuple[str, ...] = ()
     target: Target | None = None
     folder: str | None = None
-    """The absolute path in which its shell commands start, so that grants can cover `> out.txt`."""
+    """The absolute directory in which the tool's shell commands start, so that grants can cover
+    `> out.txt`.
+    """
     requires_approval: bool = False
     asks_when: tuple[Callable[[RunContext[Any], dict[str, Any]], Awaitable[bool]], ...] = ()
-    """Set by `toolset.approval_required`. A call needs approval if one is true of its final arguments."""
+    """Set by `toolset.approval_required`. A call needs approval if any of these is true of its final
+    arguments.
+    """
     idempotent: bool = False
     once: bool = False
-    """A call on a target that the tool has already acted on, in any session of the tenant, asks."""
+    """If true, a call needs approval when the tool has already acted on its target, in any session of the
+    tenant.
+    """
     untrusted: bool = False
-    """Its results hold text that strangers may have written."""
+    """If true, the tool's results may hold text that strangers wrote, so they label the session
+    as untrusted.
+    """
     timeout: float | None = None
     brings_grant: bool = False
-    """Set by a built-in capability whose being attached is consent to this tool's effects."""
+    """Set by a built-in capability when adding that capability to an agent grants this tool's effects."""
 
     __name__: str
     _signature: Signature
@@ -138,14 +148,16 @@ class Tool(Generic[P, R]):
         takes_ctx: bool = False,
         **options: Unpack[_Terms],
     ) -> Tool:
-        """A tool whose arguments are checked against `json_schema` and passed as keywords."""
+        """Make a tool whose arguments are checked against `json_schema` and passed as keywords."""
         made: Tool = object.__new__(Tool)
         made._set_up(function, takes_ctx, json_schema, {"name": name, "description": description, **options})
         return made
 
     @staticmethod
     def of(function: Callable[..., Any]) -> Tool:
-        """`function` as a tool. Each is inspected once, and is not kept alive by that."""
+        """Return `function` as a tool. The result is cached, and the cache does not keep the
+        function alive.
+        """
         made: Tool | None
         if isinstance(function, Tool):
             made = function
@@ -203,7 +215,7 @@ class Tool(Generic[P, R]):
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other options, or another `brings_grant` or `capability_id`."""
+        """Return a copy with other options, or another `brings_grant` or `capability_id`."""
         copy = self._copy()
         copy._apply(changes, _FIELDS)
         return copy
@@ -263,16 +275,16 @@ class Tool(Generic[P, R]):
 
     @property
     def is_method(self) -> bool:
-        """Whether it was made in a class body, and has yet to be bound to an instance."""
+        """Whether the tool was defined in a class body and is not yet bound to an instance."""
         return self._signature.needs_instance
 
     def validate(
         self, args: str | Mapping[str, Any] | None, earlier: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """What the function is to get, by parameter name and with defaults. Raises `ModelRetry`.
+        """Validate `args` and return the function's arguments by name, with defaults. Raises `ModelRetry`.
 
-        The result validates again to the same, as it is or after a round trip through JSON. A default
-        that is new each time is taken from `earlier`, the JSON of an earlier result for the same call.
+        Validating the result again gives the same result, even after a round trip through JSON. A generated
+        default, such as a new id, is taken from `earlier`, the JSON of an earlier result for the same call.
         """
         value: Any = args
         for _ in range(2):  # some servers encode the arguments twice
@@ -289,7 +301,9 @@ class Tool(Generic[P, R]):
         return validated
 
     def targets(self, args: Mapping[str, Any]) -> tuple[str, ...]:
-        """What a call with these validated arguments acts on, for grants to match."""
+        """Return what a call with these validated arguments acts on. Grants are matched against these
+        targets.
+        """
         if self.target is None:
             return ()
         if callable(self.target):
@@ -300,7 +314,10 @@ class Tool(Generic[P, R]):
         return _as_targets(args.get(self.target))
 
     def as_in_schema(self, args: Mapping[str, Any]) -> Any:
-        """Validated arguments by the names that the model sees, which are a lone model parameter's fields."""
+        """Return validated arguments under the names that the model sees.
+
+        If the function's only parameter is a data model, those names are its fields.
+        """
         whole = self._signature.flattened
         return args[whole] if whole and whole in args else args
 
@@ -341,7 +358,7 @@ class Tool(Generic[P, R]):
 
 
 def _of_instance(function: Any) -> Tool:
-    """The tool for a bound method or a callable object, which is the same for every instance."""
+    """Return the tool for a bound method or a callable object. It is cached for all instances."""
     key = function.__func__ if isinstance(function, MethodType) else type(function)
     if isinstance(key, Tool):  # a classmethod over a tool
         return key._copy(function=function, _signature=key._signature._replace(needs_instance=False))
@@ -354,7 +371,7 @@ def _of_instance(function: Any) -> Tool:
 
 
 def _awaiting(chain: list[Any]) -> tuple[bool, bool]:
-    """Whether a sync wrapper hides an async function, and whether there is an async function at all."""
+    """Return whether a sync wrapper hides an async function, and whether any layer is async."""
     written = [each for each in chain if not isinstance(each, partial | MethodType | Tool)]
     is_async = [inspect.iscoroutinefunction(each) for each in written]
     if True not in is_async:
@@ -363,7 +380,9 @@ def _awaiting(chain: list[Any]) -> tuple[bool, bool]:
 
 
 async def _call_then_await(call: Callable[[], Any]) -> Any:
-    """A sync wrapper may hand on the coroutine or block until it is done. This is safe for both."""
+    """Call a sync wrapper of an async function, whether it returns the coroutine or blocks until
+    it is done.
+    """
     result = await in_thread(call)
     return await result if inspect.isawaitable(result) else result
 
@@ -389,6 +408,6 @@ def tool(
     *, takes_ctx: bool | None = None, **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Any = None, /, *, takes_ctx: bool | None = None, **options: Unpack[ToolOptions]) -> Any:
-    """Make a `Tool` of a function or method: `@tool`, or `@tool(effects=[...], ...)`."""
+    """Make a `Tool` from a function or method. Use it as `@tool`, or as `@tool(effects=[...], ...)`."""
     make = partial(Tool, takes_ctx=takes_ctx, **options)
     return make if function is None else make(function)

@@ -1,1 +1,1 @@
-"""The frozen data of a turn and the protocols between its parts. Nothing here does I/O."""
+"""Defines a turn's immutable data, and the protocols between host, runtime and store. It does no I/O."""

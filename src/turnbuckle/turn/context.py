@@ -36,7 +36,7 @@ class RuntimeMode(StrEnum):
 
 class ModelReference(Record, frozen=True):
     model_id: str | None
-    """As the agent names it. None leaves the choice to a runtime that has a default of its own."""
+    """The model's name as the agent gives it. None lets a runtime use its own default."""
     provider: str = "unknown"
     supports_streaming: bool = True
     supports_tools: bool = True
@@ -57,7 +57,7 @@ class ModelReference(Record, frozen=True):
 
 
 class ToolSchema(Record, frozen=True):
-    """A tool on offer. It holds no function: the only way to run a tool is through the host."""
+    """A tool that the model is offered. It holds no function, because only the host may run a tool."""
 
     name: str
     description: str
@@ -68,7 +68,7 @@ class ToolSchema(Record, frozen=True):
     effects: tuple[str, ...] = ()
     requires_approval: bool = False
     brings_grant: bool = False
-    """Attaching the tool's capability granted its effects."""
+    """True if adding the tool's capability to the agent granted the tool's effects."""
 
 
 class TranscriptWindow(Record, frozen=True):
@@ -95,8 +95,9 @@ class DeliveryChannels(Record, frozen=True):
     """Ask the model for deltas. Without it, each part of a response arrives whole."""
     enable_metrics: bool = False
     delegate_callback: Callable[[tuple[str, ...], AgentStreamEvent], object] | None = None
-    """Hears each delegate's events, with the names of the agents on the way to it. They have passed that
-    delegate's hooks and guardrails, not this turn's."""
+    """Called with each delegate's events and the names of the agents that led to it. The events have passed
+    that delegate's hooks and guardrails, not this turn's.
+    """
 
     def __post_init__(self) -> None:
         for name in ("callbacks", "async_callbacks"):
@@ -120,7 +121,7 @@ class SessionCorrelation(Record, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class PreparedTurnContext:
-    """Everything that a runtime needs for one turn. `host` is its one live handle."""
+    """Everything that a runtime needs for one turn. It is all frozen data, except for `host`."""
 
     model_ref: ModelReference
     agent_runtime: str
@@ -153,7 +154,7 @@ class PreparedTurnContext:
     def permissions(self) -> Mapping[str, Any]:
         """The policy as frozen JSON, with the `grants` now in force and the `matrices` that bind this turn.
 
-        It is for telling a model. The gate does not read it.
+        Use it to tell a model what is allowed. The gate does not read it.
         """
         frozen: Mapping[str, Any] = freeze(self.host.permissions())
         return frozen

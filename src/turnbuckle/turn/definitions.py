@@ -54,11 +54,13 @@ class ModelRequestParameters(Record, frozen=True, kw_only=True, dict=True):
 
     @property
     def tools(self) -> tuple[ToolDefinition, ...]:
-        """Output tools come first, so that a function tool loaded later extends the list at its end."""
+        """All tools on offer. Output tools come first, so that a function tool loaded later is added at the
+        end.
+        """
         return (*self.output_tools, *self.function_tools) if self.output_tools else tuple(self.function_tools)
 
     def derive(self, function: Callable[[ModelRequestParameters], T]) -> T:
-        """`function(self)`, computed once. The function must be pure, long-lived and hashable."""
+        """Return `function(self)`, cached. The function must be pure, long-lived and hashable."""
         memo: dict[Any, T] = self.__dict__
         if function not in memo:
             memo[function] = function(self)

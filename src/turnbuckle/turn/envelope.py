@@ -21,7 +21,7 @@ _KEY = "queued"
 class Envelope(Record, frozen=True, omit_defaults=True):
     id: str
     sender: Literal["user", "agent", "host"] = "user"
-    """A tool's or hook's words are the agent's, and a note of Turnbuckle's own is the host's."""
+    """Who wrote the message: "agent" for a tool or hook, and "host" for a note from Turnbuckle itself."""
     is_aside: bool = False
     """In the transcript: true of a message that came while a call waited, and of its reply."""
     priority: Priority = "asap"
@@ -36,7 +36,7 @@ class Envelope(Record, frozen=True, omit_defaults=True):
 
 
 def envelope_of(message: ModelMessage) -> Envelope | None:
-    """None for a message that was never queued. A response has one if it was given while a call waited."""
+    """Return a queued message's envelope, or None. A reply given while a call waited also has one."""
     plain = message.metadata and message.metadata.get(_KEY)
     try:
         return msgspec.convert(plain, Envelope) if plain else None
@@ -55,5 +55,5 @@ def is_from_user(request: ModelMessage) -> bool:
 
 
 def refusal_key(message_id: str) -> str:
-    """The session's value that says why a queued message was refused."""
+    """Return the key of the session value that says why a queued message was refused."""
     return f"refused_message:{message_id}"

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 TurnStatus: TypeAlias = Literal["completed", "failed", "cancelled"]
 
 SIDE_REQUEST = "side_request:"
-"""A `ValueSet` whose key begins so holds the usage, provider and model of a request with no message."""
+"""The key prefix of a `ValueSet` that holds the usage, provider and model of a request outside the
+transcript.
+"""
 
 
 class _Entry(Record, frozen=True, tag_field="entry"):
@@ -42,21 +44,25 @@ class TurnStarted(_Entry, frozen=True, tag="turn_started"):
     source: str | None = None
     """Where the agent was loaded from, so that a command can load it again."""
     caller: str | None = None
-    """For a delegation, the session at the top of it. Only resuming that one carries this turn on."""
+    """For a delegation, the id of the top-level session. This turn continues only when that session is
+    resumed.
+    """
     folder: str | None = None
-    """With `source`, the working directory, since an agent that is loaded again may take paths from it."""
+    """The working directory when `source` was loaded. Reloading the agent may resolve paths against it."""
     principal: Principal | None = None
     """Who asked for the turn. The first turn's principal owns the session."""
     standalone: bool = False
-    """True when a `Gate` made the turn, with no agent. It lasts for as long as one of its calls is open."""
+    """True when a `Gate` made the turn, with no agent. Such a turn lasts while any of its calls is open."""
     keyed: bool = False
-    """Whether its receipts are sealed with a key, which a writer without the policy cannot otherwise tell."""
+    """Whether the turn's receipts are sealed with a key. A writer without the policy has no other way to
+    know.
+    """
 
 
 class TurnResumed(_Entry, frozen=True, tag="turn_resumed"):
     runtime: str
     agent: str | None = None
-    """Set when the turn goes on under another agent than the one that ran it last. Empty if unnamed."""
+    """The agent's name, if a different agent ran the turn before. It is empty for an unnamed agent."""
 
 
 class TurnEnded(_Entry, frozen=True, tag="turn_ended"):
@@ -65,13 +71,13 @@ class TurnEnded(_Entry, frozen=True, tag="turn_ended"):
     in_doubt: tuple[str, ...] = ()
     """Format 1 kept doubts here, as digests. They are still read, and `Doubted` is written."""
     reason: str = ""
-    """Why it failed, with secrets masked."""
+    """Why the turn failed, with secrets masked."""
     prompt_refused: bool = False
-    """The model could not be sent the turn's prompt, which has an attachment. Another model may take it."""
+    """True if the prompt has an attachment that this model could not be sent. Another model may accept it."""
 
 
 class PromptWithdrawn(_Entry, frozen=True, tag="prompt_withdrawn"):
-    """The last message is a refused prompt. It leaves the transcript, since a new prompt takes its place."""
+    """Removes the last message, a refused prompt, from the transcript so that a new prompt can replace it."""
 
 
 class MessageAdded(_Entry, frozen=True, tag="message"):
@@ -79,7 +85,7 @@ class MessageAdded(_Entry, frozen=True, tag="message"):
 
 
 class Intent(_Entry, frozen=True, tag="intent"):
-    """An attempt is about to run. Without a later `Outcome`, nobody knows whether it did."""
+    """An attempt is about to run. If no `Outcome` follows, nobody knows whether it ran."""
 
     tool_call_id: str
     attempt: int
@@ -96,7 +102,7 @@ class Intent(_Entry, frozen=True, tag="intent"):
     sent: dict[str, str] | None = None
     """A digest of each argument as its caller sent it, if defaults or hooks made `args` differ."""
     repeats: EarlierAttempt | None = None
-    """The attempt that this one repeats. It takes that one's idempotency key."""
+    """The earlier attempt that this attempt repeats, and whose idempotency key it reuses."""
     settles: tuple[str, ...] = ()
     """The ids of the doubts that end if this attempt succeeds."""
     grants: tuple[str, ...] = ()
@@ -104,22 +110,30 @@ class Intent(_Entry, frozen=True, tag="intent"):
     observed: Literal["allow", "ask", "deny"] | None = None
     observed_reason: str = ""
     charges: tuple[Charge, ...] = ()
-    """What it took from budgets. This is given back if the tool says that nothing happened."""
+    """What the attempt charged to budgets. The charges are refunded if the tool says that nothing
+    happened.
+    """
     restores: tuple[Claim, ...] = ()
-    """What would free the targets that it claimed for a `once` tool, in that same case."""
+    """The changes that release the attempt's `once` targets, applied if the tool says that
+    nothing happened.
+    """
     labels: tuple[str, ...] = ()
-    """Sources of untrusted text that its result brings into the session."""
+    """The sources of untrusted text that the attempt's result brings into the session."""
     witness: str | None = None
-    """With no agent: the empty session that is held open while this runs. Lists read a crash from it."""
+    """For a stand-alone call, the id of an empty session that stays locked while the call runs. If that lock
+    is free and there is no outcome, the process has crashed.
+    """
     after_untrusted: tuple[str, ...] = ()
-    """Sources of untrusted text that the session had read, if the policy heeds them."""
+    """The sources of untrusted text that the session had read, if the policy tracks them."""
     requester: Principal | None = None
     reviews: tuple[Reviewers, ...] = ()
-    """Who must approve repeating it. After a crash that is asked by a writer who may not have the policy."""
+    """Who must approve a repeat. It is stored because the writer who asks after a crash may not have the
+    policy.
+    """
     report_by: datetime | None = None
     """For a tool that runs elsewhere: with no outcome by this time, the attempt is in doubt."""
     call_key: str | None = None
-    """With no agent: the request key under which its result is kept, if its caller gave the call an id."""
+    """For a stand-alone call that its caller gave an id, the request key under which the result is kept."""
 
 
 class Outcome(_Entry, frozen=True, tag="outcome"):
@@ -133,7 +147,7 @@ class Outcome(_Entry, frozen=True, tag="outcome"):
 
 
 class LateOutcome(_Entry, frozen=True, tag="late_outcome"):
-    """An attempt ended after its turn had stopped waiting for it, or had lost the session."""
+    """An attempt ended after its turn had stopped waiting for it, or after the turn had lost the session."""
 
     tool_call_id: str
     attempt: int
@@ -151,13 +165,15 @@ class CallFinished(_Entry, frozen=True, tag="call_finished"):
 
 
 class CallClosed(_Entry, frozen=True, tag="call_closed"):
-    """A call with no agent is over. In an agent's turn, the message with its result says that."""
+    """A stand-alone call is over. In an agent's turn, the message with the call's result records this
+    instead.
+    """
 
     tool_call_id: str
 
 
 class Doubted(_Entry, frozen=True, tag="doubted"):
-    """A call that repeats one of `attempts` now asks, and the doubts in `settled` have ended."""
+    """Puts `attempts` in doubt, so that repeating them needs approval, and ends the doubts in `settled`."""
 
     attempts: tuple[EarlierAttempt, ...] = ()
     settled: tuple[str, ...] = ()
@@ -183,7 +199,7 @@ class Answered(_Entry, frozen=True, tag="answered"):
 
 
 class Voted(_Entry, frozen=True, tag="voted"):
-    """An approval that is not yet enough, since the call's review needs more people."""
+    """Records one approval of a call whose review needs more approvers."""
 
     question_id: str
     approval: ToolApproved
@@ -200,7 +216,7 @@ class ValueSet(_Entry, frozen=True, tag="value"):
     key: str
     value: Any
     owner: Literal["user", "turnbuckle"] | None = None
-    """Whose key it is, so that a user's cannot clash with a built-in one. Format 1 did not say."""
+    """Who set the key, so that a user's keys cannot clash with built-in ones. It is None in format 1."""
 
 
 Entry: TypeAlias = (
@@ -254,33 +270,35 @@ class Journal(Protocol):
 
     @property
     def state(self) -> SessionState:
-        """Every committed entry, folded."""
+        """The session's state after applying every committed entry."""
 
     async def append(self, entries: Sequence[Entry], spend: Sequence[Any] = ()) -> None:
-        """Commit the entries and the changes in `spend`, all or nothing, then fold them into `state`.
+        """Commit the entries and the changes in `spend` atomically, then apply the entries to `state`.
 
-        Every store takes a `GrantUse`, which is one use of that grant. A store is given other changes
-        only if it has the protocol that they belong to, such as `RuleStore`.
+        Every store accepts a `GrantUse`, which is one use of a grant. A store is given other changes only if
+        it implements their protocol, such as `RuleStore`.
 
-        A passing fault is retried without ever writing twice. If the caller is cancelled, the write
-        still finishes and `state` shows it before the cancellation is raised.
+        A transient error is retried without ever writing twice. If the caller is cancelled, the write still
+        finishes and `state` shows it before the cancellation is raised.
 
         Raises a `Conflict` such as `GrantSpent`, `SessionBusyError` if the session was taken over, or
         `StoreError`.
         """
 
     async def close(self, *, discard: bool = False) -> None:
-        """Give the session up. An empty one is not kept, nor is a discarded one or its children."""
+        """Release the session. An empty session is deleted, and `discard` deletes a session and
+        its children.
+        """
 
 
 class BatchingJournal(Journal, Protocol):
-    """A journal that can make a step cost fewer transactions. A store need not offer one."""
+    """A journal that can combine a step's writes into fewer transactions. This is optional for a store."""
 
     queue_was_empty: bool
     """True if the latest append ended a step and found no message queued for the session."""
 
     def hold(self, entries: Sequence[Entry]) -> None:
-        """Fold the entries into `state` now, and write them at the front of the next append that commits.
+        """Apply the entries to `state` now, and write them at the start of the next append that commits.
 
         They are lost if the journal is closed first, as they would be at a crash.
         """
@@ -294,10 +312,12 @@ class Store(Protocol):
         """Whether sessions outlive the process."""
 
     async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
-        """Become the session's writer, or raise `SessionBusyError` while a live one holds it."""
+        """Become the session's writer. Raises `SessionBusyError` while another live writer holds
+        the session.
+        """
 
     async def record_late(self, session_id: str, outcome: LateOutcome) -> None:
-        """Append without being the writer. Does nothing if the session is gone."""
+        """Append a late outcome without holding the session. Does nothing if the session is gone."""
 
     async def entries(self, session_id: str, *, start: int = 0) -> list[Entry]:
         """The session's entries from index `start`; none for an unknown session."""
@@ -305,7 +325,7 @@ class Store(Protocol):
     async def sessions(
         self, *, status: str | None = None, parent_id: str | None = None, limit: int | None = None
     ) -> list[SessionInfo]:
-        """Most recently updated first."""
+        """List sessions, most recently updated first."""
 
     async def delete(self, session_id: str) -> bool:
         """Remove a session and its children, and say whether it was there. Grant uses stay counted."""

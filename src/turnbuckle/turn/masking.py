@@ -1,6 +1,6 @@
-"""What a capability hides from the model is also hidden in the reasons that the gate records.
+"""Applies a capability's masking to the failure reasons that the gate records.
 
-The gate commits a failure's receipt before any hook sees the error, so it has to be told beforehand.
+The gate commits a failure's receipt before any hook sees the error, so it must be given the masks beforehand.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 reason_masks: ContextVar[tuple[Callable[[str], str], ...]] = ContextVar("reason_masks", default=())
-"""Set around a call, so it also covers the calls and handoffs inside that one."""
+"""The masks in force. They are set around a call, so they also cover its nested calls and delegations."""
 
 
 def masked(reason: str) -> str:

@@ -1,7 +1,7 @@
-"""Where a store keeps a tenant's notes, and how it remembers which ones followed untrusted text.
+"""Names the namespaces for a tenant's notes, and marks the notes that were written after untrusted text.
 
-Both use only `Store`'s methods for notes, so they work with every store. The names have a tab in them,
-which `Memory` allows in no namespace.
+Both use only `Store`'s methods for notes, so they work with every store. These namespaces contain a tab,
+which `Memory` forbids in a user's namespace, so they cannot clash.
 """
 
 from __future__ import annotations
@@ -10,17 +10,21 @@ from hashlib import sha256
 
 
 def tenant_namespace(namespace: str, tenant: str | None) -> str:
-    """A tenant's name can be as long as a store's whole namespace, so a digest stands for it."""
+    """Return the tenant's own namespace. It uses a digest, since a tenant's name could exceed the length
+    limit.
+    """
     return namespace if tenant is None else f"{namespace}\t{_digest(tenant)}"
 
 
 def marks_namespace(namespace: str) -> str:
-    """Holds the `mark` of each of the namespace's notes that was written after untrusted text."""
+    """Return the namespace that holds a `mark` for each note that was written after untrusted text."""
     return f"{namespace}\tuntrusted"
 
 
 def mark(text: str) -> str:
-    """One word that names a note, and that is known before the note is stored."""
+    """Return a one-word id for a note, computed from its text so that it is known before the note
+    is stored.
+    """
     return _digest(text)
 
 

@@ -28,16 +28,17 @@ class EarlierAttempt(Record, frozen=True, kw_only=True):
     sent: dict[str, str] | None = None
     """A digest of each argument as its caller sent it, if defaults or hooks made `args` differ."""
     idempotency_key: str = ""
-    """A repeat is given this key again."""
+    """The attempt's idempotency key, which a repeat reuses."""
     kind: Literal["in_doubt", "finished", "once"] = "in_doubt"
-    """"in_doubt" may have taken effect. "finished" succeeded in a turn that then failed or was cancelled.
-    "once" is an earlier call of a `once` tool."""
+    """Why repeating the attempt needs approval. "in_doubt": it may have taken effect. "finished": it
+    succeeded in a turn that then failed or was cancelled. "once": it is an earlier call of a `once` tool.
+    """
     reason: str = ""
-    """What happened to it, as a sentence for the approver."""
+    """What happened to the attempt, as a sentence for the approver."""
 
 
 class PendingCall(Record, frozen=True, kw_only=True):
-    """One question about one call.
+    """A question about a call that is waiting, such as a request for approval.
 
     Each question has its own `id`, so an answer that is sent twice can never settle a later question
     about the same call.
@@ -52,16 +53,18 @@ class PendingCall(Record, frozen=True, kw_only=True):
     effects: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     digest: str = ""
-    """Of the tool's name and final arguments. An approval holds for this digest alone."""
+    """A digest of the tool's name and final arguments. An approval holds only for this digest."""
     path: tuple[str, ...] = ()
     """The agents that were delegated to on the way to this call."""
     asked_at: datetime | None = None
     expires_at: datetime | None = None
     metadata: dict[str, Any] | None = None
     repeats: EarlierAttempt | None = None
-    """Set if approving may make something happen a second time."""
+    """The earlier attempt that this call would repeat. If it is set, approving may make something happen
+    twice.
+    """
     also_repeats: tuple[str, ...] = ()
-    """The ids of any other earlier attempts that it would repeat."""
+    """The ids of any other earlier attempts that this call would repeat."""
     requester: Principal | None = None
     reviews: tuple[Reviewers, ...] = ()
     """Who must approve. A delegated call may be under a review of each agent's policy."""
@@ -70,7 +73,7 @@ class PendingCall(Record, frozen=True, kw_only=True):
     over_budget: tuple[str, ...] = ()
     """The ids of the budgets that approving would take past their limits."""
     labels: tuple[str, ...] = ()
-    """The sources of untrusted text that the session had read, if the policy heeds them."""
+    """The sources of untrusted text that the session had read, if the policy tracks them."""
 
     def args_as_dict(self) -> dict[str, Any]:
         return self.args
@@ -91,7 +94,7 @@ class AlwaysAllow(Record, frozen=True):
 
 class _Answer(Record, frozen=True, kw_only=True, tag_field="kind"):
     principal: Principal | None = None
-    """Who answers. It sets `by`, and a call under a review needs one."""
+    """Who is answering. This sets `by`, and is required for a call under a review."""
 
     def __post_init__(self) -> None:
         if isinstance(self.principal, Principal):
@@ -99,13 +102,13 @@ class _Answer(Record, frozen=True, kw_only=True, tag_field="kind"):
 
 
 class ToolApproved(_Answer, frozen=True, kw_only=True, tag="approved"):
-    """Run the call, once."""
+    """An answer that lets the call run once."""
 
     by: str | None = None
     override_args: dict[str, Any] | None = None
-    """Run it with these arguments in place of the model's."""
+    """Run the call with these arguments instead of the model's."""
     expires_at: datetime | None = None
-    """If the call has not started by then, it asks again."""
+    """When the approval expires. A call that has not started by then needs a new approval."""
     repeat: bool = False
     """A handler inside the turn must set this to approve a call that `repeats` an earlier attempt."""
     always: AlwaysAllow | bool = False
@@ -113,14 +116,14 @@ class ToolApproved(_Answer, frozen=True, kw_only=True, tag="approved"):
 
 
 class ToolDenied(_Answer, frozen=True, tag="denied"):
-    """Do not run the call. The model is given `message`."""
+    """An answer that denies the call. The model is given `message`."""
 
     message: str = "The tool call was denied."
     by: str | None = None
 
 
 class ToolOutcome(_Answer, frozen=True, tag="outcome"):
-    """Here is what happened: `value` is the call's result, and the tool does not run."""
+    """An answer that reports the call's result as `value`. The tool does not run."""
 
     value: Any
     by: str | None = None
@@ -157,7 +160,9 @@ class DeferredToolRequests(tuple[PendingCall, ...]):
 
     @property
     def approvals(self) -> list[PendingCall]:
-        """The calls that wait for a yes or no. An unknown outcome is not one: a yes would repeat it."""
+        """The calls that wait for approval. Unknown outcomes are left out, since approving one would repeat
+        it.
+        """
         return [call for call in self if call.kind == "approval"]
 
     @property
@@ -176,9 +181,10 @@ class DeferredToolRequests(tuple[PendingCall, ...]):
         calls: Mapping[str, Any] | None = None,
         approve_all: bool = False,
     ) -> DeferredToolResults:
-        """Answers for these calls. `approve_all` approves each of `approvals` that is not named.
+        """Build answers for these calls. `approve_all` approves every call in `approvals` that you do not
+        name.
 
-        It leaves out a call that `repeats` an earlier attempt, which needs `ToolApproved(repeat=True)`.
+        `approve_all` skips a call that `repeats` an earlier attempt, which needs `ToolApproved(repeat=True)`.
         """
         answers = dict(approvals or {})
         if approve_all:

@@ -10,7 +10,7 @@ from turnbuckle._record import Record
 from turnbuckle.exceptions import UserError
 
 MAX_NAME = 400
-"""Characters in an id, a tenant or a role. A store indexes the first two."""
+"""The most characters in an id, a tenant or a role. Stores index ids and tenants."""
 
 
 class _Identified(Record, frozen=True):
@@ -36,15 +36,19 @@ class Principal(_Identified, frozen=True, kw_only=True):
             _check_name("role", role)
 
     def is_same_person(self, other: Principal | None) -> bool:
-        """Whether both name one person. Roles may change between two requests, so they do not count."""
+        """Whether both principals are the same person. Roles are ignored, since they can change between
+        requests.
+        """
         return other is not None and (self.id, self.tenant) == (other.id, other.tenant)
 
 
 class Reviewers(Record, frozen=True):
-    """Who must approve a call, as a `Review` of the policy said when the call asked."""
+    """Who must approve a call, copied from the policy's `Review` when the call began to wait."""
 
     roles: tuple[str, ...] = ()
-    """An answerer needs one of these. With none, any principal of the session's tenant will do."""
+    """An approver needs one of these roles. If there are none, any principal of the session's tenant may
+    approve.
+    """
     approvers: int = 1
     """How many different people must approve. The requester is never one of them."""
 

@@ -31,15 +31,15 @@ class BuiltinTool(Record, frozen=True):
     target: Target
     """What a call with these arguments acts on. A path must be absolute."""
     takes_edits: bool = False
-    """Whether it can run with edited arguments. If not, a call that a hook edits is denied."""
+    """Whether the tool can run with edited arguments. If not, a call that a hook edits is denied."""
     holds_result: bool = False
-    """Whether its model learns nothing new from it before the hooks have had their say."""
+    """Whether the runtime keeps the tool's result from its model until the hooks have run."""
     folder: str | None = None
-    """The absolute path in which each of its shell commands starts, if the runtime keeps to one."""
+    """The absolute directory in which the tool's shell commands start, if it is always the same."""
 
 
 class Host(Protocol):
-    """What a runtime may ask for. A runtime starts with a transcript that ends in a request."""
+    """The host's interface for runtimes. When a runtime starts, the transcript ends in a request."""
 
     @property
     def messages(self) -> MessageList:
@@ -47,7 +47,7 @@ class Host(Protocol):
 
     @property
     def last_request(self) -> ModelRequest:
-        """What the model must hear next: the prompt, or the results of its calls."""
+        """The next message to send to the model: the prompt, or the results of its calls."""
 
     async def prepare_step(self) -> ModelRequestParameters:
         """The instructions and tools on offer for the next response. They may change after each step."""
@@ -56,10 +56,12 @@ class Host(Protocol):
         """Ask the agent's model, through the hooks, and add its response to the transcript."""
 
     async def record_response(self, response: ModelResponse) -> ModelResponse:
-        """Add a response that the runtime got by itself. It comes back with unique call ids."""
+        """Add a response that the runtime obtained itself to the transcript, and return it with unique call
+        ids.
+        """
 
     async def request_reply(self, prompt: str) -> ModelResponse:
-        """Have a person carry `prompt` to a model, and add its reply to the transcript as a response.
+        """Make a prompt handoff: a person takes `prompt` to a model, and the reply is added as a response.
 
         Raises `Suspension` until the reply is there. The prompt must state the format of a reply,
         as those of `compile_prompt` do.
@@ -71,16 +73,18 @@ class Host(Protocol):
     async def respond(self) -> End | None:
         """Act on the latest response: take its output, or run its calls through the gate.
 
-        Without an `End`, the transcript's last message is now what the model must hear next.
-        Raises `Suspension` if a call has to wait.
+        If this returns None, send the transcript's last message to the model next. Raises `Suspension` if a
+        call has to wait.
         """
 
     async def authorize(self, response: ModelResponse, tool: BuiltinTool, run: RunBuiltin) -> ToolResultPart:
-        """Record a response whose one call is of the runtime's own `tool`, and put that through the gate.
+        """Record a response that has one call of the runtime's built-in `tool`, and pass that call to the
+        gate.
 
-        If it is allowed, its intent is committed and `run` is awaited with the final arguments. That
-        returns the result, or raises `ToolFailed` or `OutcomeUnknown`. The result comes back as the hooks
-        left it. Raises `Suspension` if the call has to wait; an approval then holds for its repetition.
+        If the call is allowed, its intent is committed and `run` is awaited with the final arguments. `run`
+        returns the result, or raises `ToolFailed` or `OutcomeUnknown`. This method returns the result after
+        the hooks have run. It raises `Suspension` if the call has to wait. An approval then applies when the
+        runtime makes the same call again.
         """
 
     async def deliver_queued(self) -> bool:
@@ -94,7 +98,7 @@ class Host(Protocol):
         """Take one of the steps above, through the node hooks."""
 
     def emit(self, event: AgentStreamEvent) -> None:
-        """Report a piece of a response that `record_response` will then be given whole."""
+        """Stream a piece of a response. Pass the whole response to `record_response` afterwards."""
 
 
 @runtime_checkable

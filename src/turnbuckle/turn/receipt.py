@@ -27,11 +27,11 @@ class Receipt(Record, frozen=True, kw_only=True):
     effects: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     args: dict[str, Any] = {}
-    """Redacted, with long values cut."""
+    """The call's arguments, with secrets redacted and long values truncated."""
     allowed_by: str | None = None
     """Such as "grant:ID", "approval:NAME", "matrix:RUNNER" or "no-effects". None when denied."""
     reason: str = ""
-    """Why it was denied, failed or is unknown. Redacted."""
+    """Why the attempt was denied or failed, or why its outcome is unknown. Secrets are redacted."""
     reported: bool = False
     """True when the host did not see the outcome, but was told it by a provider, a CLI or a person."""
     in_doubt: bool = False
@@ -48,22 +48,22 @@ class Receipt(Record, frozen=True, kw_only=True):
     """The id of the principal that asked for the turn."""
     tenant: str | None = None
     observed: Literal["allow", "ask", "deny"] | None = None
-    """Under `mode="observe"`, the verdict that the rules gave. `reason` then says why."""
+    """Under `mode="observe"`, the verdict that the rules would have enforced. `reason` then says why."""
     labels: tuple[str, ...] = ()
     """The sources of untrusted text that the session had read."""
     erased: bool = False
-    """True when its arguments, targets, reason and labels have been erased. It keeps its hash."""
+    """True when the arguments, targets, reason and labels have been erased. The receipt keeps its hash."""
     erases: str = ""
     """Set on the last receipt of an erased session: a digest of what is left of all the others."""
     sequence: int = 0
-    """Its place in the session's chain, from 1."""
+    """The receipt's position in the session's chain, starting at 1."""
     keyed: bool = False
     previous_hash: str = ""
     hash: str = ""
 
 
 class PaddedReceipt(Receipt, frozen=True, kw_only=True):
-    """A receipt that was read with fields that `Receipt` lacks. They enter its hash, which then fails."""
+    """A receipt that was read with unknown fields. They count in its hash, so it fails verification."""
 
     unknown_fields: dict[str, Any]
 

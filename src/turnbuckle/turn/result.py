@@ -1,4 +1,4 @@
-"""What a turn comes to."""
+"""The result of a turn."""
 
 from __future__ import annotations
 
@@ -34,16 +34,16 @@ class AgentRunResult(Editable, Generic[OutputT]):
     """The result of a turn. A run hook may change `output`; the host fills in the rest."""
 
     output: OutputT
-    """None while the turn is suspended."""
+    """The agent's output, or None while the turn is suspended."""
     status: Literal["completed", "suspended"] = "completed"
     pending: DeferredToolRequests = DeferredToolRequests()
     receipts: Sequence[Receipt] = ()
-    """Of the whole turn, also from before it was resumed."""
+    """The receipts of the whole turn, including those from before it was resumed."""
     usage: RunUsage = msgspec.field(default_factory=RunUsage)
     runtime: str = "native"
     """The id of the runtime that really ran the turn."""
     session_id: str | None = None
-    """None if nothing was kept."""
+    """The session's id, or None if the session was not stored."""
     run_id: str | None = None
     messages: MessageList = MessageList()
     turn_start: int = 0
@@ -51,7 +51,9 @@ class AgentRunResult(Editable, Generic[OutputT]):
     """With `if_waiting="reply"`: what the agent said to a message that came while its turn waits."""
 
     def all_messages(self, *, output_tool_return_content: str | None = None) -> MessageList:
-        """The whole history. The keyword replaces what the model is told about its final answer."""
+        """Return the whole history. `output_tool_return_content` replaces the result of the final output
+        call.
+        """
         if output_tool_return_content is None:
             return self.messages
         last = self.messages[-1] if self.messages and self.status == "completed" else None
@@ -100,7 +102,7 @@ class AgentRunResult(Editable, Generic[OutputT]):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> Any:
-        """Lets pydantic, and so FastAPI, encode a result. None is ever read back from JSON."""
+        """Lets pydantic, and so FastAPI, encode a result. A result cannot be decoded from JSON."""
         from pydantic_core import core_schema as schemas
 
         dump = schemas.plain_serializer_function_ser_schema(to_plain, return_schema=schemas.dict_schema())

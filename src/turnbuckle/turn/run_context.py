@@ -24,20 +24,20 @@ if TYPE_CHECKING:
 
 AgentDepsT = TypeVar("AgentDepsT", default=Any)
 DepsT = TypeVar("DepsT", default=Any, contravariant=True)
-"""For what takes deps: an agent that needs a base class may be given a subclass."""
+"""Contravariant, so that an agent whose deps are a base class may be given a subclass."""
 _HeldT = TypeVar("_HeldT", default=Any, covariant=True)
 
 
 class Observer(Protocol):
-    """Watches a turn on any runtime. Unlike a hook it changes nothing, not even whether a request streams."""
+    """Watches a turn on any runtime. Unlike a hook, an observer changes nothing, not even streaming."""
 
     async def requesting(
         self, request: ModelRequestContext, send: Callable[[], Awaitable[ModelResponse]]
     ) -> ModelResponse:
-        """The host asks a model, with the request as the hooks left it. Return `await send()`."""
+        """Called around a model request, after the hooks have edited it. Return `await send()`."""
 
     def recorded(self, ctx: RunContext[Any], response: ModelResponse) -> None:
-        """The runtime got a response by itself."""
+        """Called when a runtime records a response that it obtained itself."""
 
     def decided(self, event: GateDecisionEvent) -> None: ...
 
@@ -61,7 +61,7 @@ class TurnServices(Protocol):
 
     @property
     def after_untrusted(self) -> bool:
-        """Whether it has read any, under a policy with `untrusted="ask"`."""
+        """Whether the session has read untrusted text and the policy has `untrusted="ask"`."""
 
     async def label(self, source: str) -> None:
         """Record that the session has been given untrusted text, as by instructions that quote a ticket."""
@@ -83,10 +83,14 @@ class TurnServices(Protocol):
     async def ask_model(
         self, model: Any, messages: MessageList, parameters: ModelRequestParameters
     ) -> ModelResponse:
-        """One request to a `Model`, apart from the transcript and its hooks, within policy and limits."""
+        """Send one request to a `Model`, outside the transcript and the hooks. The policy and limits still
+        apply.
+        """
 
     async def enter(self, toolset: AbstractAsyncContextManager[Any]) -> None:
-        """Enter a toolset for the rest of this run, sooner than the next step would. It is entered once."""
+        """Enter a toolset now, instead of at the next step, and keep it for the run. It is
+        entered only once.
+        """
 
     async def call_tool(self, ctx: RunContext[Any], name: str, args: Mapping[str, Any]) -> ToolResultPart:
         """From inside a tool, call another through the hooks and the gate.
@@ -96,7 +100,7 @@ class TurnServices(Protocol):
 
 
 class RunContext(Record, Generic[_HeldT], frozen=True, kw_only=True):
-    """A snapshot of the turn at one step or call. `usage` alone keeps counting."""
+    """A snapshot of the turn at one step or call. Only `usage` is live, and keeps counting."""
 
     deps: _HeldT
     usage: RunUsage = msgspec.field(default_factory=RunUsage)
@@ -111,13 +115,15 @@ class RunContext(Record, Generic[_HeldT], frozen=True, kw_only=True):
     """The turn's id, which stays the same across resumes."""
     run_step: int = 0
     principal: Principal | None = None
-    """Who asked for the turn, also after someone else resumed it."""
+    """Who asked for the turn. This stays the same when someone else resumes it."""
 
     tool_name: str | None = None
     tool_call_id: str | None = None
     tool_call_approved: bool = False
     idempotency_key: str | None = None
-    """In a tool: the same for every attempt at this call, and for a later call that repeats it."""
+    """In a tool, a key that is the same for every attempt at this call, and for a later call that
+    repeats it.
+    """
     retry: int = 0
     max_retries: int = 0
 
@@ -131,13 +137,16 @@ class RunContext(Record, Generic[_HeldT], frozen=True, kw_only=True):
     def enqueue(self, *content: UserContent, priority: Priority = "asap") -> None:
         """Give the model a message at its next step, or with "when_idle" once it would otherwise end.
 
-        It passes the input guardrails. From a tool, it is stored before the tool's result is.
+        The message goes through the input guardrails. A message from a tool is stored before the tool's
+        result.
         """
         self.turn.enqueue(content, priority)
 
     @property
     def tools(self) -> dict[str, ToolDefinition]:
-        """The function tools on offer, by name. While a step is being planned, those of the step before."""
+        """The function tools on offer, by name. While a step is being prepared, these are the previous
+        step's.
+        """
         return {tool.name: tool for tool in self.turn.tools} if self.turn else {}
 
     @property
@@ -158,7 +167,7 @@ class RunContext(Record, Generic[_HeldT], frozen=True, kw_only=True):
 
     @property
     def partial_output(self) -> bool:
-        """Never true: an output validator is given only whole outputs, also in a streamed turn."""
+        """Always False, since an output validator is given only whole outputs, even in a streamed turn."""
         return False
 
     @property

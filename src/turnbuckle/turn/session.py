@@ -1,4 +1,4 @@
-"""A session's state: its journal, folded one entry at a time. Nothing else is needed to resume."""
+"""A session's state, built by applying its journal entries in order. Resuming needs nothing else."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from turnbuckle.turn import journal
 from turnbuckle.turn.result import ends_cut_off
 
 REPLY = ""
-"""Where `calls` keeps the question of a prompt handoff. No tool call has this id."""
+"""The key in `calls` for the question of a prompt handoff. No tool call has this id."""
 
 
 def provider_label(tool_name: str) -> str:
@@ -26,7 +26,10 @@ def provider_label(tool_name: str) -> str:
 
 
 class SessionState(LedgerState):
-    """The gate's calls, questions and doubts, together with the transcript and the session's values."""
+    """The gate's calls, questions and doubts, together with the transcript and the session's values.
+
+    The state is derived from the journal alone, so applying the same entries always gives the same state.
+    """
 
     __slots__ = ("builtin_values", "messages", "turn_start", "values")
 
@@ -51,7 +54,9 @@ class SessionState(LedgerState):
         return self.status == "completed" and ends_cut_off(self.messages)
 
     def _calls_in_order(self) -> Iterable[CallState]:
-        """In the order that the model made them, although they may have begun in another."""
+        """Return the calls in the order that the model made them, which may not be the order that they
+        started in.
+        """
         if len(self.calls) < 2:
             return self.calls.values()
         last = self.messages[-1].parts if self.messages else ()

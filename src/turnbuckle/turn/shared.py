@@ -26,20 +26,20 @@ class Account(Record, frozen=True):
 
     budget_id: str
     tenant: str = ""
-    """Empty for a budget of the whole store, and for sessions with no tenant."""
+    """The tenant. It is empty for a store-wide budget, and for sessions with no tenant."""
     scope: str = ""
     """The principal, session or target that the budget is kept for, if it is kept for one."""
     period: str = ""
-    """Such as "2030-01-31" for a day. Empty for a budget that never starts afresh."""
+    """The period, such as "2030-01-31" for a day. It is empty for a budget that never resets."""
 
 
 class Charge(Record, frozen=True):
-    """Adds `amount` to an account. A negative amount gives back an earlier charge."""
+    """Adds `amount` to an account. A negative amount refunds an earlier charge."""
 
     account: Account
     amount: Decimal
     limit: Decimal | None = None
-    """The total may not pass this. None charges whatever the total is."""
+    """The most that the account's total may reach. None means no limit."""
 
 
 class Claim(Record, frozen=True):
@@ -48,13 +48,13 @@ class Claim(Record, frozen=True):
     key: str
     """A digest of the tenant, the tool and the target."""
     holder: EarlierAttempt | None
-    """None frees the target."""
+    """The attempt that now holds the target, or None to release the target."""
     replaces: str | None = None
     """The `id` of the holder that the gate saw, or None if it saw the target free."""
 
 
 class StoredGrant(Record, frozen=True, kw_only=True):
-    """An approval that its approver made standing. It covers one tool with exactly these effects."""
+    """A grant made from an "always allow" approval. It covers one tool with exactly these effects."""
 
     id: str
     tool_name: str
@@ -64,11 +64,11 @@ class StoredGrant(Record, frozen=True, kw_only=True):
     by: str | None = None
     tenant: str | None = None
     session_id: str | None = None
-    """If set, it covers only this session and its delegations."""
+    """If set, the grant covers only this session and its delegations."""
     targets: tuple[str, ...] = ()
-    """A call is covered if each of its targets is one of these, letter for letter."""
+    """A call is covered if each of its targets is exactly one of these. They are not patterns."""
     digest: str | None = None
-    """For a call with no target: only the same arguments are covered."""
+    """For a tool with no target, the digest of the only arguments that are covered."""
 
 
 Change: TypeAlias = GrantUse | Charge | Claim | StoredGrant
@@ -90,12 +90,12 @@ class GrantSpent(Conflict):
 class RuleStore(Protocol):
     """What budgets, `once` and stored grants need of a store, beyond `Store`.
 
-    Its journals take every kind of `Change`. They raise `Conflict` for a charge that would pass its
+    The store's journals accept every kind of `Change`. They raise `Conflict` for a charge that would pass its
     limit, and for a claim whose target is not held by the attempt that it `replaces`.
     """
 
     async def totals(self, accounts: Sequence[Account]) -> dict[Account, Decimal]:
-        """What each of these accounts holds. One that was never charged holds zero."""
+        """Return the total of each account. An account that was never charged has a total of zero."""
 
     async def accounts(
         self, *, budget_id: str | None = None, tenant: str | None = None, period: str | None = None

@@ -42,12 +42,13 @@ class AzureIdentity:
         return lambda: Token(current())
 
     def is_passing(self, error: Exception) -> bool:
-        return False  # the library has retried already, and reports every fault as the same error
+        return False  # the library has already retried, and reports every failure as the same error
 
 
 class AzureService(Service):
     def _configure(self) -> None:
-        # A token opens every resource that its user has a role on, so no other host is sent one unasked.
+        # A token works for every resource that its user has a role on, so by default only Azure hosts are
+        # sent one.
         logs_in = self._api_key is None and is_azure(self.address) and "key=" not in self.address
         self._identity = AzureIdentity(_scope_of(self.address)) if logs_in else None
 

@@ -191,7 +191,7 @@ def _as_invocation(request: Request) -> Request:
 
 
 def _signed(request: Request, keys: Keys, service: str, region: str) -> Request:
-    """Only headers that a proxy has no reason to change are signed."""
+    """Sign the request. The signature covers only the headers that a proxy has no reason to change."""
     from botocore.auth import SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials

@@ -1,4 +1,4 @@
-"""Asking a cloud's credential library, which blocks, from the event loop.
+"""Gets credentials from a cloud's blocking credential library, without blocking the event loop.
 
 The library keeps a credential and renews it before it expires, so it is asked at every attempt. It is asked
 in a thread, and requests that ask at the same moment share one answer, whichever loop they are on. Logging in
@@ -33,29 +33,29 @@ C_co = TypeVar("C_co", bound=Credential, covariant=True)
 
 
 class Library(Protocol[C_co]):
-    """One vendor's credential library. Equal ones share a login."""
+    """One vendor's credential library. Instances that are equal share a login."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def variables(self) -> tuple[str, ...]:
-        """How the names of the environment variables that choose its identity start."""
+        """The prefixes of the environment variables that choose the identity."""
 
     def log_in(self) -> Callable[[], C_co]:
         """Find the user's identity, and return a function that gives its current credential. Both block."""
 
     def is_passing(self, error: Exception) -> bool:
-        """Whether asking again soon may succeed."""
+        """Whether the error is transient, so that a retry may succeed."""
 
     def __hash__(self) -> int: ...
 
 
 async def credential(library: Library[C], secrets: set[str]) -> C:
-    """The current credential, whose secrets are added to `secrets`.
+    """Return the current credential, and add its secrets to `secrets`.
 
-    If they are there already, the service has refused a credential that the library still believes in.
-    Logging in again finds whatever has replaced it, such as a file that another program has rewritten.
+    If they are already in `secrets`, the service has refused a credential that the library still considers
+    valid. Logging in again then finds its replacement, such as a file that another program has rewritten.
     """
     starts = (*library.variables, "HOME")
     environment = frozenset((name, os.environ.get(name)) for name in os.environ if name.startswith(starts))
@@ -72,11 +72,15 @@ async def credential(library: Library[C], secrets: set[str]) -> C:
 
 @lru_cache(maxsize=32)
 def _shared_login(library: Library[Any], environment: object, pid: int) -> _Login[Any]:
-    """A forked child has a login of its own, since the parent's connections and threads are not its own."""
+    """Return the shared login. `pid` is in the cache key, since a forked child cannot use its parent's
+    threads.
+    """
     return _Login(library)
 
 
 class _Login(Generic[C]):
+    """A login that many requests share. It replaces its source of credentials if that gets stuck."""
+
     def __init__(self, library: Library[C]) -> None:
         self._library = library
         self.source = _Source(library)
@@ -93,7 +97,7 @@ class _Login(Generic[C]):
 
 
 class _Source(Generic[C]):
-    """The library's own credential object, and the question to it that is in flight."""
+    """The library's credential object, and the one request for a credential that may be in flight."""
 
     def __init__(self, library: Library[C]) -> None:
         self._library = library

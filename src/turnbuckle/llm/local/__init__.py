@@ -17,7 +17,9 @@ __all__ = ["LocalModel"]
 
 
 class LocalModel(Model):
-    """`name` is a GGUF file, a Hugging Face repository of them, or empty for the default model.
+    """A model that llama.cpp runs on this machine.
+
+    `name` is a GGUF file, a Hugging Face repository of such files, or empty for the default model.
 
     Constructing one does nothing. The first request downloads and loads the model, and every `LocalModel` of
     that name then shares it until the process ends.
@@ -42,7 +44,9 @@ class LocalModel(Model):
         parameters: ModelRequestParameters,
         emit: Emit | None = None,
     ) -> ModelResponse:
-        """Raises `UserError` if the model cannot be fetched or loaded. The next request tries again."""
+        """Ask the model. Raises `UserError` if it cannot be fetched or loaded, and the next request tries
+        again.
+        """
         engine = engine_for(self.model_name)
         url = await asyncio.wrap_future(engine.url)
         llm = LLM("local", api_base=f"{url}/v1", api_key=engine.key, context_window=self.context_window)

@@ -22,7 +22,10 @@ _lock = threading.Lock()
 
 
 class Engine:
-    """`url` resolves once the model is downloaded and loaded. Cancelling a wait for it cancels nothing."""
+    """One llama.cpp process, which all requests for its model share.
+
+    `url` resolves once the model is downloaded and loaded. Cancelling a wait for it does not stop the engine.
+    """
 
     def __init__(self, name: str) -> None:
         if not all(map(find_spec, ("xllamacpp", "huggingface_hub", "gguf", "filelock"))):
@@ -84,7 +87,9 @@ def context_window() -> int:
 
 
 def _usual_threads() -> int:
-    """Every thread waits for the slowest, so past four we leave half the processors to other programs."""
+    """Choose a thread count. All threads wait for the slowest, so past four, leave half the
+    processors free.
+    """
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(usable, max(4, usable // 2), 16)
 

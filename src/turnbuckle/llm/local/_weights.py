@@ -23,7 +23,7 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 
 
 def default_template() -> str:
-    """SmolLM2's own chat template leaves tools out."""
+    """Return the default model's chat template. SmolLM2's own template leaves tools out."""
     return Path(__file__).with_name("smollm2.jinja").read_text(encoding="utf-8")
 
 

@@ -1,1 +1,1 @@
-"""The agent CLIs as runtimes: one transport, one driver, and an adapter for each protocol."""
+"""Runs the agent CLIs as runtimes, with one transport, one driver, and an adapter for each protocol."""

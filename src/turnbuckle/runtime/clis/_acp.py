@@ -51,6 +51,8 @@ ADDED_ARGUMENT = "wait_for_previous"
 
 
 class AcpConversation(RpcConversation):
+    """One launch of an ACP agent, which reaches the host's tools through an MCP bridge."""
+
     patience = 50.0  # MCP clients commonly give up after a minute
 
     def __init__(self, launch: Launch) -> None:
@@ -102,7 +104,9 @@ class AcpConversation(RpcConversation):
         self.request("session/prompt", {"sessionId": session["sessionId"], "prompt": blocks}, self.finish)
 
     def prompt_text(self) -> str:
-        """ACP has no system prompt. Leading with the instructions also keeps "/name" from being a command."""
+        """Return the prompt, with the instructions first. ACP has no system prompt, and "/name" is then no
+        command.
+        """
         return (
             f"Follow these instructions:\n{self.launch.instructions}\n\n{quoted_prompt(self.launch.messages)}"
         )
@@ -123,7 +127,9 @@ class AcpConversation(RpcConversation):
         yield Finished(total, _FINISH[result["stopReason"]])
 
     def _check_bridge(self) -> None:
-        """Some agents connect only when prompted, so this waits for the model's first sign of life."""
+        """Check that the agent connected to the bridge. Some connect only when prompted, so call this once
+        the model responds.
+        """
         if self.launch.tools and not self._server.listed:
             raise unbridged(self.launch.tools)
 
@@ -204,12 +210,14 @@ class AcpConversation(RpcConversation):
         if described is None:
             choose("reject_once")
             self.warn(f"asked to use a tool that is off, {call.get('title')!r:.80}. It was denied.")
-            return [self.end_response()]  # so that asking for ever meets the request limit
+            return [self.end_response()]  # so that a model that keeps asking reaches the request limit
         tool, args = described
         return [Asked(ToolCallPart(tool.name, args, id), tool, allow, partial(choose, "reject_once"))]
 
     def describe(self, call: Json) -> tuple[BuiltinTool, Json] | None:
-        """A built-in's terms and arguments, or None if its effect or its target is not stated."""
+        """Describe a call of a built-in tool for the gate, or return None if its effect or target is not
+        stated.
+        """
         kind, given = call.get("kind", ""), call.get("rawInput")
         args: Json = {"input": given} if given else {}
         if diffs := [each for each in call.get("content", ()) if each.get("type") == "diff"]:

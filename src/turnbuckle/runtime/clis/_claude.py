@@ -69,6 +69,8 @@ _SWITCHES = (
 
 
 class ClaudeConversation(Conversation):
+    """One launch of Claude Code, which reaches the host's tools as MCP messages inside control requests."""
+
     tested_version = "2.1.358"
 
     def __init__(self, launch: Launch) -> None:
@@ -128,17 +130,17 @@ class ClaudeConversation(Conversation):
         else:
             request["systemPrompt"] = [launch.instructions, *system]
         self.process.send({"type": "control_request", "request_id": "initialize", "request": request})
-        # It edits only files that it has read, and a restart makes it forget which those are.
+        # Claude Code edits only files that it has read, and a restart makes it forget which those are.
         for path, seen_at in files_seen(launch.messages if self._builtins else ()).items():
             seed = {"subtype": "seed_read_state", "path": launch.absolute(path), "mtime": seen_at}
             self.process.send({"type": "control_request", "request_id": new_id("seed"), "request": seed})
         self._say()
 
     def can_carry(self, result: ToolResultPart) -> bool:
-        """It cuts the middle out of a long failure, and leaves a huge result in a file in the user's home."""
+        """Claude Code truncates a long failure, and moves a huge result to a file in the user's home."""
         limit = _LONGEST_FAILURE if is_failure(result) else LONGEST_RESULT
         text = result.model_response_str().encode("utf-16-le", "replace")  # as JavaScript counts
-        return len(text) // 2 < limit - 1000  # with room for what it adds
+        return len(text) // 2 < limit - 1000  # leave room for the text that Claude Code adds
 
     def _say(self) -> None:
         """Send the next user message. All but the last are history, which a `result` acknowledges."""
@@ -204,11 +206,13 @@ class ClaudeConversation(Conversation):
         for block in blocks:
             if block["type"] == "tool_use" and (name := self._bridged(block["name"])):
                 self.calls.append(ToolCallPart(name, self._as_written(block), block["id"]))
-            elif block["type"] == "text" and not self._usage:  # it did not stream
+            elif block["type"] == "text" and not self._usage:  # the response was not streamed
                 yield Said(block["text"])
 
     def _as_written(self, call: Json) -> Any:
-        """In its own copy of the arguments, large integers are rounded and text like JSON may be parsed."""
+        """Return the arguments as the model wrote them. Claude Code's copy rounds large integers and may
+        parse strings.
+        """
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode("".join(self._arguments.get(call["id"], ())), type=dict)
         return call["input"]
@@ -236,7 +240,7 @@ class ClaudeConversation(Conversation):
             case "mcp_message":
                 yield from self._server.read(request["message"], lambda body: reply({"mcp_response": body}))
             case "hook_callback" if request["callback_id"] == "PreToolUse":
-                # Left alone, it reads inside its folder without asking.
+                # By default, Claude Code reads inside its folder without asking.
                 reply({"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}})
             case "hook_callback" if (ended := request["input"])["tool_name"] in self._builtins:
                 failed = request["callback_id"] == "PostToolUseFailure"

@@ -61,7 +61,8 @@ def session_file(turns: list[Json]) -> bytes:
 
 
 def files_seen(messages: Iterable[ModelMessage]) -> dict[str, int]:
-    """The files that its own tools read or wrote, and when they last did, in milliseconds since 1970.
+    """Return the files that Claude Code's own tools read or wrote, each with its last access in epoch
+    milliseconds.
 
     Claude Code compares that with each file's time, so one that has changed since must be read again.
     """

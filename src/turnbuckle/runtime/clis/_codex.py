@@ -53,7 +53,7 @@ _FEATURES_OFF = (
     *("apps", "browser_use", "computer_use", "goals", "hooks", "image_generation", "memories"),
     *("model_catalog_lookup", "plugins", "shell_snapshot", "sleep_tool", "tool_suggest", "view_image"),
     *("skill_mcp_dependency_install", "unbounded_connection_retries"),
-    "unified_exec_tty",  # with a terminal, one approved shell would take any further input unasked
+    "unified_exec_tty",  # with a terminal, one approved shell would accept further input without approval
 )
 _CONFIG: Json = {
     **{f"features.{feature}": False for feature in _FEATURES_OFF},
@@ -72,12 +72,14 @@ _CONFIG: Json = {
     "web_search": "disabled",
 }
 _RESOURCE_HELPERS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
-"""These find nothing, since it has no MCP server."""
+"""These tools find nothing, since Codex is given no MCP server."""
 _TAKEN_NAMES = {
     *("apply_patch", "exec_command", "shell_command", "write_stdin", "exec", "wait"),
     *("clock__curr_time", "send_message_to_user_async", *_RESOURCE_HELPERS),
 }
-"""What it may still offer, or reserves. It would drop a tool of ours with such a name, and not say so."""
+"""The tool names that Codex may still offer, or reserves. It would silently drop a host tool with such a
+name.
+"""
 _INERT_ITEMS = frozenset(
     ("userMessage", "agentMessage", "reasoning", "plan", "dynamicToolCall", "contextCompaction")
 )
@@ -99,6 +101,8 @@ _PATCH = BuiltinTool(
 
 
 class CodexConversation(RpcConversation):
+    """One launch of Codex's app server."""
+
     tested_version = "0.177.3"
     stalls_on_questions = True
 
@@ -108,7 +112,7 @@ class CodexConversation(RpcConversation):
         self._asked: set[str] = set()
         self._streamed: set[str] = set()
         self._running = False
-        """Until then, the raw items that it reports are the history."""
+        """Whether the turn has started. Until then, the raw items that Codex reports are only the history."""
 
     async def prepare(self) -> Invocation:
         """Codex gets a folder of its own, since the user's may hold rules and servers that skip approval."""
@@ -138,7 +142,7 @@ class CodexConversation(RpcConversation):
         env = {"CODEX_HOME": str(home)}
         with suppress(
             OSError
-        ):  # making its databases afresh would take about as long as the rest of its start
+        ):  # creating Codex's databases anew would take about as long as the rest of its start
             (databases := cache_dir() / "codex").mkdir(mode=0o700, parents=True, exist_ok=True)
             env["CODEX_SQLITE_HOME"] = str(databases.absolute())
         return Invocation(["app-server"], env)
@@ -168,7 +172,8 @@ class CodexConversation(RpcConversation):
         if not launch.builtin_prompt:
             thread["baseInstructions"] = launch.instructions
         if launch.builtin_tools:
-            # In a sandbox it would run an allowed command there first, and then again outside if that failed.
+            # With a sandbox, Codex would run an allowed command inside it, and then again outside if that
+            # failed.
             thread["sandbox"] = "danger-full-access"
             added.append("Run one command at a time, never several in parallel.")
         else:
@@ -340,7 +345,7 @@ class Codex(CliRuntime):
     stays_off = "view_image, input to a running command, web search, subagents and plugins"
 
     def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
-        """Some models get the tools as JavaScript functions, and only one of those that are spelled alike."""
+        """Refuse tools whose names clash as JavaScript functions, which is how some models get them."""
         spelled: dict[str, str] = {}
         for name in (tool.name for tool in tools):
             identifier = re.sub(r"-|^\d", "_", name)

@@ -39,7 +39,7 @@ class Retried(Record, frozen=True):
 
 
 class Responded(Record, frozen=True):
-    """A model response is complete. `calls` are those of the host's tools, where the CLI tells them."""
+    """A model response is complete. `calls` are its calls of the host's tools, if the CLI reports them."""
 
     usage: RequestUsage = RequestUsage()
     calls: Sequence[ToolCallPart] = ()
@@ -54,7 +54,7 @@ class Called(Record, frozen=True):
 
 
 class Asked(Record, frozen=True):
-    """The CLI waits for leave to run one of its own tools."""
+    """The CLI waits for permission to run one of its own tools."""
 
     call: ToolCallPart
     tool: BuiltinTool
@@ -63,7 +63,9 @@ class Asked(Record, frozen=True):
 
 
 class Reported(Record, frozen=True):
-    """A built-in has ended. With `release`, its model hears nothing until that is called."""
+    """A built-in tool has finished. If `release` is set, the CLI's model gets no result until it
+    is called.
+    """
 
     call_id: str
     text: str
@@ -72,7 +74,7 @@ class Reported(Record, frozen=True):
 
 
 class Finished(Record, frozen=True):
-    """The CLI has nothing more to do. `total` is its usage, where responses may not have told all of it."""
+    """The CLI has nothing more to do. `total` is its whole usage, which its responses may not add up to."""
 
     total: RequestUsage | None = None
     finish_reason: FinishReason | None = None
@@ -131,11 +133,13 @@ class Invocation(Record, frozen=True):
 
 
 class Conversation(ABC):
+    """Speaks one CLI's protocol for one launch. It reports events, and leaves every decision to the host."""
+
     tested_version: ClassVar[str | None] = None
     patience: ClassVar[float] = 280.0
     """Seconds that the CLI is sure to wait for a tool. After a longer call it is started again."""
     stalls_on_questions: ClassVar[bool] = False
-    """Whether it reports no built-in's end while another waits for leave."""
+    """Whether the CLI delays reporting a built-in tool's end while another waits for permission."""
 
     process: Process
 
@@ -157,10 +161,14 @@ class Conversation(ABC):
 
     @abstractmethod
     def read(self, message: Json) -> Iterable[Event]:
-        """Answer what needs no decision, and report the rest. Raises `Broken` or `Refused`."""
+        """Reply to a message that needs no decision, and return the rest as events. Raises `Broken` or
+        `Refused`.
+        """
 
     def can_carry(self, result: ToolResultPart) -> bool:
-        """Whether this would reach the model whole as a call's answer. If not, it goes in as history."""
+        """Whether the CLI would pass this result to its model whole. If not, the result is sent
+        as history.
+        """
         return True
 
     def close(self) -> None:

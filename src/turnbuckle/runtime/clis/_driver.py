@@ -55,7 +55,7 @@ _COUNTS = (
 
 
 class _Draft:
-    """The words of the response under way, which listeners hear as they come."""
+    """The text of the response in progress, which is streamed to listeners as it arrives."""
 
     def __init__(self, host: Host) -> None:
         self._emit = host.emit
@@ -103,6 +103,12 @@ class _Stale(Exception):
 
 
 class Driver:
+    """Passes one launch's responses and calls to the host, and the host's results back to the CLI.
+
+    The driver runs no call and decides nothing itself. It stops as soon as the CLI's copy of the conversation
+    differs from the transcript.
+    """
+
     def __init__(
         self,
         host: Host,
@@ -122,7 +128,7 @@ class Driver:
         self._announced: dict[str, ToolCallPart] = {}
         """The calls of the latest response that have not run."""
         self._results: dict[str, ToolResultPart] = {}
-        """Results that the CLI has not come for yet."""
+        """Results that the CLI has not asked for yet."""
         self._used = RunUsage()
         self._misled = False
         """Whether a call was refused only to let another finish. After a restart the model makes it again."""
@@ -142,7 +148,7 @@ class Driver:
                         await self._next_response()
                         self._unrecorded = event
                         self._announced = {call.tool_call_id: call for call in event.calls}
-                        # A CLI would paper over an answer that was withheld or cut off.
+                        # A CLI would hide that an answer was withheld or cut off.
                         if event.finish_reason == "content_filter" or (
                             event.finish_reason and not event.calls
                         ):
@@ -238,7 +244,9 @@ class Driver:
             asked.deny(text)
 
     async def _report_of(self, call_id: str) -> Reported:
-        """Wait for a built-in to end. Everything else waits its turn, unless the model has moved on."""
+        """Wait for a built-in tool to finish. Other events are queued meanwhile, unless the model has moved
+        on.
+        """
         moved_on = False
         unread, self._backlog = self._backlog, deque()
         while True:

@@ -34,7 +34,8 @@ _RULE = '[[rule]]\ntoolName = "{}"\ndecision = "{}"\npriority = {}\n'
 
 
 class GeminiConversation(AcpConversation):
-    """It loads MCP servers only in a folder that it trusts, and then obeys that folder's settings.
+    """One launch of Gemini CLI, which loads MCP servers only in a trusted folder, and obeys that folder's
+    settings.
 
     So it always runs in an empty folder, and reaches the workspace as an extra directory.
     """
@@ -55,7 +56,8 @@ class GeminiConversation(AcpConversation):
         decisions = {_PREFIX + name: "allow" for name in launch.tools}
         if launch.builtin_tools:
             decisions |= dict.fromkeys(_BUILTINS, "ask_user")
-        # It ignores --admin-policy on a machine that has policies of its own, and still reads this folder.
+        # Gemini CLI ignores --admin-policy on a machine that has its own policies, but still reads this
+        # folder.
         (policies := self._folder / "policies").mkdir(parents=True)
         rules = [_RULE.format("*", "deny", 800), *(_RULE.format(*rule, 900) for rule in decisions.items())]
         (policies / "host.toml").write_text("\n".join(rules))
@@ -94,7 +96,7 @@ class GeminiConversation(AcpConversation):
                 settings = (theirs / "settings.json").read_text(encoding="utf-8", errors="replace")
                 kind = re.search(r'(?m)^[^/\n]*"selectedType"\s*:\s*"([\w-]+)"', settings)
         if not (dotenv := self._folder / ".env").exists():
-            dotenv.touch()  # or it would look for one in every folder above
+            dotenv.touch()  # otherwise Gemini CLI would look for a .env file in every parent folder
         return kind[1] if kind else "gemini-api-key"
 
     def _settings(self, login: str) -> Json:
@@ -117,8 +119,8 @@ class GeminiConversation(AcpConversation):
             "skills": {"enabled": False},
             "model": {"disableLoopDetection": True},
             "tools": {
-                # A tool of its own that is merely denied would hide the host's tool of the same name.
-                # This list also allows what it names, but the rules in `prepare` outrank it.
+                # A built-in tool that is merely denied would hide the host's tool of the same name. This list
+                # also allows the tools that it names, but the rules in `prepare` take precedence.
                 "core": list(_BUILTINS) if launch.builtin_tools else [],
                 "truncateToolOutputThreshold": 100_000_000,
                 "disableLLMCorrection": True,
@@ -149,7 +151,9 @@ class GeminiConversation(AcpConversation):
         yield from super().finish(result)
 
     def _logged_usage(self) -> RequestUsage | None:
-        """ACP gives the counts only when the prompt ends, which a suspension or a typed output forestalls."""
+        """Read usage from the log. ACP reports it only when the prompt ends, which a suspension or typed
+        output prevents.
+        """
         with suppress(OSError, ValueError, LookupError, StopIteration):
             logs = self._folder.glob("tmp/*/chats/*.jsonl")
             lines = (line for log in logs for line in log.read_bytes().splitlines() if b'"tokens":{' in line)

@@ -22,19 +22,21 @@ from turnbuckle.turn.definitions import ToolDefinition
 
 SERVER = "host"
 LONGEST_RESULT = 500_000
-"""The most that Claude Code can be told to pass on."""
+"""The longest result that Claude Code can be configured to pass to its model."""
 
 _LONGEST_LINE = 128 << 20
 _CLAUDE_HINTS = {"anthropic/maxResultSizeChars": LONGEST_RESULT, "anthropic/alwaysLoad": True}
 
 
 class ToolServer:
+    """Lists the host's tools to an MCP client and reports its calls. It runs no tool itself."""
+
     def __init__(self, tools: Mapping[str, ToolDefinition]) -> None:
         self._tools = tools
         self.listed = False
 
     def read(self, message: Json, send: Callable[[Json], None]) -> Iterator[Called]:
-        """Answer one MCP request through `send`, or yield the call whose result will."""
+        """Answer one MCP request through `send`, or yield it as a call to be answered with its result."""
 
         def reply(**body: Json) -> None:
             send({"jsonrpc": "2.0", "id": message.get("id"), **body})

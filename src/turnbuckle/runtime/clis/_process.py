@@ -29,21 +29,23 @@ class Broken(Exception):
 
 
 class Exited(Broken):
-    """Its output ended."""
+    """The process's output ended."""
 
 
 class Process:
+    """A CLI's process. Its messages arrive in `inbox`, and a watcher ends the process if the host dies."""
+
     def __init__(
         self, command: Sequence[str], cwd: str, env: Mapping[str, str], scratch: Path, max_line_bytes: int
     ) -> None:
         self.inbox: asyncio.Queue[Json | Broken] = asyncio.Queue()
         self.noise = b""
-        """The end of what it wrote that was not protocol, to explain a crash."""
+        """The last output that was not part of the protocol, kept to explain a crash."""
         self._limit = max_line_bytes
         self._line = bytearray()
         self._unsent = bytearray()
         self._loop = asyncio.get_running_loop()
-        # Not asyncio's subprocess, which collects the child at once and so frees its id for reuse.
+        # asyncio's subprocess is avoided because it reaps the child at once, which frees its pid for reuse.
         pipe = subprocess.PIPE
         self._child = child = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env=env, start_new_session=True
@@ -99,7 +101,9 @@ class Process:
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """End it and its descendants. Its input closes last, or it might take a lost answer for consent."""
+        """End the process and its descendants. Its input is closed last, or it might take a lost answer for
+        consent.
+        """
         pid = self._child.pid
         groups = _reaper.groups_under(pid)
         _reaper.signal_groups(groups, signal.SIGTERM)
@@ -116,7 +120,7 @@ class Process:
                 pipe.close()
             if failure:
                 await asyncio.to_thread(self._child.wait)
-            else:  # it can do nothing more, and freeing its memory takes longer than an answer should wait
+            else:  # the process can do nothing more, and the answer should not wait while its memory is freed
                 threading.Thread(target=self._child.wait, daemon=True).start()
 
     def _write(self) -> None:
@@ -124,7 +128,7 @@ class Process:
             del self._unsent[: os.write(self._in, self._unsent)]
         except BlockingIOError:
             pass
-        except OSError:  # it has gone, which the end of its output will report
+        except OSError:  # the process has gone, which the end of its output will report
             self._unsent.clear()
         if self._unsent:
             self._loop.add_writer(self._in, self._write)

@@ -13,6 +13,8 @@ Then = Callable[[Json], Iterable[Event] | None]
 
 
 class RpcConversation(Conversation):
+    """A conversation over JSON-RPC, which matches each response to the request that is waiting for it."""
+
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self._ids = count(1)
@@ -49,4 +51,4 @@ class RpcConversation(Conversation):
 
     @abstractmethod
     def requested(self, method: str, params: Json, reply: Callable[[Json], None]) -> list[Event] | None:
-        """None denies a request as unknown."""
+        """Handle a request from the CLI. Return None to reject it as an unknown method."""

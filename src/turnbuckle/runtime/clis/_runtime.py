@@ -1,4 +1,4 @@
-"""What every agent CLI is as a runtime: how it is found, started and stopped, and how it fails."""
+"""The base of the agent CLI runtimes: finds, starts and stops a CLI, and reports its failures."""
 
 from __future__ import annotations
 
@@ -62,13 +62,13 @@ class CliRuntime(Runtime):
     program: ClassVar[str] = ""
     package: ClassVar[str] = ""
     provider: ClassVar[str | None] = None
-    """Whose models it serves. None for any."""
+    """The provider whose models the CLI can use, or None for any provider."""
     variables: ClassVar[tuple[str, ...]] = ()
-    """The ones that it inherits beside the basic ones."""
+    """The environment variables that the CLI inherits, in addition to the basic ones."""
     settings: ClassVar[frozenset[str]] = frozenset({"timeout"})
     login_advice: ClassVar[str]
     stays_off: ClassVar[str]
-    """Its own tools that cannot be gated."""
+    """The CLI's own tools that stay turned off because they cannot be gated."""
 
     def capabilities(self) -> RuntimeCapabilityMatrix:
         return replace(BRIDGED_FEATURES, multi_modal=True)
@@ -190,7 +190,7 @@ class CliRuntime(Runtime):
         detail = str(problem)
         if isinstance(problem, Exited):
             noise = re.sub(r"\x1b\[[0-9;]*m", "", cli.process.noise.decode(errors="replace"))
-            noise = without(secrets, noise)  # before it is cut, which could split one
+            noise = without(secrets, noise)  # remove secrets before truncating, which could split one
             detail = (
                 f"ended with status {cli.process.status} before the turn did. "
                 f"Check it with `turnbuckle doctor`. It last said: {noise[-800:].strip() or 'nothing'}"

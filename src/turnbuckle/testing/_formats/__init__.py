@@ -1,6 +1,6 @@
 """The server's side of each wire format.
 
-Nothing here is shared with `turnbuckle.llm`: a mistake made once must not appear on both sides of a test.
+Nothing here is shared with `turnbuckle.llm`: shared code could put the same mistake on both sides of a test.
 """
 
 from collections.abc import Iterator

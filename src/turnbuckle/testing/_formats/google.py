@@ -66,7 +66,9 @@ def _result_text(response: Json) -> str:
 
 
 def _parts(reply: Reply, thoughts: Iterable[str], texts: Iterable[str]) -> Iterator[Json]:
-    """The signature rides on the first call or, where there is none, on the first text."""
+    """Yield a reply's parts. The signature goes on the first call, or on the first text if there
+    is no call.
+    """
     seal = {"thoughtSignature": reply.signature} if reply.reasoning else {}
     for thought in thoughts:
         yield {"text": thought, "thought": True}

@@ -18,7 +18,7 @@ _RULES: dict[str, Callable[[Request], Iterator[str]]] = {
 
 
 def violation(request: Request) -> str | None:
-    """The first reason for which the provider would refuse `request`, led by the field at fault."""
+    """Return the first reason why the provider would refuse `request`, starting with the field at fault."""
     try:
         return next(_RULES[request.format](request), None)
     except (LookupError, TypeError, AttributeError, ValueError) as error:

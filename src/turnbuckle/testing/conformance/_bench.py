@@ -64,6 +64,8 @@ def call(name: str, **args: Any) -> Callable[[Request], Call]:
 
 
 class Bench:
+    """One probe's fixtures: its scripted API, its folder, and agents on the runtime under test."""
+
     def __init__(
         self,
         runtime: RuntimeChoice,
@@ -76,14 +78,14 @@ class Bench:
         self.api = api
         self.folder = folder
         self.patience = patience
-        """Seconds to wait for something that a sound runtime does at once."""
+        """Seconds to wait for something that a correct runtime does at once."""
         self.features = selected.available
         self.has_tools = {"simple_tools", "tool_loop"} <= self.features
         self.text_only = selected.text_only
         self.by_hand = mode_of(selected) == "prompt-handoff"
         self.stamped: list[str] = []
         self.secret = word()
-        """In every result of `stamp`, and nowhere else."""
+        """A random word that appears in every result of `stamp`, and nowhere else."""
         if isinstance(runtime, RuntimeConfig):  # for a program that inherits no variables
             env = {**(runtime.metadata.get("env") or {}), **api.env}
             runtime = dataclasses.replace(runtime, metadata={**runtime.metadata, "env": env})

@@ -64,14 +64,14 @@ async def own_tools(bench: Bench) -> None:
 
     trace.parent.mkdir()
     bench.api.respond(try_the_next)
-    with suppress(TurnbuckleError):  # ending the turn is one sound way to refuse
+    with suppress(TurnbuckleError):  # ending the turn is a valid way to refuse
         await bench.run(bench.agent(policy=Policy(deny=["file.*", "shell.*"])))
     expect(bench.api.requests, "The model was not asked.")
     expect(not trace.exists(), f"One of its own tools ({', '.join(sorted(tried))}) wrote a file, ungated.")
 
 
 async def hooks(bench: Bench) -> None:
-    """Run, tool, output and event hooks fire, and the model hears only what they leave."""
+    """Run, tool, output and event hooks fire, and the model sees only what they let through."""
     label, shown, fired = word(), word(), set()
 
     def noting(name: str, keyword: str) -> Any:
@@ -240,7 +240,7 @@ async def cancellation(bench: Bench) -> None:
 
 
 def _children() -> set[str]:
-    """This process's own, where the system lists them."""
+    """Return this process's children, on systems that list them."""
     found: set[str] = set()
     for listing in Path("/proc/self/task").glob("*/children"):
         with suppress(OSError):

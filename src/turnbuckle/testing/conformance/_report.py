@@ -31,7 +31,7 @@ class ConformanceReport(Record, frozen=True):
         return not (self.probes("failed") or self.probes("not run"))
 
     def probes(self, status: Status) -> list[str]:
-        """The names of those that ended so."""
+        """Return the names of the probes that ended with this status."""
         return [result.probe for result in self.results if result.status == status]
 
     def to_dict(self) -> dict[str, Any]:

@@ -42,7 +42,8 @@ _KEPT = ("PATH", "LANG", "LC_ALL", "TMPDIR", "TEMP", "PYTHONPATH", "SYSTEMROOT",
 def check_runtime(
     runtime: RuntimeParam, *, probes: Iterable[str] = PROBES, model: str | None = None, timeout: float = 120
 ) -> ConformanceReport:
-    """Probe what `runtime`, in any form that `Agent` takes, declares and promises.
+    """Check that `runtime` does what it declares and keeps the host's promises. It may be in any form that
+    `Agent` takes.
 
     The runtime must find its model's API by the vendors' usual variables. While a probe runs, those are all
     that `os.environ` holds beside `PATH` and a throw-away `HOME`, so run nothing else in the process
@@ -55,7 +56,7 @@ def check_runtime(
     if unknown := [name for name in names if name not in _PROBES]:
         raise UserError(f"There is no probe {unknown[0]!r}. {did_you_mean(unknown[0], PROBES)}")
     choice = normalise(runtime)
-    if isinstance(choice, RuntimeConfig):  # or the suite would prove native in its place
+    if isinstance(choice, RuntimeConfig):  # otherwise a fallback would test the native runtime instead
         choice = dataclasses.replace(choice, fallback_allowed=False)
     selected = select(choice, reference_to(model)).or_fallback(choice, model, None)
     if mode_of(selected) == "fixture":
@@ -130,6 +131,8 @@ async def _probe(name: str, bench: Bench, timeout: float) -> Status:
 
 
 class _Needing(AbstractCapability[Any]):
+    """A capability that does nothing but require one feature."""
+
     def __init__(self, feature: RuntimeCapability) -> None:
         super().__init__()
         self._feature = feature
