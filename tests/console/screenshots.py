@@ -31,7 +31,7 @@ async def on_a_phone(page, url):
     await card.evaluate("card => scrollTo(0, card.offsetTop + card.offsetHeight + 12 - innerHeight)")
     pictures.append(await page.screenshot())
     await page.goto(f"{url}/#sessions/report")
-    await page.locator(".said.user").evaluate("said => scrollTo(0, said.offsetTop - 70)")
+    await page.locator(".timeline .said.user").evaluate("said => scrollTo(0, said.offsetTop - 70)")
     return [*pictures, await page.screenshot()]
 
 
@@ -46,7 +46,7 @@ async def main(folder):
     desk = Desk(Path(folder) / "desk.db")
     await desk.fill()
     async with listening(AgentServer([desk.agent], tokens=TOKENS)) as server, chromium() as new_page:
-        desktop = await new_page({"viewport": {"width": 1200, "height": 1420}})
+        desktop = await new_page({"viewport": {"width": 1200, "height": 1384}})
         phone = await new_page(PHONE)
         for page in (desktop, phone):
             await sign_in(page, server.url, BO)

@@ -122,7 +122,8 @@ async def test_a_card_follows_a_failure_and_a_doubt_and_warns_of_the_repeat(desk
     assert desk.paid == [("LOST-1", 40)]
 
     await desk.store.delete("A-2")
-    await expect(outcome(card_for(page, "A-2"))).to_have_text("Its session has been erased or deleted.")
+    await expect(card_for(page, "Its session has been erased or deleted.")).to_be_visible()
+    await expect(card_for(page, "A-2")).to_have_count(0)
     await button(page, "Clear answered").click()
     await expect(page.get_by_role("article")).to_have_count(1)
 

@@ -80,7 +80,7 @@ async def test_a_cards_conversation_is_the_end_of_it_and_long_texts_are_cut_or_r
         as_bo = {"by": None, "headers": {"Authorization": f"Bearer {BO.secret}"}}
         ids = {"session_id": "s", "question_id": call.id}
         context = await client.send("GET", "/v1/call/context", params=ids, **as_bo)
-        await client.send("POST", "/v1/markdown", 422, json={"texts": ["x" * 60_000] * 2}, **as_bo)
+        await client.send("POST", "/v1/markdown", 422, json={"texts": ["x" * 30_000] * 2}, **as_bo)
     *before, last = (said["text"] for said in context["conversation"])
     assert (before, context["earlier"]) == (["Question 2", "Answer 2", "Question 3", "Answer 3"], True)
     assert last.endswith("(400 more characters)")

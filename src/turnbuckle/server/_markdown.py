@@ -19,9 +19,11 @@ class Node(Struct, omit_defaults=True):
     start: int | None = None
 
 
+_MAX_DEPTH = 16
+"""Unclosed brackets cost the parser time in proportion to how deep it may go."""
+
 # A reference's definition is not rendered, so it would hide its text from whoever reads the message.
-_PARSER = MarkdownIt("js-default").disable("reference")
-_MAX_DEPTH = 30
+_PARSER = MarkdownIt("js-default", {"maxNesting": _MAX_DEPTH + 1}).disable("reference")
 
 
 def parse(text: str) -> list[Node | str]:

@@ -22,7 +22,7 @@ router = new_router()
 _MESSAGES_SHOWN = 5
 _MESSAGES_SEARCHED = 1000
 _CHARACTERS_SHOWN = 600
-_MAX_MARKDOWN = 100_000
+_MAX_MARKDOWN = 50_000
 
 
 class Said(Struct):

@@ -7,7 +7,12 @@ import { draftOf } from "./storage.js";
 import { exact } from "./text.js";
 
 const HOUR = 3_600_000;
-const LIFETIMES = [["1", "1 hour"], ["24", "1 day"], ["168", "7 days"], ["720", "30 days"]];
+const LIFETIMES = [
+  ["1", "1 hour"],
+  ["24", "1 day"],
+  ["168", "7 days"],
+  ["720", "30 days"],
+];
 
 // Each form gives its `fields`, its `buttons`, and `answer(pressedButton)`, which is what the API takes.
 
@@ -63,7 +68,8 @@ function edit(call) {
     ],
     buttons: actingButton("button.primary", "Approve with changes"),
     answer() {
-      if (!editors.some(({ isChanged }) => isChanged())) throw new Error("Nothing is changed. Go back to approve it as it is.");
+      if (!editors.some(({ isChanged }) => isChanged()))
+        throw new Error("Nothing is changed. Go back to approve it as it is.");
       return { kind: "approved", override_args: Object.fromEntries(editors.map(({ name, read }) => [name, read()])) };
     },
   };
@@ -82,7 +88,10 @@ function always(call, { me, tenant }) {
       h("div.pair", field("Where", scope), field("For how long", hours)),
     ],
     buttons: actingButton("button.primary", "Approve and allow"),
-    answer: () => ({ kind: "approved", always: { scope: scope.value, expires_at: new Date(Date.now() + hours.value * HOUR) } }),
+    answer: () => ({
+      kind: "approved",
+      always: { scope: scope.value, expires_at: new Date(Date.now() + hours.value * HOUR) },
+    }),
   };
 }
 
@@ -95,7 +104,8 @@ function choicesFor({ call, status }, me) {
   if (call.kind === "outcome_unknown") {
     return [["report", "Report outcome…"], mayApprove && ["approve", "Run it again"], ["denial", "Don’t repeat…"]];
   }
-  if (call.kind !== "approval") return [["report", call.kind === "handoff" ? "Paste the reply…" : "Report outcome…"], deny];
+  if (call.kind !== "approval")
+    return [["report", call.kind === "handoff" ? "Paste the reply…" : "Report outcome…"], deny];
   if (!mayApprove) return [deny];
   const grantWouldHelp = !(call.reviews?.length || call.repeats || call.over_budget?.length);
   return [
@@ -136,7 +146,11 @@ export function answerControls(me, card, send) {
 
   /** A choice that no longer applies is disabled in place, so that no other slides under the pointer. */
   function update(latest) {
-    const left = new Set(choicesFor(latest, me).filter(Boolean).map(([name]) => name));
+    const left = new Set(
+      choicesFor(latest, me)
+        .filter(Boolean)
+        .map(([name]) => name),
+    );
     for (const [name, each] of buttons) each.disabled = !left.has(name);
   }
 
@@ -145,7 +159,9 @@ export function answerControls(me, card, send) {
     draft.clear();
   }
 
-  choicesFor(card, me).filter(Boolean).forEach((choice, index) => buttons.set(choice[0], row.appendChild(button(choice, index))));
+  choicesFor(card, me)
+    .filter(Boolean)
+    .forEach((choice, index) => buttons.set(choice[0], row.appendChild(button(choice, index))));
   if (buttons.has(draft.get()?.open)) open(draft.get().open);
   return { element, update, finish };
 }

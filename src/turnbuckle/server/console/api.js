@@ -19,12 +19,20 @@ export function parse(text) {
 export const randomKey = () => base64url(crypto.getRandomValues(new Uint8Array(32)));
 
 export const base64url = (bytes) =>
-  btoa(String.fromCharCode(...bytes)).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
+  btoa(String.fromCharCode(...bytes))
+    .replaceAll("+", "-")
+    .replaceAll("/", "_")
+    .replaceAll("=", "");
 
 /** Leaves out empty values, and repeats the name for each value of a list. */
 export const queryOf = (values) =>
   new URLSearchParams(
-    Object.entries(values).flatMap(([name, value]) => [value].flat().filter(Boolean).map((each) => [name, each])),
+    Object.entries(values).flatMap(([name, value]) =>
+      [value]
+        .flat()
+        .filter(Boolean)
+        .map((each) => [name, each]),
+    ),
   );
 
 /**
@@ -98,8 +106,11 @@ const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds 
 
 /** Calls `step` after each pause, until `signal` aborts. While it fails, the page says that it is stale. */
 export async function poll(signal, seconds, step) {
-  while (await pause(seconds), !signal.aborted) {
-    const problem = await step().then(() => null, (error) => error.message);
+  while ((await pause(seconds), !signal.aborted)) {
+    const problem = await step().then(
+      () => null,
+      (error) => error.message,
+    );
     if (!signal.aborted) dispatchEvent(new CustomEvent("polled", { detail: { step, problem } }));
   }
 }

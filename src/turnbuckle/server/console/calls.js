@@ -29,7 +29,9 @@ export function callList({ me, signal }, { inSession = false } = {}) {
   /** A card that is missing from `waiting` may only be on another page, so it asks the server about itself. */
   async function update(waiting) {
     const listed = new Map(waiting.map((state) => [keyOf(state), state]));
-    const known = [...cards].map(async ([key, made]) => (listed.has(key) ? (await made).update(listed.get(key)) : (await made).refresh()));
+    const known = [...cards].map(async ([key, made]) =>
+      listed.has(key) ? (await made).update(listed.get(key)) : (await made).refresh(),
+    );
     const updated = Promise.allSettled(known);
     const added = await Promise.all(waiting.filter((state) => !cards.has(keyOf(state))).map(make));
     await markdownRendered();

@@ -29,11 +29,18 @@ const hasVoted = (me, { votes = [] }) => votes.some((vote) => vote.by === me.nam
 const isOpen = (card) => !card.answered && !card.receipt && ["waiting", "expired"].includes(card.status);
 
 function whoAnswered({ call, answered: { answer } }) {
-  const names = [...new Set([...(answer.kind === "approved" ? (call.votes ?? []) : []), answer].map((each) => each.by))];
-  const by = joined(names.map((name) => phrase(name ?? "someone unnamed")), " and ");
+  const names = [
+    ...new Set([...(answer.kind === "approved" ? (call.votes ?? []) : []), answer].map((each) => each.by)),
+  ];
+  const by = joined(
+    names.map((name) => phrase(name ?? "someone unnamed")),
+    " and ",
+  );
   if (answer.kind === "denied") return ["Denied by ", by, "."];
   if (answer.kind === "approved") return [answer.override_args ? "Edited and approved by " : "Approved by ", by, "."];
-  return call.kind === "handoff" ? ["Reply sent by ", by, "."] : [`Reported as ${answer.failed ? "failed" : "succeeded"} by `, by, "."];
+  return call.kind === "handoff"
+    ? ["Reply sent by ", by, "."]
+    : [`Reported as ${answer.failed ? "failed" : "succeeded"} by `, by, "."];
 }
 
 /** The tone and the words for a card that no longer waits. */
@@ -42,7 +49,14 @@ function outcomeOf(card) {
   const answer = answered?.answer;
   if (answer?.kind === "outcome") return [answer.failed ? "bad" : "good", whoAnswered(card)];
   if (answer?.kind === "denied") {
-    return ["plain", [whoAnswered(card), card.call.kind === "approval" && " It did not run.", answer.message && h("div.muted", prose(answer.message))]];
+    return [
+      "plain",
+      [
+        whoAnswered(card),
+        card.call.kind === "approval" && " It did not run.",
+        answer.message && h("div.muted", prose(answer.message)),
+      ],
+    ];
   }
   const [tone, sentence] = OUTCOMES[status];
   const next = card.standalone ? " It runs when its program makes the call again." : " It runs when its turn goes on.";
@@ -62,10 +76,17 @@ function outcomeOf(card) {
 const warning = (title, ...content) => h("div.warning", h("strong", title), content);
 
 function warningsOf({ kind, reason, repeats, also_repeats = [], labels = [] }) {
-  const again = (repeats?.kind ?? "in_doubt") === "in_doubt" ? "This repeats a call that is in doubt" : "This repeats a call that has run";
+  const again =
+    (repeats?.kind ?? "in_doubt") === "in_doubt"
+      ? "This repeats a call that is in doubt"
+      : "This repeats a call that has run";
   return [
     kind === "outcome_unknown"
-      ? warning("Nobody knows whether this call took effect", prose(reason), h("p", "Find out before you run it again."))
+      ? warning(
+          "Nobody knows whether this call took effect",
+          prose(reason),
+          h("p", "Find out before you run it again."),
+        )
       : repeats &&
         warning(
           again,
@@ -73,7 +94,8 @@ function warningsOf({ kind, reason, repeats, also_repeats = [], labels = [] }) {
           h("p", "The earlier call: ", exact(`${repeats.tool_name} ${JSON.stringify(repeats.args ?? {})}`)),
           also_repeats.length > 0 && h("p", `It also repeats ${counted(also_repeats.length, "other attempt")}.`),
         ),
-    labels.length > 0 && warning("The agent had read untrusted text", h("p", "From ", joined(labels.map(phrase), ", "), ".")),
+    labels.length > 0 &&
+      warning("The agent had read untrusted text", h("p", "From ", joined(labels.map(phrase), ", "), ".")),
   ];
 }
 
@@ -87,15 +109,23 @@ function budgetLine({ left, limit, sum, per, scope, period, amount: needed }) {
     `${amount(left)} of ${amount(limit)}${sum ? "" : " calls"} left${PERIODS[period.length] ?? ""}${whose}`,
     per === "target" && [" (", exact(scope), ")"],
     ". ",
-    Number(needed) > Number(left) ? h("strong.over", `This call’s ${amount(needed)} is over that.`) : `This call takes ${amount(needed)}.`,
+    Number(needed) > Number(left)
+      ? h("strong.over", `This call’s ${amount(needed)} is over that.`)
+      : `This call takes ${amount(needed)}.`,
   );
 }
 
 function factsOf({ call, budgets, agent, owner, tenant }) {
   const requester = call.requester?.id ?? owner;
-  const votes = joined((call.votes ?? []).map((vote) => phrase(vote.by)), ", ");
+  const votes = joined(
+    (call.votes ?? []).map((vote) => phrase(vote.by)),
+    ", ",
+  );
   return facts([
-    ["Asked by", requester ? [phrase(requester), tenant && [" of ", phrase(tenant)]] : h("span.muted", "Nobody was named")],
+    [
+      "Asked by",
+      requester ? [phrase(requester), tenant && [" of ", phrase(tenant)]] : h("span.muted", "Nobody was named"),
+    ],
     ["Agent", joined([agent, ...(call.path ?? [])].filter(Boolean).map(exact), " → ")],
     ["Effects", chips(call.effects)],
     ["Targets", chips(call.targets)],
@@ -193,6 +223,7 @@ export async function callCard(me, first, { signal, inSession, onNext }) {
       showFacts({ ...card, budgets: [] });
       controls?.finish();
     }
+    if (card.status === "gone") element.replaceChildren(element.firstChild, element.lastChild); // heading and footer
     element.classList.toggle("settled", !isOpen(card));
     const isOthers = card.answered && card.answered.answer.by !== me.name && !hasVoted(me, card.call);
     showOutcome({ card, cameSecond: hasLost || (hasTried && isOthers) });

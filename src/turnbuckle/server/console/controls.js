@@ -79,7 +79,11 @@ export function form(selector, submit, ...children) {
 export const field = (label, control) => h("label", h("span", label), control);
 
 export const select = (attributes, options, chosen) =>
-  h("select", attributes, options.map(([value, label]) => h("option", { value, selected: value === chosen }, label)));
+  h(
+    "select",
+    attributes,
+    options.map(([value, label]) => h("option", { value, selected: value === chosen }, label)),
+  );
 
 /**
  * Shows a form in place of the buttons in `row`. Back and Escape bring them back, with the focus on `opener`.

@@ -50,7 +50,17 @@ export const amount = (digits) => String(digits).replace(/^\d+/, (whole) => BigI
 
 const TONES = {
   good: ["completed", "passed", "approved", "voted", "success", "supported", "intact", "available"],
-  wait: ["waiting", "answered", "unknown", "interrupted", "prompt handoff", "approval", "external", "unchecked", "expired"],
+  wait: [
+    "waiting",
+    "answered",
+    "unknown",
+    "interrupted",
+    "prompt handoff",
+    "approval",
+    "external",
+    "unchecked",
+    "expired",
+  ],
   bad: ["failed", "denied", "altered", "broken", "damaged", "crashed", "in doubt", "repeat"],
   live: ["running", "open"],
 };
@@ -84,8 +94,17 @@ export function table(headings, rows, kind = "stacked") {
     { tabindex: kind === "grid" && 0 },
     h(
       `table.${kind}`,
-      h("thead", h("tr", headings.map((heading) => h("th", { scope: "col" }, heading)))),
-      h("tbody", rows.map((row) => h("tr", row.map(cell)))),
+      h(
+        "thead",
+        h(
+          "tr",
+          headings.map((heading) => h("th", { scope: "col" }, heading)),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", row.map(cell))),
+      ),
     ),
   );
 }

@@ -8,7 +8,12 @@ import { phrase, prose, sessionLink } from "./text.js";
 
 const CARDS = 20;
 const SESSIONS = 5;
-const KINDS = [["in_doubt", "In doubt"], ["approval", "Approval"], ["external", "External result"], ["handoff", "Prompt handoff"]];
+const KINDS = [
+  ["in_doubt", "In doubt"],
+  ["approval", "Approval"],
+  ["external", "External result"],
+  ["handoff", "Prompt handoff"],
+];
 
 /** Each reason why a session needs a person, other than a waiting call: its name, and what it means. */
 export const TROUBLES = {
@@ -39,7 +44,8 @@ function troubleGroup({ attention, sessions, more }, filters) {
 function stoppedSessions({ query: { cursor, status, ...filters }, signal }) {
   const [summary, body] = [h("summary"), h("div")];
   const element = h("details.stopped", { open: matchMedia("(min-width: 64rem)").matches }, summary, body);
-  const tally = ({ attention, sessions, more }) => `${sessions.length}${more ? "+" : ""} ${TROUBLES[attention][0].toLowerCase()}`;
+  const tally = ({ attention, sessions, more }) =>
+    `${sessions.length}${more ? "+" : ""} ${TROUBLES[attention][0].toLowerCase()}`.replaceAll(" ", "\u00a0");
   const showGroups = redrawn(body, (groups) => groups.map((group) => troubleGroup(group, filters)));
 
   async function read(attention) {
@@ -49,7 +55,9 @@ function stoppedSessions({ query: { cursor, status, ...filters }, signal }) {
   async function refresh() {
     try {
       const groups = (await Promise.all(Object.keys(TROUBLES).map(read))).filter(({ sessions }) => sessions.length);
-      summary.textContent = groups.length ? `Sessions: ${groups.map(tally).join(", ")}` : "No session has crashed or failed.";
+      summary.textContent = groups.length
+        ? `Sessions: ${groups.map(tally).join(", ")}`
+        : "No session has crashed or failed.";
       element.classList.toggle("calm", !groups.length);
       showGroups(groups);
     } catch (error) {

@@ -30,7 +30,7 @@ let me = null;
 let leaving = new AbortController();
 
 function showCount(total) {
-  $("#count").textContent = total > 999 ? "999+" : total;
+  $("#count").textContent = total > 99 ? "99+" : total;
   $("#count").hidden = !total;
   document.title = total ? `(${$("#count").textContent}) Turnbuckle` : "Turnbuckle";
 }

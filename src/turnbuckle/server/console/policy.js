@@ -18,10 +18,19 @@ const TESTS = {
 const line = (...content) => h("div", content);
 
 function conditionsOf({ when = {}, targets, exclude, session_id }) {
-  const test = (name) => ([kind, value]) =>
-    kind === "from_user"
-      ? line(exact(name), value ? " stands in the user’s own words" : " does not stand in the user’s own words")
-      : line(exact(name), ` ${TESTS[kind] ?? kind} `, joined([value].flat().map((each) => exact(JSON.stringify(each))), ", "));
+  const test =
+    (name) =>
+    ([kind, value]) =>
+      kind === "from_user"
+        ? line(exact(name), value ? " stands in the user’s own words" : " does not stand in the user’s own words")
+        : line(
+            exact(name),
+            ` ${TESTS[kind] ?? kind} `,
+            joined(
+              [value].flat().map((each) => exact(JSON.stringify(each))),
+              ", ",
+            ),
+          );
   const lines = [
     targets && line("on ", chips(targets)),
     exclude && line("except ", chips(exclude)),
@@ -50,7 +59,9 @@ function rulesOf({ agent, policy }) {
   const { deny = [], budgets = [], grants = [], reviews = [] } = policy;
   const row = (kind, terms) => (rule) => [kind, exact(rule.effect), conditionsOf(rule), terms(rule)];
   const rows = [
-    ...deny.map((each) => (typeof each === "string" ? { effect: each } : each)).map(row("Denial", ({ reason }) => ["Never runs.", reason && h("div.muted", prose(reason))])),
+    ...deny
+      .map((each) => (typeof each === "string" ? { effect: each } : each))
+      .map(row("Denial", ({ reason }) => ["Never runs.", reason && h("div.muted", prose(reason))])),
     ...budgets.map(row("Budget", budgetTerms)),
     ...grants.map(row("Grant", grantTerms)),
     ...reviews.map(row("Review", (review) => phrase(`If it asks, it needs ${reviewers(review)}.`))),
@@ -58,12 +69,20 @@ function rulesOf({ agent, policy }) {
   return h(
     "section",
     h("h2.section", "Rules of ", exact(agent)),
-    policy.mode === "observe" && h("div.warning", h("strong", "These rules are only observed"), h("p", "Every call runs, and its receipt says what they would have done.")),
+    policy.mode === "observe" &&
+      h(
+        "div.warning",
+        h("strong", "These rules are only observed"),
+        h("p", "Every call runs, and its receipt says what they would have done."),
+      ),
     h(
       "p.muted",
-      policy.strict ? "A call that needs a grant and has none is denied." : "A call that no rule covers is left to its runtime’s matrix.",
+      policy.strict
+        ? "A call that needs a grant and has none is denied."
+        : "A call that no rule covers is left to its runtime’s matrix.",
       policy.untrusted === "ask" && " Once a session has read untrusted text, grants no longer cover its calls.",
-      policy.approval_ttl && ` A call can be approved for ${counted(Number(policy.approval_ttl.rawJSON ?? policy.approval_ttl), "second")} after it asks.`,
+      policy.approval_ttl &&
+        ` A call can be approved for ${counted(Number(policy.approval_ttl.rawJSON ?? policy.approval_ttl), "second")} after it asks.`,
     ),
     rows.length ? table(["Rule", "Effect", "When", "Then"], rows) : empty("This agent’s policy has no rules."),
   );
@@ -71,9 +90,16 @@ function rulesOf({ agent, policy }) {
 
 const budgetCells = ({ effect, sum, per, tenant, scope, period, limit, spent, left }) => [
   [exact(effect), h("div.muted.small", sum ? ["Sum of ", exact(sum)] : "Number of calls")],
-  tenant || scope ? joined([scope, tenant].filter(Boolean).map(phrase), " of ") : per === "store" ? "Everyone" : `Each ${per}`,
+  tenant || scope
+    ? joined([scope, tenant].filter(Boolean).map(phrase), " of ")
+    : per === "store"
+      ? "Everyone"
+      : `Each ${per}`,
   period || "For ever",
-  [`${amount(spent)} of ${amount(limit)}`, h("meter", { value: spent, max: limit, high: limit * 0.8, optimum: 0, "aria-label": "Spent" })],
+  [
+    `${amount(spent)} of ${amount(limit)}`,
+    h("meter", { value: spent, max: limit, high: limit * 0.8, optimum: 0, "aria-label": "Spent" }),
+  ],
   amount(left),
 ];
 
@@ -88,8 +114,13 @@ function grantCells(me, grant) {
     },
   });
   return [
-    [exact(grant.tool_name), line(grant.targets?.length ? chips(grant.targets) : h("span.muted.small", "The same arguments only"))],
-    grant.session_id ? sessionLink(grant.session_id) : ["Every session", grant.tenant && [" of ", phrase(grant.tenant)]],
+    [
+      exact(grant.tool_name),
+      line(grant.targets?.length ? chips(grant.targets) : h("span.muted.small", "The same arguments only")),
+    ],
+    grant.session_id
+      ? sessionLink(grant.session_id)
+      : ["Every session", grant.tenant && [" of ", phrase(grant.tenant)]],
     [phrase(grant.by ?? "Someone unnamed"), h("div.muted.small", time(grant.created_at))],
     time(grant.expires_at),
     me.scopes.includes("approve") && fill(cell, confirmed("Revoke…", terms)),
@@ -105,13 +136,21 @@ export async function policyPage(context) {
       return { [name]: [], refusal: error.message };
     });
     const rows = found[name].map(cells);
-    const content = rows.length ? table(headings, rows) : empty(found.refusal ?? (query.text ? "Nothing matches." : nothing));
+    const content = rows.length
+      ? table(headings, rows)
+      : empty(found.refusal ?? (query.text ? "Nothing matches." : nothing));
     return h(`section.${name}`, h("h2.section", heading), content, pager(context, found.cursor, name));
   }
   const [{ policies }, ...lists] = await Promise.all([
     get("policy", {}, signal),
     listed("budgets", "Budgets", ["Budget", "For", "Period", "Spent", "Left"], budgetCells, "No policy has a budget."),
-    listed("grants", "Stored grants", ["Allows", "Where", "By", "Until", ""], (grant) => grantCells(me, grant), "Nobody has chosen “Always allow”."),
+    listed(
+      "grants",
+      "Stored grants",
+      ["Allows", "Where", "By", "Until", ""],
+      (grant) => grantCells(me, grant),
+      "Nobody has chosen “Always allow”.",
+    ),
   ]);
   function onsubmit(event) {
     event.preventDefault();
@@ -123,7 +162,13 @@ export async function policyPage(context) {
     h(
       "form.filters",
       { role: "search", onsubmit },
-      h("input", { name: "text", type: "search", value: query.text, placeholder: "Search budgets and grants", "aria-label": "Search" }),
+      h("input", {
+        name: "text",
+        type: "search",
+        value: query.text,
+        placeholder: "Search budgets and grants",
+        "aria-label": "Search",
+      }),
       h("button", { name: "search" }, "Search"),
     ),
     !query.text && policies.map(rulesOf),

@@ -22,7 +22,13 @@ export function promptBox(me, sessionId, onStarted) {
   const placeholder = sessionId ? "Send a prompt" : "Start a session";
   const text = h("textarea", { rows: 2, required: true, "aria-label": "Prompt", placeholder, onkeydown });
   text.value = kept.text ?? "";
-  const agent = sessionId ? null : select({ "aria-label": "Agent to ask" }, me.agents.map((name) => [name, name]), kept.agent);
+  const agent = sessionId
+    ? null
+    : select(
+        { "aria-label": "Agent to ask" },
+        me.agents.map((name) => [name, name]),
+        kept.agent,
+      );
 
   async function submit() {
     const sentKey = key;
@@ -31,7 +37,8 @@ export function promptBox(me, sessionId, onStarted) {
       if (mayHaveArrived(error)) error.message += " Send the prompt again, unchanged: it will not run twice.";
       throw error;
     });
-    if (key === sentKey) { // Otherwise the next prompt is already being typed.
+    if (key === sentKey) {
+      // Otherwise the next prompt is already being typed.
       [text.value, key] = ["", randomKey()];
       draft.clear();
     }
@@ -40,6 +47,8 @@ export function promptBox(me, sessionId, onStarted) {
 
   const hint = h("span.muted.hint", "Enter sends. Shift+Enter adds a line.");
   const element = form("form.prompt", submit, text, h("div.row", hint, agent, actingButton("button.primary", "Send")));
-  element.addEventListener("input", () => draft.set({ text: text.value, agent: agent?.value, key: (key = randomKey()) }));
+  element.addEventListener("input", () =>
+    draft.set({ text: text.value, agent: agent?.value, key: (key = randomKey()) }),
+  );
   return element;
 }

@@ -6,7 +6,13 @@ import { badge, counted, empty, facts, fill, h, joined, link, table, time } from
 import { filterBar, isFiltered, pager, whereOf } from "./lists.js";
 import { argumentsOf, chips, exact, phrase, problem, prose, sessionLink } from "./text.js";
 
-const STATUSES = [["passed", "Passed"], ["failed", "Failed"], ["denied", "Denied"], ["unknown", "Unknown"], ["in_doubt", "In doubt"]];
+const STATUSES = [
+  ["passed", "Passed"],
+  ["failed", "Failed"],
+  ["denied", "Denied"],
+  ["unknown", "Unknown"],
+  ["in_doubt", "In doubt"],
+];
 const HEADINGS = ["Call", "Status", "Effects and targets", "Decision", "Time"];
 
 function reportOf({ status, by, reported_at, late }) {
@@ -47,9 +53,19 @@ function verdictOf({ ok, problem, erased }) {
 }
 
 function verifier({ query, signal }) {
-  const [progress, words, failures] = [h("progress", { hidden: true, "aria-label": "Receipts checked" }), h("div", { role: "status" }), h("ul")];
+  const [progress, words, failures] = [
+    h("progress", { hidden: true, "aria-label": "Receipts checked" }),
+    h("div", { role: "status" }),
+    h("ul"),
+  ];
   const failure = (chain) =>
-    h("li", badge(verdictOf(chain)), " ", chain.session_id && link("receipts", chain.session_id, exact(chain.session_id)), prose(chain.message));
+    h(
+      "li",
+      badge(verdictOf(chain)),
+      " ",
+      chain.session_id && link("receipts", chain.session_id, exact(chain.session_id)),
+      prose(chain.message),
+    );
 
   async function verify() {
     let last = {};
@@ -69,7 +85,9 @@ function verifier({ query, signal }) {
     const { result, error, checked, chains, erased, failed } = last;
     if (!result) throw new Error(`The check did not finish. ${error ?? ""}`);
     const intact = `${counted(checked, "receipt")} in ${counted(chains, "chain")} verified.${erased ? ` Erased since: ${counted(erased, "session")}.` : ""}`;
-    const broken = failed ? `${failed.toLocaleString()} of ${counted(chains, "chain")} failed the check.` : phrase(result.message);
+    const broken = failed
+      ? `${failed.toLocaleString()} of ${counted(chains, "chain")} failed the check.`
+      : phrase(result.message);
     fill(words, badge(result.ok ? "intact" : "broken"), " ", result.ok ? intact : broken);
     fill(failures, last.failures.map(failure));
   }
@@ -110,10 +128,19 @@ export async function receiptsPage(context) {
 
 function chainOf({ session_id, verification, receipts, reports }) {
   const sealed = receipts[0]?.keyed ? "Sealed with a key" : "Not sealed with a key";
-  const cells = (receipt) => cellsOf(receipt, reports.find(({ sequence }) => sequence === receipt.sequence));
+  const cells = (receipt) =>
+    cellsOf(
+      receipt,
+      reports.find(({ sequence }) => sequence === receipt.sequence),
+    );
   return h(
     "section.chain.receipts",
-    h("div.heading", h("h2", sessionLink(session_id)), badge(verdictOf(verification)), verification.ok && h("span.aside", sealed)),
+    h(
+      "div.heading",
+      h("h2", sessionLink(session_id)),
+      badge(verdictOf(verification)),
+      verification.ok && h("span.aside", sealed),
+    ),
     !verification.ok && problem(verification.message),
     receipts.length > 0 && table(HEADINGS, receipts.map(cells)),
   );

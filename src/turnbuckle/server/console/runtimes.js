@@ -35,7 +35,10 @@ export async function runtimesPage({ signal }) {
       runtime.features.includes(name) ? h("span.yes", "yes") : h("span.no", "no"),
     ),
     h("h2.section", "Effects"),
-    h("p.lead", "Before an agent's policy. Free needs no grant; ask needs a grant or an approval; grant needs a grant."),
+    h(
+      "p.lead",
+      "Before an agent's policy. Free needs no grant; ask needs a grant or an approval; grant needs a grant.",
+    ),
     across("Effect", [...effects, "any other"], stance),
   ];
 }

@@ -12,7 +12,8 @@ import { timeline } from "./timeline.js";
 
 function costOf({ usage: { cost, requests }, unpriced_requests }) {
   if (cost === null && requests > 0) return "No price known";
-  const leftOut = unpriced_requests > 0 && h("div.muted.small", `and ${counted(unpriced_requests, "request")} with no known price`);
+  const leftOut =
+    unpriced_requests > 0 && h("div.muted.small", `and ${counted(unpriced_requests, "request")} with no known price`);
   return [`$${Number(cost).toFixed(4)}`, leftOut];
 }
 
@@ -21,7 +22,11 @@ function summaryOf({ session, total }, query) {
   const { requests, input_tokens, output_tokens } = total.usage;
   const delegation = (each) => link("sessions", each.session_id, exact(each.agent ?? "agent"));
   const hasDelegations = total.delegations.length > 0;
-  const otherView = h("a", { href: address("sessions", id, { raw: query.raw ? null : "1" }) }, query.raw ? "Formatted" : "As written");
+  const otherView = h(
+    "a",
+    { href: address("sessions", id, { raw: query.raw ? null : "1" }) },
+    query.raw ? "Formatted" : "As written",
+  );
   return facts([
     ["Session", exact(id)],
     ["Owner", owner && [phrase(owner.id), owner.tenant && [" of ", phrase(owner.tenant)]]],
@@ -31,7 +36,13 @@ function summaryOf({ session, total }, query) {
     ...(session.standalone
       ? []
       : [
-          ["Usage", [counted(requests, "request"), h("div.muted.small", `${input_tokens.toLocaleString()} tokens in, ${output_tokens.toLocaleString()} out`)]],
+          [
+            "Usage",
+            [
+              counted(requests, "request"),
+              h("div.muted.small", `${input_tokens.toLocaleString()} tokens in, ${output_tokens.toLocaleString()} out`),
+            ],
+          ],
           [hasDelegations ? "Cost, with delegations" : "Cost", costOf(total)],
         ]),
     ["See", joined([link("receipts", id, "Receipts"), !session.standalone && otherView], " · ")],
@@ -40,13 +51,23 @@ function summaryOf({ session, total }, query) {
 
 function troubleOf({ session, standing }) {
   const doubt = ({ tool_name, targets = [], reason }) =>
-    h("div.warning", h("strong", exact([tool_name, ...targets].join(" ")), " may or may not have taken effect"), reason && prose(reason));
+    h(
+      "div.warning",
+      h("strong", exact([tool_name, ...targets].join(" ")), " may or may not have taken effect"),
+      reason && prose(reason),
+    );
   const stopped = ["crashed", "answered"].includes(standing) && !session.caller;
   return [
     !session.pending.length && session.doubts.map(doubt),
-    stopped && h("div.warning", h("strong", TROUBLES[standing][1]), !session.standalone && h("p", "Resuming carries on from its last step, and repeats no call unasked.")),
+    stopped &&
+      h(
+        "div.warning",
+        h("strong", TROUBLES[standing][1]),
+        !session.standalone && h("p", "Resuming carries on from its last step, and repeats no call unasked."),
+      ),
     session.error && problem(session.error),
-    session.erased && h("p.empty", "This session was erased. Its receipts still say who approved which effect, and when."),
+    session.erased &&
+      h("p.empty", "This session was erased. Its receipts still say who approved which effect, and when."),
   ];
 }
 
@@ -66,11 +87,18 @@ export async function sessionPage(context) {
   const { me, signal, id, query } = context;
   const ids = { session_id: id };
   let session = await get("session", ids, signal);
-  let [row, cardsTurn] = [null, session.turn_id];
+  let [row, usage, lastRead, cardsTurn] = [null, null, null, session.turn_id];
 
-  const [title, status, summary, trouble, connection] = [h("h1"), h("span"), h("div.summary"), h("div.stack"), h("div")];
+  const [title, status, summary, trouble, connection] = [
+    h("h1"),
+    h("span"),
+    h("div.summary"),
+    h("div.stack"),
+    h("div"),
+  ];
   const [story, calls, box] = [timeline({ raw: query.raw }), callList(context, { inSession: true }), promptBox(me, id)];
-  const control = (selector, label, path) => actingButton(selector, label, { onclick: () => attempt(bar, () => post(path, ids)) });
+  const control = (selector, label, path) =>
+    actingButton(selector, label, { onclick: () => attempt(bar, () => post(path, ids)) });
   // Each has a place of its own, so that Cancel never appears where Resume was.
   const [resume, cancel] = [control("button.primary", "Resume", "resume"), control("button", "Cancel turn", "cancel")];
   const bar = h("div.heading.sticky", title, status, h("div.controls", resume, cancel), connection);
@@ -101,13 +129,15 @@ export async function sessionPage(context) {
   async function read() {
     const isOpen = session.status === "open";
     if (isOpen) await get("session", ids, signal); // The server then asks about a call that a crash left running.
-    const { pending, caller, turn_id } = session;
+    const current = session;
+    const { pending, caller, turn_id } = current;
+    const isAtRest = current === lastRead && !isOpen && current.status !== "running";
     const [total, listed, ...cards] = await Promise.all([
-      get("usage", ids, signal),
+      isAtRest ? usage : get("usage", ids, signal),
       isOpen && get("sessions", ids, signal).catch(() => null), // A store with no lists refuses this.
       ...pending.map((call) => get("call", { session_id: caller ?? id, question_id: call.id }, signal)),
     ]);
-    row = listed ? listed.sessions[0] : null;
+    [row, usage, lastRead] = [listed ? listed.sessions[0] : null, total, current];
     show();
     showSummary({ session, total });
     story.linkDelegations(total.delegations.filter((each) => each.parent_id === id));

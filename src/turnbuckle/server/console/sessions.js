@@ -9,11 +9,21 @@ import { promptBox } from "./prompt.js";
 import { exact, phrase, prose, sessionLink } from "./text.js";
 
 const CHOICES = {
-  status: ["Status", [["suspended", "Waiting"], ["open", "Running or open"], ["completed", "Completed"], ["failed", "Failed"], ["cancelled", "Cancelled"]]],
+  status: [
+    "Status",
+    [
+      ["suspended", "Waiting"],
+      ["open", "Running or open"],
+      ["completed", "Completed"],
+      ["failed", "Failed"],
+      ["cancelled", "Cancelled"],
+    ],
+  ],
   attention: ["Needs attention", Object.entries(TROUBLES).map(([value, [label]]) => [value, label])],
 };
 
-export const ERASURE = "Messages, arguments, targets and notes go for good. Who approved which effect, and when, stays.";
+export const ERASURE =
+  "Messages, arguments, targets and notes go for good. Who approved which effect, and when, stays.";
 
 /** The one word for how a session stands. "open" alone would not tell a running turn from a crashed one. */
 export function standingOf({ status, running, attention = [], erased_at, damage }) {
@@ -29,7 +39,11 @@ function cellsOf(row) {
     [h("div.title", sessionLink(row.session_id, row.title)), row.title && h("div.muted.small", exact(row.session_id))],
     joined([row.owner && phrase(row.owner), row.tenant && phrase(row.tenant)], " of "),
     row.agent && exact(row.agent),
-    [badge(standingOf(row)), row.attention.includes("in_doubt") && [" ", badge("in_doubt")], why && h("div.muted.small", prose(why))],
+    [
+      badge(standingOf(row)),
+      row.attention.includes("in_doubt") && [" ", badge("in_doubt")],
+      why && h("div.muted.small", prose(why)),
+    ],
     time(row.updated_at),
   ];
 }
@@ -47,12 +61,21 @@ function erasure(me) {
       };
       const { count, skipped } = await post("erase", body, { patience: null });
       const left = Object.entries(skipped).map(([id, why]) => h("li", sessionLink(id), prose(why)));
-      fill(result, h("p", `Erased ${counted(count, "session")}.`, left.length > 0 && " These were left:"), h("ul", left));
+      fill(
+        result,
+        h("p", `Erased ${counted(count, "session")}.`, left.length > 0 && " These were left:"),
+        h("ul", left),
+      );
     }
     return {
       fields: [
         h("p", `This erases every session that matches all that you fill in. ${ERASURE}`),
-        h("div.pair", field("Owner", owner), me.sees === "all" && field("Owner’s tenant", tenant), field("Unchanged since before", before)),
+        h(
+          "div.pair",
+          field("Owner", owner),
+          me.sees === "all" && field("Owner’s tenant", tenant),
+          field("Unchanged since before", before),
+        ),
       ],
       buttons: actingButton("button.danger", "Erase"),
       submit,

@@ -36,7 +36,10 @@ export const chips = (names = []) => names.map((name) => h("span.chip", exact(na
 
 export const argumentsOf = (args) =>
   Object.keys(args).length
-    ? h("dl.arguments", Object.entries(args).map(([name, value]) => [h("dt", exact(name)), h("dd", literal(value))]))
+    ? h(
+        "dl.arguments",
+        Object.entries(args).map(([name, value]) => [h("dt", exact(name)), h("dd", literal(value))]),
+      )
     : h("span.muted", "No arguments");
 
 export const problem = (message) => h("div.error", { role: "alert" }, prose(message));
@@ -54,14 +57,19 @@ export function diff({ path, note, lines }) {
   }
   return h(
     "figure.diff",
-    h("figcaption", exact(path), h("span.muted", phrase(note)), h("span.aside", `+${count("added")} −${count("removed")}`)),
+    h(
+      "figcaption",
+      exact(path),
+      h("span.muted", phrase(note)),
+      h("span.aside", `+${count("added")} −${count("removed")}`),
+    ),
     h("div.lines", lines.map(line)),
   );
 }
 
 // The server parses Markdown into a tree. Only these elements are ever made from it, so nothing loads or links.
 const ELEMENTS = new Set("p blockquote ul ol li hr br pre code em strong s table thead tbody tr th td".split(" "));
-const MAX_MARKDOWN = 100_000; // characters in one request, which is the server's limit
+const MAX_MARKDOWN = 50_000; // characters in one request, which is the server's limit
 const MAX_TEXTS = 500;
 
 function grown(node) {

@@ -31,7 +31,10 @@ export function timeline({ raw }) {
 
   function answerStep(questionId, word, { by, always, override_args }) {
     if (!questions.has(questionId)) return;
-    const terms = [always && ", who chose to always allow it", override_args && [", with changes", argumentsOf(override_args)]];
+    const terms = [
+      always && ", who chose to always allow it",
+      override_args && [", with changes", argumentsOf(override_args)],
+    ];
     step(...questions.get(questionId), word, "by ", phrase(by ?? "someone unnamed"), terms);
   }
 
@@ -65,7 +68,11 @@ export function timeline({ raw }) {
   const folded = (label, text) => add("note", h("details", h("summary", label), prose(text)));
   const parts = {
     "user-prompt": ({ content }) =>
-      said("user", phrase(person ?? "User"), [content].flat().map((item) => (typeof item === "string" ? prose(item) : attachment(item)))),
+      said(
+        "user",
+        phrase(person ?? "User"),
+        [content].flat().map((item) => (typeof item === "string" ? prose(item) : attachment(item))),
+      ),
     "system-prompt": ({ content }) => folded("System prompt", content),
     "retry-prompt": (part) => (part.tool_name ? result(part) : folded("Asked to try again", part.content)),
     text: ({ content }) => said("model", phrase(agent), (raw ? prose : markdown)(content)),
@@ -97,12 +104,20 @@ export function timeline({ raw }) {
       }
     },
     voted: ({ question_id, approval }) => answerStep(question_id, "voted", approval),
-    answered: ({ question_id, answer }) => answerStep(question_id, answer.kind === "outcome" ? "reported" : answer.kind, answer),
+    answered: ({ question_id, answer }) =>
+      answerStep(question_id, answer.kind === "outcome" ? "reported" : answer.kind, answer),
     labelled: ({ sources }) => note("Untrusted text came in from ", phrase(sources.join(", ")), "."),
     intent: (entry) => step(entry.tool_call_id, entry.tool_name, "allowed", exact(entry.allowed_by)),
     receipt: ({ receipt }) =>
-      step(receipt.tool_call_id, receipt.tool_name, receipt.status, `Receipt ${receipt.sequence}`, receipt.reason && prose(receipt.reason)),
-    late_outcome: (entry) => step(entry.tool_call_id, entry.tool_name, entry.status, "It ended after the turn had given up on it."),
+      step(
+        receipt.tool_call_id,
+        receipt.tool_name,
+        receipt.status,
+        `Receipt ${receipt.sequence}`,
+        receipt.reason && prose(receipt.reason),
+      ),
+    late_outcome: (entry) =>
+      step(entry.tool_call_id, entry.tool_name, entry.status, "It ended after the turn had given up on it."),
     call_finished: (entry) => result(entry.result),
   };
 
