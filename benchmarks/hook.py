@@ -39,12 +39,16 @@ def measure(name, options, calls):
             timed(hooks[each][0]["hooks"][0]["command"], call | {"hook_event_name": each}) for each in events
         )
 
-    first = one_call()
+    first, before = one_call(), os.times()
+    for _ in range(calls):
+        one_call()
+    cpu = (sum(os.times()[2:4]) - sum(before[2:4])) * 1000 / calls
     pairs = [(one_call(), 2 * timed(f"{sys.executable} -IS -c pass || exit 2", {})) for _ in range(calls)]
     times, floors = map(sorted, zip(*pairs, strict=True))
     print(
         f"{name}: median {median(times):.0f} ms, best {times[0]:.0f}, worst {times[-1]:.0f}, "
-        f"first call {first:.0f}. Two empty scripts: median {median(floors):.0f} ms, best {floors[0]:.0f}."
+        f"first call {first:.0f}. CPU of the hook's processes, without the resident: {cpu:.0f} ms. "
+        f"Two empty scripts: median {median(floors):.0f} ms, best {floors[0]:.0f}."
     )
     return median(times)
 

@@ -22,7 +22,9 @@ from turnbuckle.cli import main
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workspace")]
 
 SHOP = {"command": sys.executable, "args": ["-P", upstream.__file__], "env": {"SHOP_KEY": "open-sesame"}}
-# The others are about resources, prompts, logging, tasks and questions to the client, which are not offered.
+HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "old", "version": "1"}}
+CALL = {"name": "refund", "arguments": {"order_id": "A-17", "amount": 700}}
+# The kit's other scenarios are about what is not offered, such as resources, prompts and tasks.
 SCENARIOS = """
     server-initialize server-session-lifecycle server-stateless ping tools-list tools-call-simple-text
     tools-call-image tools-call-audio tools-call-embedded-resource tools-call-mixed-content tools-call-error
@@ -157,13 +159,6 @@ async def test_an_answer_ends_the_wait_and_cancelling_reaches_the_server(office,
 async def test_a_call_never_runs_after_its_client_has_gone(office, monkeypatch):
     """An older client that loses its connection sends no cancellation, and its session stays open."""
     monkeypatch.setenv("TURNBUCKLE_GATEWAY_TOKEN", "a-secret")
-    hello = {
-        "protocolVersion": "2025-11-25",
-        "capabilities": {},
-        "clientInfo": {"name": "old", "version": "1"},
-    }
-    call = {"name": "refund", "arguments": {"order_id": "A-17", "amount": 700}}
-
     with over_http(*local(office), "--wait", 100) as (_, url):
         async with aiohttp.ClientSession(headers={"Accept": "application/json, text/event-stream"}) as http:
 
@@ -172,11 +167,11 @@ async def test_a_call_never_runs_after_its_client_has_gone(office, monkeypatch):
                     url, json={"jsonrpc": "2.0", "method": method, "params": params or {}, **id}
                 )
 
-            assert (await send("initialize", hello, id=1)).status == 401
+            assert (await send("initialize", HELLO, id=1)).status == 401
             http.headers["Authorization"] = "Bearer a-secret"
-            http.headers["Mcp-Session-Id"] = (await send("initialize", hello, id=1)).headers["Mcp-Session-Id"]
+            http.headers["Mcp-Session-Id"] = (await send("initialize", HELLO, id=1)).headers["Mcp-Session-Id"]
             await send("notifications/initialized")
-            lost = await send("tools/call", call, id=2)
+            lost = await send("tools/call", CALL, id=2)
             await until(office.inbox)
             lost.close()
             await (await send("ping", id=3)).read()
@@ -187,17 +182,22 @@ async def test_a_call_never_runs_after_its_client_has_gone(office, monkeypatch):
             office.answer("denied")
             await other.read()
             assert acts() == []
-            assert b'"refunded":700' in await (await send("tools/call", call, id=5)).read()
+            assert b'"refunded":700' in await (await send("tools/call", CALL, id=5)).read()
     assert acts() == ["A-17 700"]
 
 
-async def test_a_client_that_closes_stdio_while_it_waits_runs_nothing(office):
-    async with over_stdio(*local(office), "--wait", 100) as client:
-        waiting = asyncio.create_task(refund(client, 700))
-        await until(office.inbox)
-    await asyncio.gather(waiting, return_exceptions=True)
-    office.answer()
-    assert (acts(), office.receipts()) == ([], [])
+def test_a_client_that_closes_stdio_ends_the_wait_of_its_call(office):
+    messages = [
+        {"id": 1, "method": "initialize", "params": HELLO},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": CALL},
+    ]
+    command = [sys.executable, *arguments(*local(office), "--wait", 600)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as gateway:
+        for message in messages:
+            print(json.dumps({"jsonrpc": "2.0", **message}), file=gateway.stdin, flush=True)
+        eventually(office.inbox)
+    assert (gateway.returncode, acts(), office.receipts()) == (0, [], [])
 
 
 def test_listening_beyond_loopback_needs_a_token(office, capsys):
