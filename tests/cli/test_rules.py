@@ -122,6 +122,18 @@ def test_an_unattended_run_denies_what_would_ask_and_carries_on(cli, api, ledger
     assert ("refund", "denied") in [(r["tool_name"], r["status"]) for r in ran.json["receipts"]]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("delegated", [False, True])
+def test_an_unattended_run_gets_through_any_number_of_sequential_calls(cli, api, shop, ledger, delegated):
+    (shop / "tools.py").write_text(TOOLS.replace("@tool(effects=", "@tool(sequential=True, effects="))
+    Path("desk.yaml").write_text("model: openai-chat:small\nhandoffs: [agent.yaml]")
+    many = Reply(calls=[Call("refund", {"order_id": f"A-{number}"}) for number in range(101)])
+    api.add(*([Call("transfer_to_shop"), many, "I could not."] if delegated else [many]), "Left undone.")
+    ran = cli("run", "desk.yaml" if delegated else "agent.yaml", "Refund them", "--unattended", "--json")
+    assert (ran.status, ran.json["output"], ledger()) == (0, "Left undone.", [])
+    assert [each["status"] for each in ran.json["receipts"]].count("denied") == 101
+
+
 def test_an_unattended_run_repeats_nothing_and_needs_no_flag_to_be_resumed(cli, api, in_doubt, ledger):
     api.add(LOST, "Gave up.", Call("survey"), "Thanks.")
     assert (cli("resume", "s1", "--unattended").out, len(ledger())) == ("Gave up.\n", 1)

@@ -33,11 +33,14 @@ from turnbuckle.messages import (
     ToolReturnPart,
 )
 from turnbuckle.turn.journal import Answered, CallFinished
-from turnbuckle.turn.pending import DeferredToolRequests, ToolApproved
+from turnbuckle.turn.pending import DeferredToolRequests, PendingCall, ToolApproved
 from turnbuckle.turn.run_context import RunContext
 
 MAX_INLINE_ROUNDS = 100
-"""A hook that changes the arguments every time, beside one that approves, would otherwise never end."""
+"""Rounds in a row in which no call finishes.
+
+A hook that changes the arguments every time, beside one that approves, would otherwise never end.
+"""
 
 
 class ToolStep:
@@ -63,16 +66,23 @@ class ToolStep:
     ) -> list[ToolResultPart] | None:
         """The calls' results in call order, or None if one of them has to wait."""
         states = self._state.calls
-        for rounds_left in reversed(range(MAX_INLINE_ROUNDS)):
+        rounds, waited = 0, set[object]()
+        while True:
             await self._run_ready(calls, bound_tools, chains, ctx)
             results = [
                 state.result for call in calls if (state := states.get(call.tool_call_id)) and state.result
             ]
             if len(results) == len(calls):
                 return results
-            if not (rounds_left and await self._ask_handlers(calls, chains, ctx)):
-                break
-        return None
+            # A delegation outlasts its delegate's calls, so progress shows in which calls wait, at any depth.
+            waiting: set[object] = {(each.path, each.tool_call_id) for each in self._live_questions(calls)}
+            rounds, waited = rounds + 1 if waiting == waited else 1, waiting
+            if rounds == MAX_INLINE_ROUNDS or not await self._ask_handlers(calls, chains, ctx):
+                return None
+
+    def _live_questions(self, calls: Sequence[ToolCallPart]) -> list[PendingCall]:
+        states = (self._state.calls.get(call.tool_call_id) for call in calls)
+        return [question for state in states if state for question in state.live_questions]
 
     async def run_nested(
         self, part: ToolCallPart, bound_tools: Mapping[str, BoundTool], chains: Chains, ctx: RunContext[Any]
@@ -249,11 +259,9 @@ class ToolStep:
         """Put the new questions to the handlers inside the turn, and say whether any was answered."""
         if chains.deferred_tool_calls is None:
             return False
-        states = (self._state.calls.get(call.tool_call_id) for call in calls)
         questions = DeferredToolRequests(
             replace(question, args=to_plain(question.args))  # a copy, so that a hook cannot edit the record
-            for state in states
-            for question in (state.live_questions if state else ())
+            for question in self._live_questions(calls)
             if question.id not in self._offered
             and question.id not in self._state.answers
             and self._gate.leaves_to_handlers(question)
