@@ -235,6 +235,20 @@ async def test_an_attempt_that_is_not_reported_is_not_silently_repeated(seconds,
     assert again.questions[0].repeats.args["amount"] == 1
 
 
+@pytest.mark.parametrize(("error", "left"), [(None, ["B"]), (ToolFailed("No."), ["A", "B"])])
+async def test_an_approved_repeat_with_other_arguments_ends_the_question_if_it_succeeds(store, error, left):
+    session = Gate(GRANTED, store=store).session("s")
+    for order in "AB":
+        await session.admit(elsewhere, {"order": order}, report_within=0)
+    repeat = {"order": "A", "amount": 2}
+    [question] = (await session.admit(elsewhere, repeat)).questions
+    await sessions.answer(store, "s", {question.id: True})
+    await session.report((await session.admit(elsewhere, repeat)).id, error)
+    pending = await sessions.pending(store, "s")
+    assert [(each.kind, *each.targets) for each in pending] == [("outcome_unknown", order) for order in left]
+    assert [each.status for each in await sessions.receipts(store, "s")][:2] == ["unknown", "unknown"]
+
+
 @pytest.mark.parametrize(
     ("error", "then"), [(None, Admitted), (ToolFailed("No."), Admitted), (OSError(), Waiting)]
 )

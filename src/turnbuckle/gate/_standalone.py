@@ -49,6 +49,7 @@ class StandaloneLedger(Ledger):
                 break
         try:
             yield ledger
+            await ledger._withdraw_settled()
         finally:
             await ledger.close()
 
@@ -103,6 +104,18 @@ class StandaloneLedger(Ledger):
             entries += self.closing(*over)
         if entries:
             await self.commit(*entries)
+
+    async def _withdraw_settled(self) -> None:
+        """Retire the calls that wait to learn an outcome, once another call has ended that doubt."""
+        settled = [
+            id
+            for id, call in self.state.calls.items()
+            if call.phase == "waiting" and not call.unfinished
+            if (question := call.questions[0]).kind == "outcome_unknown"
+            if question.repeats and question.repeats.id in self.state.settled
+        ]
+        if settled:
+            await self.commit(*self.closing(*settled))
 
     def _matters(self, call: CallState) -> bool:
         """Whether it could have changed anything, and no approved repeat has settled that since."""
