@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from turnbuckle import Agent
-from turnbuckle.policy import Action, Budget, Grant, Policy, Review, matrix_for
+from turnbuckle.policy import Action, Budget, Deny, Grant, Policy, Review, matrix_for
 
 SHELL = "shell.execute"
 
@@ -148,6 +148,30 @@ def test_a_part_needs_a_grant_that_is_in_force(terms):
 
     assert verdict(after_untrusted=True) == "allow"
     assert verdict(**{"after_untrusted": True, **terms}) == "ask"
+
+
+def test_a_wildcard_in_a_grants_when_admits_no_further_command():
+    policy = Policy([Grant(SHELL, when={"command": {"matches": ["pytest*", "make | tail"]}})])
+    assert decide(policy, "pytest -q").verdict == decide(policy, "make | tail").verdict == "allow"
+    for command in ("pytest; rm x", "pytest\nrm x", "pytest $(rm x)", "pytest > x"):
+        assert decide(policy, command).verdict == "ask", command
+    mail = Action(tool_name="mail", effects=("mail.send",), args={"subject": "Re: tea; cake"})
+    others = Policy([Grant("mail.send", when={"subject": {"matches": "Re: *"}})])
+    assert others.decide(mail, matrix_for("native")).verdict == "allow"
+
+
+@pytest.mark.parametrize("others", [0, 30])
+@pytest.mark.parametrize("test", [{"matches": "git push*"}, {"in": ["git push"]}])
+def test_a_denial_or_review_finds_its_command_among_others(test, others):
+    when = {"command": test}
+    unrelated = [Deny(SHELL, when={"command": {"matches": f"tool{n} *"}}) for n in range(others)]
+    denying = Policy([Grant(SHELL)], deny=[*unrelated, Deny(SHELL, when=when)])
+    reviewing = Policy(reviews=[Review(SHELL, when=when, roles="lead")])
+    for command in ("make && git push", "make\ngit\tpush", "(cd $DIR; git push)", "git push | tail"):
+        assert decide(denying, command).verdict == "deny", command
+        assert [each.roles for each in reviewing.reviews_for(action(command))] == [("lead",)], command
+    for command in ("make && git status", "echo $HOME", "grep 'git push' notes | tail"):
+        assert (decide(denying, command).verdict, reviewing.reviews_for(action(command))) == ("allow", ())
 
 
 def test_a_redirection_is_a_file_write(tmp_path):

@@ -18,6 +18,7 @@ from turnbuckle._text import to_plain
 from turnbuckle.exceptions import UserError
 from turnbuckle.policy import _check
 from turnbuckle.policy._redact import REDACTED, is_secret_name, redact_text
+from turnbuckle.policy._shell import fragments, has_syntax, is_shell
 
 Value: TypeAlias = Decimal | str | bool | dict[str, Any] | None
 """A finite or infinite number, text, a boolean, an object (whose fields are left out), or None if missing."""
@@ -31,10 +32,13 @@ _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,100})?([eE][-+]?[0-9]{1
 class Arguments:
     """One call's arguments and prompts. Each is read once, however many rules test it."""
 
-    __slots__ = ("_args", "_get_prompts", "_prompts", "_values")
+    __slots__ = ("_args", "_effects", "_get_prompts", "_prompts", "_values")
 
-    def __init__(self, args: Any, get_prompts: Callable[[], Iterable[str]] | None = None) -> None:
+    def __init__(
+        self, args: Any, get_prompts: Callable[[], Iterable[str]] | None = None, effects: Iterable[str] = ()
+    ) -> None:
         self._args = args
+        self._effects = effects
         self._get_prompts = get_prompts
         self._prompts: list[str] | None = None
         self._values: dict[str, list[Value]] = {}
@@ -57,6 +61,10 @@ class Arguments:
         if self._prompts is None and self._get_prompts:
             self._prompts = list(self._get_prompts())
         return self._prompts
+
+    def commands_in(self, text: str) -> list[str]:
+        """For a call that runs a shell, each piece of a text with shell syntax that might be a command."""
+        return fragments(text) if has_syntax(text) and any(map(is_shell, self._effects)) else []
 
 
 def follow(value: Any, steps: list[str]) -> Iterator[Any]:

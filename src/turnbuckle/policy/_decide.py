@@ -33,7 +33,7 @@ class Deliberation:
         self.action = action
         self.matrix = matrix
         self.spent = spent
-        self.arguments = Arguments(action.args, action.prompts)
+        self.arguments = Arguments(action.args, action.prompts, action.effects)
         self.distrustful = bool(action.labels) and policy.untrusted == "ask"
         self.charged: set[str] = set()
         """The limited grants that the call already pays for, which cost nothing to use again."""

@@ -23,6 +23,7 @@ from turnbuckle.policy._matrix import RunnerCapabilityMatrix
 from turnbuckle.policy._redact import redact
 from turnbuckle.policy._review import Review, choose
 from turnbuckle.policy._rule import names_effect
+from turnbuckle.policy._shell import is_shell
 from turnbuckle.policy._tools import ToolTerms, check_tools_map, look_up
 from turnbuckle.turn.people import Reviewers
 
@@ -159,7 +160,7 @@ class Policy:
                 tuple(review for review in self.reviews if review.is_for(effect)),
                 tuple(budget for budget in self.budgets if budget.is_for(effect)),
                 any(names_effect(pattern.lower(), effect.lower()) for pattern in distrusted),
-                by_parts and _is_shell(effect),
+                by_parts and is_shell(effect),
                 _grant_sieve(grants),
                 _denial_sieve(own_denials),
             )
@@ -210,7 +211,7 @@ class Policy:
         """Who must approve the call if it asks: what the review of each of its effects demands."""
         if not self.reviews:
             return ()
-        arguments = Arguments(action.args, action.prompts)
+        arguments = Arguments(action.args, action.prompts, action.effects)
         writes = self._rules_for(WRITE).reviews and _redirections(action)
         effects = (*action.effects, WRITE) if writes else action.effects
         found: list[Reviewers] = []
@@ -315,13 +316,9 @@ def _denial_sieve(denials: tuple[Deny, ...]) -> DenialSieve | None:
     return DenialSieve(denials)
 
 
-def _is_shell(effect: str) -> bool:
-    return effect.partition(".")[0].lower() == "shell"
-
-
 def _redirections(action: Action) -> Action | None:
     """The call as a `file.write` of the files that its commands redirect to, if there are any."""
-    if not any(map(_is_shell, action.effects)):
+    if not any(map(is_shell, action.effects)):
         return None
     from turnbuckle.policy._commands import files_written, writing
 

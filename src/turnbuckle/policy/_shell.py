@@ -81,8 +81,17 @@ class Script(NamedTuple):
         return {file: path if path.startswith("/") else None for file, path in paths.items()}
 
 
+def is_shell(effect: str) -> bool:
+    return effect.partition(".")[0].lower() == "shell"
+
+
 def has_syntax(command: str) -> bool:
     return _HAS_SYNTAX.search(command) is not None
+
+
+def fragments(command: str) -> list[str]:
+    """The text between its syntax, quoted or not. This finds commands also where `parse` gives up."""
+    return [piece.strip() for piece in _HAS_SYNTAX.split(command.replace("\t", " "))]
 
 
 @lru_cache(maxsize=16)  # a call is decided under each matrix and policy that binds it

@@ -125,7 +125,10 @@ class _Membership(Test):
         elif self._numbers and (number := as_number(value)) is not None:
             found = number in self._numbers
         elif isinstance(value, str) and self._texts and len(value) <= MAX_TARGET:
-            if loosely(value) in self._loose_texts or _fit_of_recipients(value, self._mailboxes) is not NO:
+            readings = map(loosely, (value, *arguments.commands_in(value)))
+            if not self._loose_texts.isdisjoint(readings):
+                return PARTLY
+            if _fit_of_recipients(value, self._mailboxes) is not NO:
                 return PARTLY
             found = False
         else:
@@ -157,12 +160,13 @@ class _Pattern(Test):
     def fit(self, value: Value, arguments: Arguments) -> Fit:
         if not isinstance(value, str) or len(value) > MAX_TARGET:
             return UNREADABLE
-        loose = loosely(value)
+        loose, commands = loosely(value), arguments.commands_in(value)
         if any(glob.matches(value) for glob in self._globs):
-            return PARTLY if climbs(loose) and value not in self._patterns else YES
+            return PARTLY if (commands or climbs(loose)) and value not in self._patterns else YES
         if self._mailboxes and (fit := _fit_of_recipients(value, self._mailboxes)) is not NO:
             return fit
-        return PARTLY if any(glob.matches(loose) for glob in self._loose_globs) else NO
+        readings = {loose, *map(loosely, commands)}
+        return PARTLY if any(glob.matches(each) for glob in self._loose_globs for each in readings) else NO
 
     def phrase(self, passed: bool) -> str:
         patterns = " or ".join(map(show, self._patterns[:_MAX_LISTED]))
