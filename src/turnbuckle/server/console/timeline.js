@@ -106,6 +106,7 @@ export function timeline({ raw }) {
     voted: ({ question_id, approval }) => answerStep(question_id, "voted", approval),
     answered: ({ question_id, answer }) =>
       answerStep(question_id, answer.kind === "outcome" ? "reported" : answer.kind, answer),
+    prompt_withdrawn: () => note("That prompt was withdrawn, and the model is no longer shown it."),
     labelled: ({ sources }) => note("Untrusted text came in from ", phrase(sources.join(", ")), "."),
     intent: (entry) => step(entry.tool_call_id, entry.tool_name, "allowed", exact(entry.allowed_by)),
     receipt: ({ receipt }) =>
