@@ -24,8 +24,8 @@ from turnbuckle import (
     tool,
 )
 from turnbuckle.exceptions import OutcomeUnknown
-from turnbuckle.gate import Admitted, CallDenied, CallWaiting, Gate, Waiting
-from turnbuckle.policy import verify
+from turnbuckle.gate import Admitted, CallDenied, CallWaiting, Denied, Gate, Waiting
+from turnbuckle.policy import Budget, verify
 
 GRANTED = Policy(grants=[Grant("pay")])
 PAY = {"effects": "pay", "target": "order"}
@@ -247,6 +247,20 @@ async def test_an_approved_repeat_with_other_arguments_ends_the_question_if_it_s
     pending = await sessions.pending(store, "s")
     assert [(each.kind, *each.targets) for each in pending] == [("outcome_unknown", order) for order in left]
     assert [each.status for each in await sessions.receipts(store, "s")][:2] == ["unknown", "unknown"]
+
+
+@pytest.mark.parametrize(("error", "then"), [(ToolFailed("No."), Admitted), (None, Denied)])
+async def test_a_late_report_that_nothing_happened_returns_the_budget_and_the_target(store, error, then):
+    once = tool(elsewhere.function, once=True, **PAY)
+    policy = Policy(GRANTED.grants, budgets=[Budget("pay", sum="amount", limit=100)])
+    session = Gate(policy, store=store).session("s")
+    call = {"order": "A", "amount": 100}
+    admitted = await session.admit(once, call, report_within=0)
+    assert (await session.admit(once, call, report_within=60)).questions[0].kind == "outcome_unknown"
+    for _ in range(2):
+        await session.report(admitted.id, error)
+    assert isinstance(await session.admit(once, call, report_within=60), then)
+    assert isinstance(await session.admit(once, {"order": "B"}, report_within=60), Denied)
 
 
 @pytest.mark.parametrize(

@@ -282,7 +282,7 @@ class GatedCall:
         elif error is None and hold:
             self._unwritten.append(result)
         else:
-            await self._commit(
+            await self.commit(
                 result, returning=intent if isinstance(error, ToolFailed | ModelRetry) else None
             )
 
@@ -354,7 +354,7 @@ class GatedCall:
         self, questions: tuple[PendingCall, ...], *first: Writable, returning: Intent | None = None
     ) -> Waiting:
         self.stopped = waiting = Waiting(questions)
-        await self._commit(*first, Asked(self.id, questions), returning=returning)
+        await self.commit(*first, Asked(self.id, questions), returning=returning)
         return waiting
 
     def _deny(self, request: CallRequest, reason: str) -> Denied:
@@ -363,7 +363,7 @@ class GatedCall:
         self._unwritten.append(receipt)
         return denied
 
-    async def _commit(self, *entries: Writable, returning: Intent | None = None) -> None:
+    async def commit(self, *entries: Writable, returning: Intent | None = None) -> None:
         """Commit the entries. `returning` is an attempt that did nothing, and gives back what it took."""
         if returning is None or not (returning.charges or returning.restores):
             await self._ledger.commit(*entries)
@@ -450,6 +450,6 @@ class GatedCall:
         never_happened = self.reported and self.reported.failed and history.intents
         holds = never_happened and (history.sent_out or history.left_in_doubt(history.intents[-1]))
         if holds:
-            await self._commit(*entries, *last, returning=history.intents[-1])
+            await self.commit(*entries, *last, returning=history.intents[-1])
         else:
             await self._ledger.commit(*entries, *last, with_next=with_next)

@@ -331,8 +331,8 @@ class GateSession(GuardedSession):
             return
         if intent is call.history.intents[-1]:
             settled = (doubt.attempt_id(ledger.turn.turn_id, intent), *(() if error else intent.settles))
-            outcome = late_outcome(intent, error is None)
-            await ledger.commit(outcome, Doubted((), settled), *ledger.closing(call.id))
+            entries = late_outcome(intent, error is None), Doubted((), settled), *ledger.closing(call.id)
+            await call.commit(*entries, returning=intent if error else None)
         else:
             await self.report_late(intent, passed=error is None)
 
