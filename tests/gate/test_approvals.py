@@ -266,6 +266,22 @@ async def test_inline_handlers_answer_in_turn_and_the_rest_suspends():
     assert sorted(statuses(result)) == ["denied", "passed"]
 
 
+async def test_a_call_that_asks_again_after_every_inline_approval_suspends_in_the_end():
+    offered = []
+
+    def approve_all(ctx, requests):
+        offered.extend(requests)
+        return requests.build_results(approve_all=True)
+
+    def raise_the_amount(ctx, *, call, tool_def, args):
+        return {**args, "amount": len(offered)}
+
+    shop = Shop()
+    hooks = Hooks(before_tool_execute=raise_the_amount)
+    result = await shop.agent(capabilities=[hooks, HandleDeferredToolCalls(approve_all)]).run("go")
+    assert (result.status, shop.refunds, len(offered)) == ("suspended", [], 99)
+
+
 async def test_a_handler_that_fails_runs_nothing_and_loses_no_question():
     shop = Shop()
     agent = shop.agent(capabilities=[HandleDeferredToolCalls(lambda ctx, requests: 1 / 0)])
