@@ -55,6 +55,16 @@ def test_every_screen_shows_a_repeat_and_only_its_id_approves_it(cli, api, in_do
     assert all(status in cli("receipts").out for status in ("failed (in doubt)", "passed (repeat)"))
 
 
+def test_a_repeat_of_a_once_target_is_called_that_in_its_question_and_in_a_replay(
+    cli, api, add_to_spec, shop
+):
+    (shop / "tools.py").write_text(TOOLS.replace("@tool(effects=", "@tool(once=True, effects="))
+    add_to_spec("policy: {grants: [{effect: payments.refund}]}")
+    api.add(REFUND, Call("refund", {"order_id": "A-17", "amount": 6}))
+    assert "repeats: a call on the same target in session s1." in cli(*RUN).err
+    assert "It repeated an earlier attempt." in cli("policy", "replay", "agent.yaml", "--all").out
+
+
 def test_a_review_takes_the_right_people_and_shows_their_votes(cli, api, add_to_spec, ledger):
     add_to_spec(REVIEWED)
     api.add(REFUND, "Done.")

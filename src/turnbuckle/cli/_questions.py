@@ -66,7 +66,9 @@ def repeated(call: PendingCall) -> str:
     if not (earlier := call.repeats):
         return ""
     same = call.kind == "outcome_unknown" or earlier.digest == call.digest
-    what = "this very call" if same else f"a call with {_cut(literal(earlier.args))}"
+    # The holder of a `once` target is shown to other sessions, so it comes without its arguments.
+    other = "on the same target" if earlier.kind == "once" else f"with {_cut(literal(earlier.args))}"
+    what = "this very call" if same else f"a call {other}"
     where = f" in session {earlier.session_id}" if earlier.session_id else ""
     others = f" There are {len(call.also_repeats) + 1} such attempts." if call.also_repeats else ""
     return f"{what}{where}. {earlier.reason}{others}"

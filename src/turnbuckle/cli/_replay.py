@@ -28,6 +28,7 @@ Verdict = Literal["allow", "ask", "deny"]
 
 _BY_THE_RULES = ("No grant allows ", "The tool declares no effects")
 """A journal keeps the cause of a question only in words. Tools and hooks ask in other words than these."""
+_REPEATED = "It repeated an earlier attempt."
 
 
 class Replayed(Record, frozen=True, kw_only=True, omit_defaults=False):
@@ -70,6 +71,10 @@ class _Past:
     @property
     def verdict(self) -> Verdict:
         return "ask" if self.question else "allow" if self.ran else "deny"
+
+    @property
+    def repeats(self) -> bool:
+        return bool(self.question and self.question.repeats)
 
     def action(self) -> Action:
         record = self.intent or self.question or self.receipt
@@ -201,7 +206,7 @@ class _Books:
             targets=past.receipt.targets if past.receipt else action.targets,
             was=past.verdict,
             would_be=ruling.verdict,
-            reason=ruling.reason,
+            reason=ruling.reason.replace(ALWAYS_ASKS, _REPEATED) if past.repeats else ruling.reason,
             changed=past.verdict != ruling.verdict or other_people,
         )
 

@@ -91,7 +91,9 @@ function warningsOf({ kind, reason, repeats, also_repeats = [], labels = [] }) {
         warning(
           again,
           repeats.reason && prose(repeats.reason),
-          h("p", "The earlier call: ", exact(`${repeats.tool_name} ${JSON.stringify(repeats.args ?? {})}`)),
+          // The holder of a `once` target comes without its arguments.
+          repeats.kind !== "once" &&
+            h("p", "The earlier call: ", exact(`${repeats.tool_name} ${JSON.stringify(repeats.args ?? {})}`)),
           also_repeats.length > 0 && h("p", `It also repeats ${counted(also_repeats.length, "other attempt")}.`),
         ),
     labels.length > 0 &&
