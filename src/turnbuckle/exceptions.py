@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from turnbuckle._install import how_to_install
+
 if TYPE_CHECKING:
     from turnbuckle.config import RuntimeCapability
     from turnbuckle.messages import ModelResponse
@@ -86,7 +88,7 @@ class MissingExtraError(UserError, ImportError):
     """A feature needs an optional dependency."""
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(f"{feature} needs the {extra!r} extra: pip install 'turnbuckle[{extra}]'")
+        super().__init__(f"{feature} needs the {extra!r} extra: {how_to_install(extra)}")
         self.extra = extra
 
     def __str__(self) -> str:

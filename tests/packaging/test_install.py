@@ -52,7 +52,7 @@ def test_an_install_runs_an_agent(repository, tmp_path, source):
 
     waiting = json.loads(run(*command, "--model", "test", "--json", cwd=tmp_path, status=3).stdout)
     assert [call["tool_name"] for call in waiting["pending"]] == ["send_email"]
-    assert "pip install 'turnbuckle[local]'" in run(*command, cwd=tmp_path, status=2).stderr
+    assert "pip install '/path/to/turnbuckle[local]'" in run(*command, cwd=tmp_path, status=2).stderr
     assert "PrefixTools" in run(command[0], "schema", cwd=tmp_path).stdout
     (installed,) = tmp_path.glob("venv/lib/*/site-packages/turnbuckle")
     assert (installed / "py.typed").exists()

@@ -93,7 +93,9 @@ def test_doctor_names_what_is_set_and_never_shows_a_key(command, monkeypatch, fo
 def test_doctor_names_the_command_for_a_missing_extra(command, monkeypatch):
     requirements = ["msgspec", "msgspec>=0.1; extra == 'here'", "absent-package[x]; extra == 'gone'"]
     monkeypatch.setattr("turnbuckle.cli._doctor.requires", lambda name: requirements)
-    assert re.search(r"here +installed\n +gone +missing: pip install 'turnbuckle\[gone]'", command("doctor"))
+    assert re.search(
+        r"here +installed\n +gone +missing: pip install '/path/to/turnbuckle\[gone]'", command("doctor")
+    )
 
 
 @pytest.mark.slow

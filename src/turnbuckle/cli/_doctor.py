@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from cyclopts import Parameter
 
+from turnbuckle._install import how_to_install
 from turnbuckle._version import __version__
 from turnbuckle.cli._dispatch import FAILED
 from turnbuckle.cli._options import JsonOption, Where
@@ -156,7 +157,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Store          {facts['store']}"
     sections = {
         "Extras": {
-            extra: "installed" if found else f"missing: pip install 'turnbuckle[{extra}]'"
+            extra: "installed" if found else f"missing: {how_to_install(extra)}"
             for extra, found in facts["extras"].items()
         },
         "Providers": {name: _provider_line(name, provider) for name, provider in facts["providers"].items()},

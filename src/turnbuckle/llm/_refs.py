@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from importlib.util import find_spec
 
+from turnbuckle._install import how_to_install
 from turnbuckle.exceptions import UserError
 from turnbuckle.llm._providers import PROVIDERS, split_prefix
 
@@ -42,5 +43,5 @@ def default_model_ref() -> str:
         "  - name one, as in Agent('ollama:qwen3') or --model ollama:qwen3\n"
         "  - set TURNBUCKLE_MODEL to such a name\n"
         f"  - set one of {keys}\n"
-        "  - run a model on this machine: pip install 'turnbuckle[local]'"
+        f"  - run a model on this machine: {how_to_install('local')}"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from turnbuckle._install import how_to_install
 from turnbuckle.exceptions import StoreError
 from turnbuckle.store import _format_2 as format_2
 from turnbuckle.store._sql import Sql, Step, run_steps
@@ -76,7 +77,7 @@ def check_format(sql: Sql, name: str) -> int:
     if version > len(MIGRATIONS):
         raise StoreError(
             f"The store {name} has format {version}, and this Turnbuckle reads up to {len(MIGRATIONS)}. "
-            "Upgrade it: pip install --upgrade turnbuckle"
+            f"Upgrade to a newer version: {how_to_install()}"
         )
     return int(version)
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from turnbuckle._install import how_to_install
 from turnbuckle.exceptions import StoreError
 from turnbuckle.store import _format_2 as format_2
 from turnbuckle.store._sql import Step, run_steps
@@ -180,7 +181,7 @@ def check_format(connection: sqlite3.Connection, path: Path) -> int:
     if version > len(MIGRATIONS):
         raise StoreError(
             f"The store {path} has format {version}, and this Turnbuckle reads up to {len(MIGRATIONS)}. "
-            "Upgrade it: pip install --upgrade turnbuckle"
+            f"Upgrade to a newer version: {how_to_install()}"
         )
     return int(version)
 

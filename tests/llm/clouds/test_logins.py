@@ -192,7 +192,7 @@ async def test_a_server_that_is_not_azures_gets_no_entra_token_and_no_other_form
 )
 async def test_a_missing_extra_is_named(cloud, monkeypatch, model, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(errors.MissingExtraError, match=rf"pip install 'turnbuckle\[{extra}]'"):
+    with pytest.raises(errors.MissingExtraError, match=rf"pip install '/path/to/turnbuckle\[{extra}]'"):
         await ask(model)
 
 

@@ -90,7 +90,7 @@ def test_the_cache_is_in_the_platforms_usual_place(platform, variables, folder, 
 
 async def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "xllamacpp", None)
-    with pytest.raises(MissingExtraError, match=r"pip install 'turnbuckle\[local\]'"):
+    with pytest.raises(MissingExtraError, match=r"pip install '/path/to/turnbuckle\[local\]'"):
         await LocalModel("any.gguf").request(MessageList(), {}, ModelRequestParameters())
 
 
