@@ -5,87 +5,19 @@ To accept a change: TURNBUCKLE_TEST_REWRITE=1 scripts/test tests/api
 
 import inspect
 import os
-import pkgutil
 import re
 import subprocess
 import sys
 import tomllib
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import griffe
 import pytest
 
-import turnbuckle
+from tests.api.reference import definition, members, public_modules, public_paths, reference
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
-INNER = ("turnbuckle.cli", "turnbuckle.hooks", "turnbuckle.host", "turnbuckle.turn")
-INTRODUCTION = """# API reference
-
-Every public name, by module. Anything else may change; see [Compatibility](compatibility.md). Each
-name is described once, under the module nearest to its definition, and `help()` has the rest. `=` marks
-a parameter that has a default.
-"""
-
-
-def public_modules():
-    found = (info.name for info in pkgutil.walk_packages(turnbuckle.__path__, "turnbuckle."))
-    names = [name for name in found if "._" not in name and not name.startswith(INNER)]
-    modules = [turnbuckle, *map(import_module, sorted(names))]
-    return [module for module in modules if hasattr(module, "__all__")]
-
-
-def is_ours(value):
-    is_definition = inspect.isclass(value) or inspect.isfunction(value)
-    return is_definition and value.__module__.startswith("turnbuckle") and not hasattr(value, "__origin__")
-
-
-def parameters(value):
-    """Names only, with `=` for those that have a default."""
-    if inspect.isclass(value):
-        constructor = getattr(value.__init__, "__module__", "") or ""
-        has_fields = hasattr(value, "__struct_fields__")
-        if getattr(value, "_is_protocol", False) or not (has_fields or constructor.startswith("turnbuckle")):
-            return ""
-        if not has_fields:
-            value = partial(value.__init__, None)
-    shown, starred = [], False
-    for parameter in inspect.signature(value).parameters.values():
-        if parameter.kind is parameter.KEYWORD_ONLY and not starred:
-            shown.append("*")
-        starred = starred or parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_POSITIONAL)
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
-        shown.append(stars + parameter.name + "=" * (parameter.default is not parameter.empty))
-    return f"({', '.join(shown)})"
-
-
-def summary(value):
-    own = value.__dict__.get("__doc__") if inspect.isclass(value) else value.__doc__
-    if not own or own.startswith(f"{value.__name__}("):
-        return ""
-    return ": " + " ".join(inspect.cleandoc(own).partition("\n\n")[0].split())
-
-
-def reference():
-    modules = public_modules()
-
-    def home(name, value):
-        exporters = [m for m in modules if name in m.__all__ and getattr(m, name) is value]
-        defined = getattr(value, "__module__", "")
-        return max(exporters, key=lambda m: (m is not turnbuckle, defined.startswith(m.__name__), m.__name__))
-
-    sections = [INTRODUCTION]
-    for module in modules:
-        values = {name: getattr(module, name) for name in sorted(module.__all__)}
-        here = {
-            name: value for name, value in values.items() if is_ours(value) and home(name, value) is module
-        }
-        sections.append(f"## {module.__name__}\n")
-        if here:
-            sections.append("".join(f"- `{name}{parameters(v)}`{summary(v)}\n" for name, v in here.items()))
-        if others := [f"`{name}`" for name in values if name not in here]:
-            sections.append(f"{'Also' if here else 'Exports'}: {', '.join(others)}.\n")
-    return "\n".join(sections)
 
 
 @pytest.mark.slow
@@ -93,6 +25,30 @@ def test_the_public_api_is_the_one_in_the_reference():
     if os.environ.get("TURNBUCKLE_TEST_REWRITE"):
         PAGE.write_text(reference(), encoding="utf-8")
     assert reference() == PAGE.read_text(encoding="utf-8")
+
+
+def types_named_by(item):
+    """The dotted paths of the names in its annotations, or in its value if it is an alias of a type."""
+    if item.is_class:
+        return [path for member in members(item) for path in types_named_by(member)]
+    if item.is_function:
+        annotations = [item.returns, *(parameter.annotation for parameter in item.parameters)]
+    else:
+        is_alias = item.parent.is_module and "TypeAlias" in str(item.annotation or "TypeAlias")
+        annotations = [item.value if is_alias else item.annotation]
+    parts = [part for a in annotations if isinstance(a, griffe.Expr) for part in a.iterate(flat=True)]
+    return [part.canonical_path for part in parts if isinstance(part, griffe.ExprName)]
+
+
+@pytest.mark.slow
+def test_a_users_own_store_or_runtime_can_import_every_type_that_it_is_given():
+    stores = [definition(f"turnbuckle.store.{name}") for name in public_modules()["turnbuckle.store"]]
+    protocols = [item for item in stores if item.is_class and "Protocol" in map(str, item.bases)]
+    runtimes = [definition(f"turnbuckle.runtime.{n}") for n in ("Runtime", "Host", "PreparedTurnContext")]
+    assert len(protocols) >= 8
+    named = {path for item in protocols + runtimes for path in types_named_by(item)}
+    ours = {definition(path).path for path in named if path.startswith("turnbuckle.")}
+    assert sorted(ours - public_paths()) == []
 
 
 @pytest.mark.parametrize("package", ["", "agent", "capabilities", "runtime", "store"])

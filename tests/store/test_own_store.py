@@ -14,7 +14,7 @@ from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.gate import Gate
 from turnbuckle.policy import Budget, Grant, Policy, Review
 from turnbuckle.sessions import SessionState
-from turnbuckle.turn.journal import Entry, GrantSpent, Note, SessionInfo
+from turnbuckle.store import Entry, GrantSpent, Note, SessionInfo
 
 BEGAN = datetime(2030, 1, 1, tzinfo=UTC)
 

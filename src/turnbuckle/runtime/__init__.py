@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         ToolSchema,
         TranscriptWindow,
     )
-    from turnbuckle.turn.protocols import Host, Suspension, TurnRuntimeProtocol
+    from turnbuckle.turn.protocols import BuiltinTool, Host, RunBuiltin, Suspension, TurnRuntimeProtocol
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -57,12 +57,13 @@ else:
             "get_runtime_cache resolve_runtime set_global_resolver",
             "turnbuckle.turn.context": "DeliveryChannels ModelReference PreparedTurnContext RuntimeMode "
             "SessionCorrelation ToolSchema TranscriptWindow",
-            "turnbuckle.turn.protocols": "Host Suspension TurnRuntimeProtocol",
+            "turnbuckle.turn.protocols": "BuiltinTool Host RunBuiltin Suspension TurnRuntimeProtocol",
         },
     )
 
 __all__ = [
     "AgentRuntimeProtocol",
+    "BuiltinTool",
     "CliBackendProtocol",
     "DefaultRuntimeResolver",
     "DefaultTurnContextBuilder",
@@ -73,6 +74,7 @@ __all__ = [
     "NativeRuntime",
     "PreparedTurnContext",
     "PromptHandoffRuntime",
+    "RunBuiltin",
     "Runtime",
     "RuntimeMode",
     "RuntimeProtocol",

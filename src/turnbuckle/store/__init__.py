@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     )
     from turnbuckle.store._memory import MemoryStore
     from turnbuckle.store._open import open_store
-    from turnbuckle.store._outbox import Delivery, OutboxEvent, OutboxStore
+    from turnbuckle.store._outbox import Delivery, DeliveryStatus, OutboxEvent, OutboxStore
     from turnbuckle.store._postgres import PostgresStore
     from turnbuckle.store._queue import Dequeue, QueuedMessage, QueueStore
     from turnbuckle.store._requests import RequestKey, RequestRepeated, RequestStore
     from turnbuckle.store._sqlite import SQLiteStore
-    from turnbuckle.turn.journal import Journal, SessionInfo, Store
+    from turnbuckle.turn.journal import Entry, Journal, LateOutcome, Note, SessionInfo, Store
     from turnbuckle.turn.shared import (
         Account,
         Change,
@@ -49,12 +49,12 @@ else:
             ),
             "turnbuckle.store._memory": "MemoryStore",
             "turnbuckle.store._open": "open_store",
-            "turnbuckle.store._outbox": "Delivery OutboxEvent OutboxStore",
+            "turnbuckle.store._outbox": "Delivery DeliveryStatus OutboxEvent OutboxStore",
             "turnbuckle.store._postgres": "PostgresStore",
             "turnbuckle.store._queue": "Dequeue QueueStore QueuedMessage",
             "turnbuckle.store._requests": "RequestKey RequestRepeated RequestStore",
             "turnbuckle.store._sqlite": "SQLiteStore",
-            "turnbuckle.turn.journal": "Journal SessionInfo Store",
+            "turnbuckle.turn.journal": "Entry Journal LateOutcome Note SessionInfo Store",
             "turnbuckle.turn.shared": (
                 "Account Change Charge Claim Conflict GrantSpent GrantUse RuleStore StoredGrant"
             ),
@@ -70,17 +70,21 @@ __all__ = [
     "Claim",
     "Conflict",
     "Delivery",
+    "DeliveryStatus",
     "Dequeue",
+    "Entry",
     "Filter",
     "GrantSpent",
     "GrantUse",
     "Journal",
+    "LateOutcome",
     "ListStore",
     "ListedCall",
     "ListedReceipt",
     "ListedSession",
     "MemoryStore",
     "ModelUsage",
+    "Note",
     "OutboxEvent",
     "OutboxStore",
     "Page",

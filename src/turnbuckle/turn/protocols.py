@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from turnbuckle._record import Record
 
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable
-
     from turnbuckle.messages import AgentStreamEvent, MessageList, ModelRequest, ModelResponse, ToolResultPart
     from turnbuckle.turn.context import PreparedTurnContext
     from turnbuckle.turn.definitions import ModelRequestParameters
     from turnbuckle.turn.nodes import AgentNode, End, NodeResult
 
     Target = Callable[[dict[str, Any]], Any]
-    RunBuiltin = Callable[[dict[str, Any]], Awaitable[Any]]
+
+RunBuiltin: TypeAlias = Callable[[dict[str, Any]], Awaitable[Any]]
+"""Runs one of a runtime's own tools with the arguments that the gate allowed, and gives its result."""
 
 
 class Suspension(BaseException):
