@@ -25,7 +25,7 @@ from turnbuckle import (
 )
 from turnbuckle.exceptions import OutcomeUnknown
 from turnbuckle.gate import Admitted, CallDenied, CallWaiting, Denied, Gate, Waiting
-from turnbuckle.policy import Budget, verify
+from turnbuckle.policy import Budget, Review, verify
 
 GRANTED = Policy(grants=[Grant("pay")])
 PAY = {"effects": "pay", "target": "order"}
@@ -247,6 +247,17 @@ async def test_an_approved_repeat_with_other_arguments_ends_the_question_if_it_s
     pending = await sessions.pending(store, "s")
     assert [(each.kind, *each.targets) for each in pending] == [("outcome_unknown", order) for order in left]
     assert [each.status for each in await sessions.receipts(store, "s")][:2] == ["unknown", "unknown"]
+
+
+@pytest.mark.parametrize(
+    "stricter", [Policy(reviews=[Review("pay")]), Policy(budgets=[Budget("pay", limit=0, over="ask")])]
+)
+async def test_an_approval_that_new_rules_outgrow_is_not_said_to_be_used_or_expired(stricter):
+    gate = Gate()
+    [question] = (await gate.session("s").admit(elsewhere, {"order": "A"})).questions
+    await sessions.answer(gate.store, "s", {question.id: True})
+    again = await Gate(stricter, store=gate.store).session("s").admit(elsewhere, {"order": "A"})
+    assert again.questions[0].reason.startswith("It was approved, but a review or a budget now needs more")
 
 
 @pytest.mark.parametrize(("error", "then"), [(ToolFailed("No."), Admitted), (None, Denied)])

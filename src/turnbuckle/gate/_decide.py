@@ -278,6 +278,8 @@ class _Deliberation:
             return "This call already ran with other arguments, and may have taken effect."
         asked = history.own_questions
         if any(map(request.is_same_as, asked)):
+            if any(self._approvals()):
+                return "It was approved, but a review or a budget now needs more than that approval."
             return "An approval is good for one attempt, and this one is used or has expired."
         return (
             "The arguments have changed since they were approved, or what they act on has." if asked else None
