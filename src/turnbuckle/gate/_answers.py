@@ -35,9 +35,9 @@ AnswerEntry: TypeAlias = Answered | Voted
 def match_answers(
     state: LedgerState, answers: Answers | None, among: Sequence[PendingCall] | None = None
 ) -> list[AnswerEntry]:
-    """The entries that record `answers`. If any is wrong, raises `UserError` and none is taken.
+    """Return the entries that record `answers`. If any answer is invalid, raise `UserError` and record none.
 
-    An approval is a vote until the question's reviews have all the people that they need.
+    An approval is recorded as a vote until the question's reviews have all the approvers that they need.
     """
     if not (pairs := list(answer_pairs(answers))):
         return []
@@ -70,7 +70,9 @@ def match_answers(
 
 
 def _is_final(question: PendingCall, approval: ToolApproved) -> bool:
-    """Other arguments may fall under another review, so the gate decides on those afresh."""
+    """Whether this approval ends the question. One with new arguments does, since the gate decides on them
+    anew.
+    """
     if approval.override_args is not None:
         return True
     return satisfied(question.reviews, [*standing(question.votes, now()), approval], question.requester)
@@ -105,7 +107,7 @@ def find_question(state: LedgerState, key: str) -> PendingCall | None:
 
 
 async def record_answers(ledger: Ledger, entries: Sequence[AnswerEntry]) -> None:
-    """Commit what `match_answers` gave, with the grant that each "always allow" among them stores."""
+    """Commit the entries from `match_answers`, and store a grant for each "always allow" among them."""
     grants = [
         _stored_grant(ledger, ledger.state.questions[entry.question_id], entry.answer)
         for entry in entries
@@ -134,10 +136,9 @@ def _stored_grant(ledger: Ledger, question: PendingCall, approval: ToolApproved)
 
 
 async def copy_answers(ledger: Ledger, sources: Iterable[LedgerState]) -> None:
-    """Take up the votes and answers that this session's questions were given in related sessions.
+    """Copy in the votes and answers that this session's questions received in related sessions.
 
-    A delegate's question can be answered in its own session or its caller's. If they disagree, a denial
-    stands.
+    A delegate's question can be answered in its own session or its caller's. If they disagree, a denial wins.
     """
     state, sources = ledger.state, list(sources)
     entries: list[AnswerEntry] = []
@@ -160,7 +161,7 @@ def contradicts(first: Answer, second: Answer) -> bool:
 
 
 def _substance(answer: Answer) -> object:
-    """What two answers must share for the second to be a repeat of the first."""
+    """Return the part of an answer that is compared to tell a resent answer from a different one."""
     if isinstance(answer, ToolOutcome):
         return ToolOutcome, answer.value, answer.failed
     return type(answer), getattr(answer, "override_args", None)
@@ -183,7 +184,7 @@ def _as_answer(result: object) -> Answer:
 
 
 def _checked(key: str, answer: object) -> Answer:
-    """A private copy, as a store would give it back."""
+    """Validate an answer, and return a copy of it as a store would give it back."""
     if isinstance(answer, bool):
         return ToolApproved() if answer else ToolDenied()
     if not isinstance(answer, Answer):

@@ -1,4 +1,4 @@
-"""Every policy and matrix that has a say in a call. The strictest verdict wins."""
+"""Combines every policy and matrix that applies to a call. The strictest verdict wins."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 
 class Authority(Record, frozen=True):
-    """A session's own policy under each matrix that binds it, and those of the turn that delegated to it."""
+    """The rules that apply to a session: its own policy and matrices, and those of the turn that delegated to
+    it.
+    """
 
     policy: Policy
     matrices: tuple[RunnerCapabilityMatrix, ...]
     session_ids: tuple[str, ...]
-    """The session, then each that delegated on the way to it."""
+    """The session's id, then those of its ancestors, nearest first."""
     parent: Authority | None = None
 
     @property
@@ -67,11 +69,13 @@ class Authority(Record, frozen=True):
 
     @property
     def observes(self) -> bool:
-        """Whether any of the policies only observes."""
+        """Whether any of the policies has `mode="observe"`."""
         return self.policy.mode == "observe" or bool(self.parent and self.parent.observes)
 
     def enforced(self) -> Authority | None:
-        """The part of this authority that binds calls. A delegate that only observes frees no caller."""
+        """Return the part of this authority that is enforced. A caller's policy still binds a delegate that
+        only observes.
+        """
         parent = self.parent and self.parent.enforced()
         return parent if self.policy.mode == "observe" else replace(self, parent=parent)
 

@@ -59,9 +59,11 @@ class GatedCall:
         self.stopped: Denied | Waiting | None = None
         self.reported: Reported | None = None
         self.override: tuple[str, dict[str, Any]] | None = None
-        """The id of a question whose approver replaced the arguments, and those arguments."""
+        """If an approver replaced the arguments, the id of that question and the new arguments."""
         self.override_digest = ""
-        """The caller sets this once it has validated them. The approval holds for that digest alone."""
+        """The digest of the new arguments, set by the caller after validating them. The approval covers only
+        these.
+        """
         self._gate = gate
         self._ledger = gate.ledger
         self._on_ruling = on_ruling
@@ -80,12 +82,14 @@ class GatedCall:
 
     @property
     def succeeded(self) -> bool:
-        """Whether its last attempt returned. One with no outcome yet is held back by `report`."""
+        """Whether the last attempt returned. An attempt with no outcome yet is a success that `report` is
+        holding.
+        """
         history = self.history
         return bool(history.intents) and history.status_of(history.intents[-1]) in (None, "passed")
 
     def take_up(self, *, idempotent: bool) -> Denied | Unknown | None:
-        """Act on the answers that the call got while it waited. Returns its ending, if it has one already."""
+        """Apply the answers that the call received while it waited. Return how the call ended, if it has."""
         history, answers = self.history, self._ledger.state.answers
         if not history.live_questions:
             may_repeat = idempotent and history.intents and history.intents[-1].idempotent
@@ -108,13 +112,16 @@ class GatedCall:
         return None
 
     def _end_refused(self, question: PendingCall, message: str, why: str) -> Denied | Unknown:
-        if question.kind == "outcome_unknown":  # its attempt has a receipt, and there is no new one
+        # That attempt already has a receipt, and no new attempt was made.
+        if question.kind == "outcome_unknown":
             return Unknown(message)
         self.refuse(why)
         return Denied(message)
 
     def refuse(self, reason: str) -> None:
-        """End a waiting call without running it. Work that its tool sent out may go on regardless."""
+        """End a waiting call without running it. Work that its tool handed to an outside system may still
+        happen.
+        """
         history = self.history
         if history.sent_out:
             self._unwritten.append(unknown_result(history.sent_out, reason))
@@ -141,17 +148,17 @@ class GatedCall:
     def describe(
         self, tool: Tool | ForeignTool, args: Mapping[str, Any], sent: Mapping[str, Any] | None
     ) -> CallRequest | Denied:
-        """The request for an attempt. A call whose arguments or target cannot be read is denied."""
+        """Build the request for an attempt. A call whose arguments or target cannot be read is denied."""
         try:
             return CallRequest.of(tool, args, sent)
-        except ToolFailed as refusal:  # the target function knows that nobody need be asked
+        except ToolFailed as refusal:  # the target function refused the call, so no approval is needed
             readable, reason = to_plain(args), masked(refusal.message)
         except Exception as error:
             readable, reason = {}, f"Its arguments or target could not be read ({type(error).__name__})."
         return self._deny(CallRequest(tool_name=tool.name, effects=tool.effects, args=readable), reason)
 
     async def ask(self, request: CallRequest) -> Waiting | None:
-        """Put the question that this attempt needs, if it needs one. Nothing is admitted or spent."""
+        """Ask for approval now if this attempt would need it. Nothing is admitted or spent."""
 
         async def commit_nothing(ruling: Ruling, given: Circumstances) -> None: ...
 
@@ -168,9 +175,11 @@ class GatedCall:
         report_by: datetime | None = None,
         call_key: str | None = None,
     ) -> Admission:
-        """Decide one attempt. If it may run, commit its intent with all that it spends.
+        """Decide one attempt. If it may run, commit its intent together with the grants and budgets that it
+        uses.
 
-        A caller that will not hold the session while the tool runs gives one of the keywords. See `Intent`.
+        A caller that will not hold the session while the tool runs passes `witness` or `report_by`. See
+        `Intent`.
         """
         if settled := self.stopped or self.reported:
             return settled
@@ -242,7 +251,7 @@ class GatedCall:
         )
         if not request.once:
             return intent, (*ruling.spend, *ruling.charges)
-        # Other sessions of the tenant are shown the holder, so it carries no arguments.
+        # Other sessions of the tenant can see the holder, so its arguments are removed.
         holder = doubt.earlier_attempt(self._ledger.turn.turn_id, intent, doubt.ACTED, "once")
         holder = replace(holder, session_id=self._ledger.id, args={}, sent=None)
         held = {key: given.holders.get(key) for key in gate.once_keys(request)}
@@ -277,7 +286,8 @@ class GatedCall:
             result = unknown_result(intent, "It was cancelled.")
         if elsewhere:
             result = replace(result, reported=True)
-        if not self._ledger.awaits(intent):  # its caller walked away from it
+        # The caller stopped waiting, so the attempt already has a receipt.
+        if not self._ledger.awaits(intent):
             await self._ledger.record_late(result)
         elif error is None and hold:
             self._unwritten.append(result)
@@ -287,7 +297,7 @@ class GatedCall:
             )
 
     async def defer(self, request: CallRequest, signal: Exception, intent: Intent | None = None) -> Waiting:
-        """Make the call wait, because its tool asked for that in the attempt `intent`, or a hook did."""
+        """Make the call wait, because a hook asked for that, or the tool did during the attempt `intent`."""
         ended = [Outcome(self.id, intent.attempt, "deferred")] if intent else []
         if isinstance(signal, ChildWaiting):
             return await self._wait(signal.questions, *ended)
@@ -303,7 +313,11 @@ class GatedCall:
         )
 
     def _asked_by_the_tool(self, request: CallRequest, intent: Intent | None) -> Ruling:
-        """An approval outranks a doubt, so whoever a tool or hook asks for one must hear of any."""
+        """Build the ruling for an approval that a tool or hook asked for.
+
+        An approval skips the repeat check, so the ruling must warn the approver if the call may already have
+        run.
+        """
         given = replace(self._circumstances(), attempts_before=len(self.history.intents))
         repeated = repeated_attempts(request, given)
         if intent and intent.repeats and intent.repeats.kind == "once":
@@ -342,7 +356,7 @@ class GatedCall:
         )
 
     def _located(self, attempt: EarlierAttempt) -> EarlierAttempt:
-        """A session's own doubts do not name it."""
+        """Return `attempt` with its session id, which is left empty while it is stored in its own session."""
         home = self._ledger if attempt.tool_call_id == self.id else self._ledger.lineage[-1]
         return attempt if attempt.session_id else replace(attempt, session_id=home.id)
 
@@ -364,7 +378,7 @@ class GatedCall:
         return denied
 
     async def commit(self, *entries: Writable, returning: Intent | None = None) -> None:
-        """Commit the entries. `returning` is an attempt that did nothing, and gives back what it took."""
+        """Commit the entries. `returning` is an attempt that did nothing: release its charges and claims."""
         if returning is None or not (returning.charges or returning.restores):
             await self._ledger.commit(*entries)
             return
@@ -375,8 +389,8 @@ class GatedCall:
             await self._ledger.commit(*entries, spend=refunds)
 
     async def stop(self) -> Denied | Waiting | None:
-        """Admit no more attempts. Returns what had stopped the call before, if anything had."""
-        if self._deciding.locked():  # a hook has walked away from an attempt that is about to start
+        """Admit no more attempts. Return the denial or wait that had already stopped the call, if any."""
+        if self._deciding.locked():  # a hook abandoned an attempt that is still being decided
             async with self._deciding:
                 pass
         stopped, self.stopped = self.stopped, _OVER

@@ -38,7 +38,9 @@ _HOST_TOOL = Decision("allow", "It is one of the host's own tools.", "host")
 
 
 class Circumstances(Record, frozen=True, kw_only=True):
-    """All that bears on a decision, besides the request and the rules. The defaults are a fresh session."""
+    """Everything that affects a decision, besides the request and the rules. The defaults describe a new
+    session.
+    """
 
     now: datetime
     principal: Principal | None = None
@@ -52,7 +54,7 @@ class Circumstances(Record, frozen=True, kw_only=True):
     """How many of the call's attempts were made before it last waited or crashed."""
     answers: Mapping[str, Answer] = {}
     override: tuple[str, str] | None = None
-    """A question's id, and the digest of the arguments that its approver put in the call's place."""
+    """A question's id, and the digest of the arguments that its approver substituted."""
 
     spent: Set[str] = frozenset()
     """The ids of grants that have no use left."""
@@ -74,16 +76,16 @@ class Ruling(Record, frozen=True):
     approval: str | None = None
     """The id of the question whose approval the attempt uses up."""
     repeated: tuple[EarlierAttempt, ...] = ()
-    """The earlier attempts that it repeats, the closest last."""
+    """The earlier attempts that this attempt repeats, with the closest match last."""
     continues: Intent | None = None
-    """The attempt of an idempotent call that it runs again."""
+    """The interrupted attempt of an idempotent call that this attempt retries."""
     reviews: tuple[Reviewers, ...] = ()
     votes: tuple[ToolApproved, ...] = ()
     over_budget: tuple[str, ...] = ()
     grantable: bool = False
-    """Whether it asks only for want of a grant, so that a stored one could let it run."""
+    """Whether the call asks only because it has no grant, so that a stored grant could let it run."""
     observed: Ruling | None = None
-    """What the rules would have said, if they are only observed."""
+    """Under `mode="observe"`, the ruling that the rules would have enforced."""
 
 
 def decide(request: CallRequest, authority: Authority, given: Circumstances) -> Ruling:
@@ -97,7 +99,7 @@ def decide(request: CallRequest, authority: Authority, given: Circumstances) -> 
         binding = replace(ruling, charges=())
     else:
         binding = Ruling("allow", "The policy only observes.", "observe", repeated=ruling.repeated)
-    # The call has its effect, so it counts in the observed budgets too, but they cannot stop it.
+    # The call still runs, so it counts against the observed budgets too, but without their limits.
     counted = {charge.account: replace(charge, limit=None) for charge in ruling.charges}
     counted |= {charge.account: charge for charge in binding.charges}
     return replace(binding, charges=tuple(counted.values()), observed=ruling, grantable=ruling.grantable)
@@ -121,7 +123,9 @@ def action_for(request: CallRequest, authority: Authority, given: Circumstances)
 
 
 def repeated_attempts(request: CallRequest, given: Circumstances) -> tuple[EarlierAttempt, ...]:
-    """What the request would do again: claims of a `once` tool, this call's past, and doubts."""
+    """Return the attempts that the request would repeat: holders of `once` targets, its own, and those in
+    doubt.
+    """
     if not (given.doubts or given.holders or given.attempts_before):
         return ()
     history = given.history
@@ -218,7 +222,9 @@ class _Deliberation:
         return " ".join(dict.fromkeys(cost.explain(self._total(cost)) for cost in costs))
 
     def _approvals(self) -> Iterable[tuple[PendingCall, list[ToolApproved]]]:
-        """Each approved question that is about this very attempt and is still good, with its approvals."""
+        """Yield each approved question about exactly this attempt, if it is unused and unexpired, with its
+        approvals.
+        """
         request, given = self.request, self.given
         used = {intent.approval for intent in self.history.intents}
         for question in self.history.own_questions:
@@ -237,7 +243,9 @@ class _Deliberation:
     def _warned_of(
         self, question: PendingCall, repeated: Sequence[EarlierAttempt], over_budget: Sequence[str]
     ) -> bool:
-        """Whether the approver was told of each attempt that this one repeats, and each budget it passes."""
+        """Whether the approver was told of each attempt that this one repeats, and each budget that it
+        exceeds.
+        """
         told = {*question.also_repeats, *([question.repeats.id] if question.repeats else [])}
         if question.kind == "outcome_unknown":
             told.update(doubt.attempt_id(self.given.turn_id, intent) for intent in self.history.intents)
@@ -246,7 +254,9 @@ class _Deliberation:
     def _still_counting(
         self, approvals: Sequence[ToolApproved], reviews: Sequence[Reviewers]
     ) -> tuple[ToolApproved, ...]:
-        """Approvals of these arguments that were not enough become the first votes on the new question."""
+        """Return the approvals that carry over as votes to a new question, when they did not satisfy the
+        reviews.
+        """
         return tuple(
             replace(each, override_args=None)
             for each in approvals
@@ -254,7 +264,9 @@ class _Deliberation:
         )
 
     def _cut_short_attempt(self) -> Intent | None:
-        """This call's last such attempt, if an error, a crash or a waiting delegate left it unfinished."""
+        """Return this call's last identical attempt, if an error, a crash or a waiting delegate left it
+        unfinished.
+        """
         history = self.history
         intent = next((each for each in reversed(history.intents) if self.request.is_same_as(each)), None)
         if intent is None or not intent.idempotent:
@@ -302,7 +314,7 @@ class _Deliberation:
 
 
 def _merged(costs: Sequence[BudgetCharge], over: Sequence[BudgetCharge]) -> tuple[Charge, ...]:
-    """One charge for each account, under the lowest limit that the call keeps to.
+    """Return one charge for each account, with the lowest limit that the call stays within.
 
     Budgets can share an account, as when one asks above 1,000 and another denies above 5,000.
     """

@@ -20,7 +20,7 @@ Children = Mapping[str, LedgerState]
 
 
 class ChildWaiting(Signal):
-    """From an idempotent tool that runs another turn: that turn's questions become this call's.
+    """Raised by an idempotent tool that runs another turn, to make that turn's questions this call's.
 
     `error` says why that turn could not act on its answers. The caller raises it once the call waits again.
     """
@@ -64,7 +64,7 @@ def _with_descendants(id: str, children: Children) -> Iterator[str]:
 
 
 def as_parent_questions(child: LedgerState, questions: Iterable[PendingCall]) -> tuple[PendingCall, ...]:
-    """A child's questions as its caller asks them."""
+    """Return a child's questions with the child's name added to their `path`, for its caller to ask."""
     name = (child.turn and child.turn.agent) or "agent"
     return tuple(replace(question, path=(name, *question.path)) for question in questions)
 
@@ -72,7 +72,7 @@ def as_parent_questions(child: LedgerState, questions: Iterable[PendingCall]) ->
 def attempts_in(
     session_id: str, state: LedgerState, fate: str, kind: Literal["in_doubt", "finished"] = "in_doubt"
 ) -> Iterator[EarlierAttempt]:
-    """As doubts, those attempts of a session's latest turn that are not in doubt already."""
+    """Yield a doubt for each attempt of a session's latest turn that is not in doubt already."""
     for intent in state.attempted.values():
         attempt = doubt.earlier_attempt(state.turn.turn_id if state.turn else "", intent, fate, kind)
         if attempt.id not in state.doubts:
@@ -80,7 +80,7 @@ def attempts_in(
 
 
 def doubts_of(child_id: str, child: LedgerState, *, delivered: bool) -> Iterator[EarlierAttempt]:
-    """What a child leaves in doubt. Unless its answer was delivered, that is all that it did."""
+    """Yield a child's doubts. If its answer was not delivered, every attempt that it made is in doubt too."""
     yield from (replace(each, session_id=each.session_id or child_id) for each in child.doubts.values())
     if not delivered:
         yield from attempts_in(child_id, child, doubt.NOT_DELIVERED)

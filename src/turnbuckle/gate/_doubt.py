@@ -26,7 +26,7 @@ ALREADY_RAN = "already ran"
 
 
 def can_be_in_doubt(effects: Iterable[str]) -> bool:
-    """Reading twice does no harm, and a tool with no effects has said the same of itself."""
+    """Whether repeating a call with these effects could do harm. Reads and calls with no effects cannot."""
     return not _READS.issuperset(effects)
 
 
@@ -36,7 +36,9 @@ def attempt_id(turn_id: str, intent: Intent) -> str:
 
 
 def idempotency_key(turn_id: str, intent: Intent) -> str:
-    """A repeat has the key of the attempt that it repeats, so that the other side can recognise it."""
+    """Return the attempt's key. A repeat reuses the earlier attempt's key, so that the remote service can
+    recognise it.
+    """
     if intent.repeats and intent.repeats.idempotency_key:
         return intent.repeats.idempotency_key
     return sha256(f"{turn_id}:{intent.tool_call_id}:{intent.digest}".encode()).hexdigest()[:32]
@@ -66,7 +68,9 @@ def doubted_again(attempt: EarlierAttempt) -> EarlierAttempt:
 
 
 def repeated_by(request: CallRequest, attempts: Iterable[EarlierAttempt]) -> list[EarlierAttempt]:
-    """The attempts that this request would repeat. The closest is last: identical ones, then the latest."""
+    """Return the attempts that this request would repeat: similar ones, then identical ones, each oldest
+    first.
+    """
     if not can_be_in_doubt(request.effects):
         return []
     # Format 1 kept a doubt as a digest alone, with no tool's name.
@@ -93,7 +97,7 @@ def repeated_by(request: CallRequest, attempts: Iterable[EarlierAttempt]) -> lis
 
 
 def settled_by(request: CallRequest, repeated: Sequence[EarlierAttempt]) -> tuple[str, ...]:
-    """The ids of the doubts that end if this repeat succeeds: those that it wholly does again."""
+    """Return the ids of the doubts that end if this repeat succeeds, because it does all that they did."""
     keys, targets = ("", repeated[-1].idempotency_key), _names(request)
     return tuple(
         attempt.id
@@ -115,14 +119,16 @@ def repeat_warning(request: CallRequest, attempt: EarlierAttempt) -> str:
 
 
 def once_keys(request: CallRequest, tenant: str | None) -> list[str]:
-    """What a call of a `once` tool claims: each of its targets or, with none, its arguments."""
+    """Return the keys that a call of a `once` tool claims: one per target or, with no target, one for its
+    arguments.
+    """
     sent = request.args if request.sent is None else request.sent
     subjects: Sequence[object] = sorted(_names(request)) or [value_digests(sent)]
     return [sha256(canonical_json([tenant, request.tool_name, each])).hexdigest() for each in subjects]
 
 
 def value_digests(args: Mapping[str, Any]) -> dict[str, str]:
-    """A short digest of each argument, by which 50 and 50.0 are the same."""
+    """Return a short digest of each argument. Numbers compare by value, so 50 and 50.0 are the same."""
     return {name: sha256(canonical_json(_by_value(value))).hexdigest()[:16] for name, value in args.items()}
 
 
@@ -135,7 +141,9 @@ def _by_value(value: Any) -> Any:
 
 
 def _one_extends_the_other(ours: Mapping[str, str], theirs: Mapping[str, str]) -> bool:
-    """A model that tries again often adds a memo, or leaves one out."""
+    """Whether one set of arguments contains the other. A model that retries often adds or drops an optional
+    one.
+    """
     return ours.items() <= theirs.items() or theirs.items() <= ours.items()
 
 

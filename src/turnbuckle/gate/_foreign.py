@@ -1,4 +1,4 @@
-"""A tool that is someone else's, and that the gate knows only by its name."""
+"""Describes a tool that another program owns and runs, and that the gate knows only by name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from turnbuckle.policy import Policy, ToolTerms
 MAX_TOOL_NAME = 200
 
 UNKNOWN = ToolTerms("tool.unknown")
-"""The terms of a tool that nobody has described. Its effect needs a grant like any other, so it asks."""
+"""The terms of a tool that nobody has described. Its effect has no grant by default, so a call needs
+approval.
+"""
 _MCP = ToolTerms("mcp.call", untrusted=True)
 
 
@@ -53,7 +55,7 @@ class ForeignTool:
         return self.known_targets is None or self.is_unmapped_mcp
 
     def under(self, policy: Policy) -> ForeignTool:
-        """The tool as `policy` describes it. Naming a tool there does not make its results trusted."""
+        """Return the tool as `policy` describes it. Naming a tool there does not make its results trusted."""
         if (terms := policy.tool(self.name)) is None:
             return self
         if self.untrusted or policy.distrusts(self.effects):

@@ -58,10 +58,10 @@ class _Running(NamedTuple):
 
 
 class Gate(Guards):
-    """Guards plain functions with a policy. Making one does no I/O, and one serves many threads and tasks.
+    """Guards plain functions with a policy.
 
-    `name` stands where an agent's name would in the inbox and on receipts, and `runtime` says there what
-    ran the tool.
+    Constructing a gate does no I/O, and one gate serves many threads and tasks. `name` appears in the inbox
+    and on receipts in place of an agent's name, and `runtime` appears there as what ran the tool.
     """
 
     def __init__(
@@ -85,7 +85,9 @@ class Gate(Guards):
 
     @staticmethod
     def connect(url: str, *, token: str, name: str | None = None, runtime: str = "gate") -> RemoteGate:
-        """The gate of the `turnbuckle serve` at `url`, which holds the policy and the store."""
+        """Return a client for the gate of the `turnbuckle serve` at `url`, which holds the policy and the
+        store.
+        """
         from turnbuckle.gate._remote import RemoteGate
 
         return RemoteGate(url, token=token, name=name, runtime=runtime)
@@ -98,12 +100,12 @@ class Gate(Guards):
     def session(
         self, id: str, *, principal: Principal | None = None, prompts: Iterable[str] = ()
     ) -> GateSession:
-        """The session that guarded calls belong to, inside `with` or `async with`.
+        """Return a session for guarded calls. Use it in `with` or `async with`.
 
-        `prompts` is what its user has written, for rules that test `from_user`.
+        `prompts` is what the session's user has written, for rules that test `from_user`.
         """
         check_session_id(id)
-        if not self._rules_checked:  # a rule may be about any of the functions, so this waits for them all
+        if not self._rules_checked:  # a rule may name any guarded function, so check once all are defined
             self.policy.check_tools(list(self._schemas.values()))
             self._rules_checked = True
         if not isinstance(principal, Principal | None):
@@ -112,7 +114,9 @@ class Gate(Guards):
 
 
 class GateSession(GuardedSession):
-    """One principal's use of a session. It holds nothing between calls, so any process may do the same."""
+    """One principal's handle on a session. It holds no lock between calls, so other processes can share the
+    session.
+    """
 
     def __init__(self, gate: Gate, id: str, principal: Principal | None, prompts: tuple[str, ...]) -> None:
         super().__init__(gate, id, principal)
@@ -134,8 +138,8 @@ class GateSession(GuardedSession):
         `report_within`, in seconds, and the attempt is in doubt once that time has passed.
         Raises `UserError` for arguments that the tool does not take.
 
-        Once a call with a `call_id` has a result or was denied, making it again gives that ending.
-        A request with the `request_id` of an earlier one is a retry, and gets the same reply.
+        Once a call with a `call_id` has a result or was denied, making it again returns that same result or
+        denial. A request with the `request_id` of an earlier one is a retry, and gets the same reply.
         """
         refuse_agent_checks(tool)
         sent = to_plain(args)
@@ -284,14 +288,17 @@ class GateSession(GuardedSession):
         return bool(open_attempts)
 
     def _is_own(self, intent: Intent) -> bool:
-        """Nobody reports another's attempt, which would end a doubt with no answer."""
+        """Whether this principal made the attempt. Reporting another's would settle a doubt without an
+        answer.
+        """
         return self.principal is None or self.principal.is_same_person(intent.requester)
 
     async def _report(
         self, attempt_id: str, error: BaseException | None, result: Any, running: _Running | None
     ) -> Waiting | None:
         async with AsyncExitStack() as stack:
-            if running:  # the lease goes only once the outcome is on record, or the attempt would look dead
+            # Release the lease only after the outcome is stored, or the attempt would look crashed.
+            if running:
                 stack.push_async_callback(running.lease.close)
             ledger = await stack.enter_async_context(self._held())
             return await self._record(ledger, attempt_id, error, result, running)
@@ -312,7 +319,8 @@ class GateSession(GuardedSession):
             return None
         if not self._is_own(intent):
             raise UserError(f"Someone else was admitted to run {attempt_id!r}, and only they may report it.")
-        if error is None:  # before the outcome, so that a crash between the two cannot lead to a repeat
+        # Store the result before the outcome, so that a crash between the two cannot cause a repeat.
+        if error is None:
             await remember(ledger, intent.call_key, Reported(result))
         if call.history.status_of(intent) == "unknown":
             await self._settle_late(call, ledger, intent, error)
@@ -326,7 +334,9 @@ class GateSession(GuardedSession):
     async def _settle_late(
         self, call: GatedCall, ledger: StandaloneLedger, intent: Intent, error: BaseException | None
     ) -> None:
-        """A report that comes after its deadline answers the question that the silence raised."""
+        """Record a report that missed its deadline, as the answer to the `outcome_unknown`
+        question about it.
+        """
         if error is not None and not isinstance(error, ToolFailed | ModelRetry):
             return
         if intent is call.history.intents[-1]:
@@ -344,7 +354,7 @@ class GateSession(GuardedSession):
             await running.lease.close()
 
     async def label(self, source: str) -> None:
-        """Record that the session has read untrusted text that no guarded call brought, such as a ticket."""
+        """Record that the session has read untrusted text from outside any guarded call, such as a ticket."""
         async with self._held() as ledger:
             gate = self._gate_for(ledger)
             if source not in ledger.state.labels:
@@ -374,7 +384,9 @@ class GateSession(GuardedSession):
             ledger.begin(TurnStarted(new_id("turn"), now(), gate.runtime, self._gate.name, **terms))
 
     async def _close_expired(self, gate: SessionGate, ledger: StandaloneLedger) -> None:
-        """Nobody may come back for a call whose question expired. If someone does, it asks afresh."""
+        """Close the calls whose questions expired, since their callers may never return. One that returns
+        asks anew.
+        """
         for id, state in list(ledger.state.calls.items()):
             if any(question.expired for question in state.live_questions):
                 call = GatedCall(gate, id)

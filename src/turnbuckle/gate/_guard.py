@@ -1,4 +1,6 @@
-"""The `guard` decorator: a Python call becomes admit, run and report, and the gate's values exceptions."""
+"""The `guard` decorator. It admits, runs and reports each call, and turns the gate's verdicts into
+exceptions.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,7 @@ from turnbuckle.turn.run_context import RunContext
 F = TypeVar("F", bound=Callable[..., Any])
 
 _REPORTED = (Exception, asyncio.CancelledError, KeyboardInterrupt)
-"""Anything else, such as `SystemExit`, leaves what a crash would."""
+"""The errors that are reported to the gate. Any other, such as `SystemExit`, is treated as a crash."""
 
 _entered: ContextVar[tuple[GuardedSession, ...]] = ContextVar("gate_sessions", default=())
 
@@ -39,7 +41,7 @@ class CallDenied(TurnbuckleError):
 
 
 class CallWaiting(TurnbuckleError):
-    """A guarded call has not run, and waits on `pending`. Make it again once that is answered."""
+    """A guarded call has not run, and waits on `pending`. Make the same call again once that is answered."""
 
     def __init__(self, session_id: str, pending: DeferredToolRequests) -> None:
         question = pending[0]
@@ -110,11 +112,11 @@ class GuardedSession(ABC):
 
     @abstractmethod
     async def report_late(self, intent: Intent, *, passed: bool) -> None:
-        """Note how an attempt really ended, after it was reported as unknown."""
+        """Record the real outcome of an attempt that was already reported as unknown."""
 
     @abstractmethod
     async def abandon(self, attempt_id: str) -> None:
-        """Give up on an attempt without a report, which leaves what a crash would."""
+        """Give up on an attempt without reporting it, which the gate treats as a crash."""
 
     async def call(self, tool: Tool, args: Mapping[str, Any]) -> Any:
         """Admit, run and report one call, as a guarded function does."""

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_SESSION_ID = 400
 MAX_HOLD = 0.005
-"""Seconds that entries wait for a commit to share, before they get one of their own."""
+"""The longest that entries wait to share the next commit, in seconds, before they are committed alone."""
 
 Writable: TypeAlias = Entry | Receipt | AttemptResult
 
@@ -33,9 +33,9 @@ Writable: TypeAlias = Entry | Receipt | AttemptResult
 class Ledger:
     """A session that this process holds.
 
-    Commits never overlap, and `state` shows what is committed, followed by any entries that wait to share
-    the next commit. So nothing is stored without all that came before it. After one commit has failed,
-    every later one fails too, so a hook that swallows the error cannot carry on unrecorded.
+    Commits never overlap, and `state` shows what is committed, followed by any entries that wait to share the
+    next commit. So nothing is stored without all that came before it. After one commit has failed, every
+    later one fails too, so a hook that swallows the error cannot continue unrecorded.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Ledger:
         self.id = id
         self.state = writer.state
         self.named = named
-        """Whether the caller gave it its id, and so may well come back to it."""
+        """Whether the caller chose the session's id, and so is likely to use the session again."""
         self.kept = named or store.durable
         """Whether the session outlives this run."""
         self.parent: Self | None = parent
@@ -69,7 +69,9 @@ class Ledger:
     async def open(
         cls, store: Store, id: str | None, *, receipt_key: bytes | None = None, parent: Self | None = None
     ) -> Self:
-        """With no id the session is new, and is kept only if the store is durable or the turn suspends."""
+        """Open a session for writing. With no id it is new, and is kept only if the store is durable or the
+        turn suspends.
+        """
         if id is not None:
             check_session_id(id)
         named, id = parent.named if parent else id is not None, id or new_id("session")
@@ -77,7 +79,7 @@ class Ledger:
         return cls(store, id, writer, receipt_key, parent, named=named)
 
     async def close(self) -> None:
-        """A child stays for as long as the session at the top does."""
+        """Release the session. A child session is kept for as long as its top-level session is."""
         try:
             if self._held:
                 await self._flush_quietly()
@@ -85,7 +87,9 @@ class Ledger:
             await self._journal.close(discard=not (self.kept or self.parent or self.state.waiting))
 
     def detach(self) -> None:
-        """Write no more, here or in a delegation, so that the next writer finds what a crash would leave."""
+        """Stop writing to this session and its delegations, so that the next writer finds them as after a
+        crash.
+        """
         for ledger in (self, *self._descendants):
             ledger._failure = SessionBusyError(ledger.id)
 
@@ -104,19 +108,21 @@ class Ledger:
 
     @property
     def lineage(self) -> tuple[Self, ...]:
-        """This session, then each that delegated on the way to it."""
+        """This session, then its ancestors, nearest first."""
         return (self, *self.parent.lineage) if self.parent else (self,)
 
     @property
     def doubts(self) -> Collection[EarlierAttempt]:
-        """What may not be repeated unasked, whichever agent of the turn attempted it."""
+        """The attempts that need approval to be repeated, whichever agent of the turn made them."""
         if self.parent:
             return self.parent.doubts
         return (shared_doubts(self.state, self.children) if self.children else self.state.doubts).values()
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The sources of untrusted text that any agent of the turn has read, since they talk."""
+        """The sources of untrusted text that any agent of the turn has read, since agents pass text to each
+        other.
+        """
         if self.parent:
             return self.parent.labels
         if not self.children:
@@ -125,11 +131,11 @@ class Ledger:
         return tuple(dict.fromkeys(label for state in states for label in state.labels))
 
     async def find_children(self) -> None:
-        """Learn what the latest turn's delegations did before this writer came."""
+        """Load the sessions that the latest turn delegated to before this writer opened the session."""
         self.children = await read_children(self.store, self.id, self.state) | self.children
 
     def begin(self, turn: TurnStarted) -> None:
-        """Start a turn with the next commit, so that one which records nothing leaves no trace."""
+        """Record a turn's start with the next commit, so that a turn that commits nothing leaves no trace."""
         self._opening = turn
 
     @property
@@ -156,10 +162,10 @@ class Ledger:
     async def commit(
         self, *entries: Writable, spend: Sequence[Change | Dequeue] = (), with_next: bool = False
     ) -> None:
-        """Write the entries and the changes as one. Raises `Conflict` if another writer got there first.
+        """Commit the entries and changes atomically. Raises `Conflict` if another writer got there first.
 
-        `with_next` lets the entries share the commit that is about to follow. It is for entries on whose
-        strength nothing happens until then: a crash that loses them must leave a session that is safe.
+        `with_next` delays the entries until the next commit. Use it only if nothing acts on them before then,
+        since a crash may lose them.
         """
         async with self._lock:
             if self._timer:
@@ -201,11 +207,14 @@ class Ledger:
         self._flushing = asyncio.create_task(self._flush_quietly())
 
     async def _flush_quietly(self) -> None:
-        with suppress(StoreError):  # The next commit raises it. With none, the turn looks crashed.
+        # The next commit raises the error. If there is none, the turn looks crashed.
+        with suppress(StoreError):
             await self.flush()
 
     def _sealed(self, entries: Sequence[Writable]) -> tuple[list[Entry], list[AttemptResult]]:
-        """What to append, and the results of attempts that already have one."""
+        """Return the entries to append, with sealed receipts, and the results of attempts that already have a
+        receipt.
+        """
         sealed: list[Entry] = [self._opening] if self._opening else []
         late: list[AttemptResult] = []
         concluded: set[tuple[str, int]] = set()
@@ -235,7 +244,7 @@ class Ledger:
         return call is not None and (intent.attempt not in call.outcomes or intent is call.sent_out)
 
     async def record_late(self, *entries: Writable) -> None:
-        """Note how attempts really ended after they were given up on. This needs no lease."""
+        """Record the real outcomes of attempts that were given up on. This needs no lease."""
         for entry in entries:
             if isinstance(entry, AttemptResult) and entry.status != "unknown":
                 await self.store.record_late(self.id, late_outcome(entry.intent, entry.status == "passed"))

@@ -24,7 +24,7 @@ class AttemptResult(Record, frozen=True):
     in_doubt: bool = False
     """True for a failure that may have taken effect."""
     reported: bool = False
-    """True if the tool ran elsewhere, so that the gate was only told of its end."""
+    """True if the tool ran elsewhere, so that the gate was only told the outcome."""
 
 
 class ReceiptWriter(Record, frozen=True):
@@ -57,7 +57,9 @@ class ReceiptWriter(Record, frozen=True):
     def for_question(
         self, question: PendingCall, status: ReceiptStatus, answered_by: tuple[str, ...], **facts: Any
     ) -> Receipt:
-        """The receipt of a call that an answer, or the lack of one, ended without an attempt."""
+        """Build the receipt of a call that ended without an attempt, because of an answer or the
+        lack of one.
+        """
         facts |= {"answered_by": answered_by, "labels": question.labels}
         return self.about(question, question.tool_call_id, status, question.requester, **facts)
 
@@ -88,7 +90,9 @@ class ReceiptWriter(Record, frozen=True):
 
 
 def answerers(history: CallState, answers: Mapping[str, Answer]) -> tuple[str, ...]:
-    """Everyone who answered a question of the call. One bare name is left to `allowed_by` or `reason`."""
+    """Return everyone who answered the call's questions, unless that is one plain name, which the receipt has
+    elsewhere.
+    """
     given: list[Answer] = []
     for question in history.own_questions:
         given += question.votes

@@ -17,7 +17,9 @@ from turnbuckle.turn.pending import EarlierAttempt, PendingCall
 
 PROCESS_ENDED = "The process ended."
 _MAX_UNASKED = 5
-"""Attempts at an idempotent call that may be cut short. It could be what kills each worker that takes it."""
+"""How often an idempotent call may be interrupted before a person is asked. The call may be what kills its
+workers.
+"""
 
 
 async def recover(ledger: Ledger) -> None:
@@ -39,9 +41,9 @@ async def recover(ledger: Ledger) -> None:
 
 
 def recovery_questions(state: LedgerState, children: Children) -> list[Asked]:
-    """A question for each call that is running, if its writer is dead and it may not simply run again.
+    """Return a question for each call that a dead writer left running, unless it can simply run again.
 
-    A delegation may run again, but what its child left in doubt is asked first.
+    A delegation can run again, but its child's unknown outcomes are asked about first.
     """
     asked = []
     for call_id, call in state.calls.items():
@@ -63,7 +65,10 @@ def not_to_repeat(call: CallState) -> Intent | None:
 
 
 def outcome_unknown(state: LedgerState, intent: Intent, cause: str = "The process ended") -> PendingCall:
-    """Its id is derived, so that a reader can name the question before any writer has stored it."""
+    """Build the question about an interrupted attempt.
+
+    The question's id is derived from the attempt, so a reader can name it before any writer has stored it.
+    """
     turn_id = state.turn.turn_id if state.turn else ""
     itself = doubt.earlier_attempt(turn_id, intent, doubt.INTERRUPTED)
     return PendingCall(
@@ -86,7 +91,9 @@ def outcome_unknown(state: LedgerState, intent: Intent, cause: str = "The proces
 
 
 def _related(state: LedgerState, turn_id: str, intent: Intent) -> Iterable[str]:
-    """The ids of the attempts that this one repeated, and of like ones that were cut short beside it."""
+    """Return the ids of the attempts that this one repeated, and of similar attempts interrupted along with
+    it.
+    """
     request = CallRequest(
         tool_name=intent.tool_name,
         effects=intent.effects,
@@ -114,7 +121,9 @@ def unknown_result(intent: Intent, reason: str) -> AttemptResult:
 
 
 def closing_entries(ledger: Ledger, status: str) -> list[Writable]:
-    """What to commit with the end of a turn, so that no call is left without a receipt or a doubt lost."""
+    """Return the entries to commit when a turn ends, so that every call has a receipt and no
+    doubt is lost.
+    """
     state, reason = ledger.state, f"The turn was {status}."
     entries: list[Writable] = []
     for call in state.calls.values():
@@ -128,7 +137,7 @@ def closing_entries(ledger: Ledger, status: str) -> list[Writable]:
     unfinished = (call for call in state.calls.values() if call.phase != "finished" and not call.is_inner)
     doubts = {each.id: each for call in unfinished for each in undelivered(ledger, call)}
     settled: tuple[str, ...] = ()
-    if ledger.children:  # the next turn will not read them, so this session keeps what they know
+    if ledger.children:  # the next turn will not read these children, so copy their doubts and labels here
         doubts |= shared_doubts(state, ledger.children)
         settled = tuple(id for id in state.doubts if id not in doubts)
         for id, child in ledger.children.items():
@@ -148,7 +157,7 @@ def never_run(call: CallState) -> PendingCall | None:
 
 
 def undelivered(ledger: Ledger, call: CallState) -> Iterator[EarlierAttempt]:
-    """As doubts, the successful attempts of a call whose result is lost, and of the calls inside it."""
+    """Yield a doubt for each successful attempt of a call whose result is lost, and of its nested calls."""
     for each in (call, *call.inner_calls):
         for intent in each.intents:
             if each.status_of(intent) == "passed" and doubt.can_be_in_doubt(intent.effects):
@@ -156,9 +165,9 @@ def undelivered(ledger: Ledger, call: CallState) -> Iterator[EarlierAttempt]:
 
 
 async def doubt_finished_calls(ledger: Ledger) -> None:
-    """Before a new prompt follows a turn that did not complete, make a repeat of any of its calls ask.
+    """Make repeating a failed or cancelled turn's calls need approval. Call this before the next prompt.
 
-    Whoever asked for that turn never had its answer, and is likely to be asking for the same again.
+    Whoever asked for that turn never got its answer, and is likely to ask for the same thing again.
     """
     known = {attempt.id.partition("-")[0] for attempt in ledger.doubts}
     finished = tuple(

@@ -29,12 +29,14 @@ from turnbuckle.turn.journal import Intent
 T = TypeVar("T")
 
 _PAUSES = (0, 0.2, 0.8)
-"""The seconds before each try of a request. Every request is safe to send again."""
+"""The seconds to wait before each try of a request. Every request is safe to send again."""
 _TIMEOUT = 10.0
 
 
 class GateUnavailableError(StoreError):
-    """A remote gate could not be reached. No call is admitted, and one that it missed ends in doubt."""
+    """A remote gate could not be reached. No call is admitted, and an attempt whose report was lost is left
+    in doubt.
+    """
 
 
 class _Problem(msgspec.Struct):
@@ -42,9 +44,10 @@ class _Problem(msgspec.Struct):
 
 
 class RemoteGate(Guards):
-    """What `Gate.connect` gives. Making one does no I/O, and one serves many threads and tasks.
+    """A client for a server's gate, as returned by `Gate.connect`.
 
-    Its token says who makes the calls, so its sessions take no principal.
+    Constructing it does no I/O, and it serves many threads and tasks. Its token identifies the caller, so its
+    sessions take no principal.
     """
 
     def __init__(self, url: str, *, token: str, name: str | None = None, runtime: str = "gate") -> None:
@@ -66,7 +69,7 @@ class RemoteGate(Guards):
             )
 
     def session(self, id: str, *, prompts: Iterable[str] = ()) -> RemoteSession:
-        """As `Gate.session`."""
+        """Return a session for guarded calls, as `Gate.session` does."""
         check_session_id(id)
         return RemoteSession(self, id, (prompts,) if isinstance(prompts, str) else tuple(prompts))
 
@@ -204,10 +207,10 @@ class RemoteSession(GuardedSession):
         return (await finish(asyncio.create_task(sending))).found
 
     async def report_late(self, intent: Intent, *, passed: bool) -> None:
-        """The server has closed that call, so its doubt stays until a person answers."""
+        """Do nothing. The server has closed the call, so its doubt stays until a person answers."""
 
     async def abandon(self, attempt_id: str) -> None:
-        """The attempt's deadline will pass, which is all that the server could see of a crash."""
+        """Do nothing. The attempt's deadline will pass, which the server treats as a crash."""
 
     async def label(self, source: str) -> None:
         await self._post("label", {"source": source}, wire.GateRecorded)

@@ -1,8 +1,8 @@
-"""What the gate remembers so that a call or a request which comes twice is carried out once.
+"""Remembers calls and requests, so that one that arrives twice is carried out once.
 
-A caller may give two ids. A request id names one sending of `admit`, and a retry of it gets the first reply.
-A call id names the call itself, as a model's tool call id does. Once that call has a result or was denied,
-making it again gives the same ending. Only the holder of the session uses this, so there are no races.
+A caller may give two ids. A request id identifies one sending of `admit`, and a retry gets the first reply. A
+call id identifies the call itself, as a model's tool call id does. Once that call has a result or was denied,
+making it again returns the same. Only the session's holder uses these records, so there are no races.
 """
 
 from __future__ import annotations
@@ -32,7 +32,9 @@ def keepable(result: Any) -> Any:
 
 
 class Repeats:
-    """The records of one call. `prefix` is its `call_prefix`, so an id that is reused names another call."""
+    """The records of one call. Their keys include its `call_prefix`, so an id reused for another call matches
+    nothing.
+    """
 
     def __init__(self, ledger: Ledger, prefix: str, call_id: str | None, request_id: str | None) -> None:
         self._ledger = ledger
@@ -44,7 +46,7 @@ class Repeats:
         return await self._recall(self._request_key)
 
     async def recall_call(self) -> Admission | None:
-        """The ending that this call has already, if any. Ask after crashed attempts have been recovered."""
+        """Return the call's earlier result or denial, if any. Call this after recovering crashed attempts."""
         if self.call_key is None:
             return None
         running = (call for call in self._ledger.state.calls.values() if call.phase == "running")
@@ -55,7 +57,9 @@ class Repeats:
         return await self._recall(self.call_key)
 
     async def remember(self, admission: Admission) -> None:
-        """A call that waits needs no record, since making it again finds the same question."""
+        """Record a reply for later repeats. A waiting call needs no record, since repeating it finds the same
+        question.
+        """
         if not isinstance(admission, Waiting):
             await remember(self._ledger, self._request_key, admission)
         if isinstance(admission, Denied | Reported):

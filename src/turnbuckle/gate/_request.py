@@ -23,17 +23,17 @@ class CallRequest(Record, frozen=True, kw_only=True):
     effects: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     args: dict[str, Any] = {}
-    """As JSON, for the record."""
+    """The arguments as JSON, for the journal."""
     digest: str = ""
-    """Of the tool's name and its arguments."""
+    """A digest of the tool's name and arguments."""
     values: Any = None
     """The validated arguments, which rules test."""
     sent: Mapping[str, Any] | None = None
     """The arguments as the caller sent them, before defaults and hooks. None if they are `args`."""
     targets_name_the_tool: bool = False
-    """The targets are there for grants, and say nothing of what the call acts on."""
+    """True if the targets only identify the tool for grants, and do not say what the call acts on."""
     folder: str | None = None
-    """Where its shell command starts, if that is known."""
+    """The directory in which the call's shell command starts, if that is known."""
     requires_approval: bool = False
     brings_grant: bool = False
     idempotent: bool = False
@@ -64,7 +64,9 @@ class CallRequest(Record, frozen=True, kw_only=True):
         )
 
     def is_same_as(self, record: Intent | PendingCall) -> bool:
-        """Equal arguments are not enough: they may act on something else by now, or the tool may differ."""
+        """Whether `record` is about this same call. Equal arguments are not enough, since targets or effects
+        may differ.
+        """
         return (record.digest, record.targets, record.effects) == (self.digest, self.targets, self.effects)
 
 
@@ -80,7 +82,7 @@ class Admitted(Record, frozen=True):
     approved: bool
     """Whether someone has approved this call, at this attempt or an earlier one."""
     values: dict[str, Any] = {}
-    """From a `GateSession`: `args` as the tool's function takes them."""
+    """`args` as the tool's function takes them. Only a `GateSession` sets this."""
 
     @staticmethod
     def id_of(intent: Intent) -> str:
@@ -88,7 +90,7 @@ class Admitted(Record, frozen=True):
 
     @property
     def id(self) -> str:
-        """Names the attempt when it is reported."""
+        """The id to pass to `report` for this attempt."""
         return self.id_of(self.intent)
 
     @property
@@ -121,7 +123,7 @@ class Unknown(Record, frozen=True):
     """An attempt started in a process that has ended, its result is lost, and it is not run again."""
 
     refusal: str | None = None
-    """What the person said who declined to repeat it, if one was asked."""
+    """The message of the person who declined to repeat the call, if anyone was asked."""
 
 
 Admission: TypeAlias = Admitted | Denied | Waiting | Reported

@@ -57,7 +57,7 @@ class SessionGate:
 
     @property
     def heeded_labels(self) -> tuple[str, ...]:
-        """The sources of untrusted text that questions and receipts name."""
+        """The sources of untrusted text to name in questions and receipts, if the policy tracks them."""
         return self.ledger.labels if self.authority.heeds_labels else ()
 
     async def rule(
@@ -69,8 +69,8 @@ class SessionGate:
     ) -> Ruling:
         """Decide the request and, if it is allowed, await `commit`.
 
-        The store has the last word on what sessions share. If it reports that another writer took the
-        last of a grant, a budget or a `once` target, the request is decided again.
+        The store enforces the limits that sessions share. If it reports that another writer took the last of
+        a grant, a budget or a `once` target, the request is decided again.
         """
         authority, spent = authority or self.authority, set[str]()
         for _ in range(MAX_CONFLICTS):
@@ -116,8 +116,8 @@ class SessionGate:
     async def permit(self, request: CallRequest, authority: Authority) -> Ruling:
         """Decide on a tool that another party may use without asking again, as a model's provider does.
 
-        Each permit is one use of a limited grant or a budget. Nobody can be asked in time, so anything
-        but "allow" leaves a denial on record.
+        Each permit is one use of a limited grant or a budget. There is no time to ask anyone, so any verdict
+        but "allow" is recorded as a denial.
         """
 
         async def commit(ruling: Ruling, _: Circumstances) -> None:
@@ -152,7 +152,9 @@ class SessionGate:
         return self.ledger.receipts.about(request, call_id, status, self.principal, **facts)
 
     def leaves_to_handlers(self, question: PendingCall) -> bool:
-        """A delegate's handlers may not answer what its caller would have had to ask about."""
+        """Whether a delegate's handlers may answer the question. They may not if its caller's policy would
+        ask too.
+        """
         caller = self.authority.parent
         if caller is None or question.kind == "external":
             return True
@@ -178,7 +180,7 @@ def rule_store(store: Store, user: str) -> RuleStore:
 
 
 def check_store(store: Store, policy: Policy, once_tools: Iterable[str]) -> None:
-    """Refuse early what a user's own store could not keep."""
+    """Refuse at once a policy or tool that needs features that a user's own store lacks."""
     if policy.uses_store:
         rule_store(store, "A budget")
     for name in once_tools:

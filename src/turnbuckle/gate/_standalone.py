@@ -1,9 +1,9 @@
-"""Sessions with no agent. Many processes may use one at once, so each holds it only to decide or record.
+"""Stand-alone sessions, which have no agent. Many processes may share one, so each locks it only briefly.
 
-A turn lasts for as long as any call is open, and a call is retired with `CallClosed`. While its tool
-runs, a process holds the lease of another, empty session, its witness. That lease goes when the process
-dies, which is how others tell a crash from a slow call. A caller that cannot hold one promises a report
-by a deadline.
+A turn lasts while any call is open, and `CallClosed` ends a call. While a tool runs, its process holds the
+lease of another, empty session, called the witness. That lease is released when the process dies, which is
+how others tell a crash from a slow call. A caller that cannot hold a lease promises to report by a deadline
+instead.
 """
 
 from __future__ import annotations
@@ -55,7 +55,9 @@ class StandaloneLedger(Ledger):
 
     @property
     def doubts(self) -> Collection[EarlierAttempt]:
-        """Nothing shows that an attempt under a deadline is still alive, so repeating one asks."""
+        """The doubts, plus the unreported attempts that have a deadline, since nothing shows that those are
+        still alive.
+        """
         unreported = (
             doubt.earlier_attempt(self.turn.turn_id, intent, doubt.UNREPORTED)
             for call in self.state.calls.values()
@@ -66,7 +68,9 @@ class StandaloneLedger(Ledger):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """A tool that runs elsewhere may show its result before its report comes, or though none does."""
+        """The labels, plus those of unreported attempts, since a remote tool's result may be read before it
+        is reported.
+        """
         calls = self.state.calls.values()
         unreported = (each.labels for call in calls for each in call.unfinished if each.report_by)
         return tuple(dict.fromkeys(chain(self.state.labels, *unreported)))
@@ -80,8 +84,8 @@ class StandaloneLedger(Ledger):
         """Ask about each attempt whose process has ended, or whose report is overdue.
 
         A writer without the policy may lack the receipt key, so it leaves the receipts to the next call.
-        `made_again` is the `call_prefix` of a call that is being made: its caller has given up on any
-        unreported attempt at it.
+        `made_again` is the `call_prefix` of the call now being made. Its caller has evidently given up on any
+        unreported attempt at that call.
         """
         entries: list[Writable] = []
         over: list[str] = []
@@ -118,13 +122,15 @@ class StandaloneLedger(Ledger):
             await self.commit(*self.closing(*settled))
 
     def _matters(self, call: CallState) -> bool:
-        """Whether it could have changed anything, and no approved repeat has settled that since."""
+        """Whether the call could have changed anything, and no approved repeat has settled that since."""
         intent = call.intents[-1]
         settled = doubt.attempt_id(self.turn.turn_id, intent) in self.state.settled
         return doubt.can_be_in_doubt(intent.effects) and not settled
 
     async def _is_alive(self, intent: Intent, *, given_up: bool) -> bool:
-        """Only the session's holder asks, since asking takes the lease and would mislead a second asker."""
+        """Whether the attempt may still be running. Only the session's holder may check, since checking takes
+        the witness's lease.
+        """
         if intent.witness is None:
             return intent.report_by is not None and intent.report_by > now() and not given_up
         try:
@@ -135,7 +141,9 @@ class StandaloneLedger(Ledger):
         return False
 
     def open_call(self, prefix: str) -> str:
-        """The id of the open call that is being made again, or else a new id. One with an answer is first."""
+        """Return the id of the open call that is being made again, preferring an answered one, or else a new
+        id.
+        """
         calls = self.state.calls
         again = [
             id for id, call in calls.items() if call.phase != "running" and _is_made_by(prefix, id, call)
@@ -144,7 +152,9 @@ class StandaloneLedger(Ledger):
 
 
 def _is_made_by(prefix: str, id: str, call: CallState) -> bool:
-    """A call is made again as it was first made, or with its question's arguments, which include defaults."""
+    """Whether `prefix` matches the call, by its original arguments or by its question's, which include
+    defaults.
+    """
     return id.startswith(prefix) or any(
         call_prefix(question.tool_name, question.args, question.requester) == prefix
         for question in call.live_questions
@@ -152,6 +162,6 @@ def _is_made_by(prefix: str, id: str, call: CallState) -> bool:
 
 
 def call_prefix(tool_name: str, sent: Mapping[str, Any], principal: Principal | None) -> str:
-    """How the id of a call begins. It is the same when the same person makes the same call again."""
+    """Return the prefix of a call's id. It is the same when the same person makes the same call again."""
     caller = principal and (principal.id, principal.tenant)
     return f"call_{sha256(canonical_json([tool_name, doubt.value_digests(sent), caller])).hexdigest()[:24]}"

@@ -1,4 +1,4 @@
-"""A session's calls, questions and doubts, folded from its journal one entry at a time."""
+"""A session's calls, questions and doubts, built by applying its journal entries in order."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ TRANSITIONS: dict[tuple[Phase, Event], Phase] = {
 
 
 class CallState(msgspec.Struct):
-    """One call that has begun, and that its caller has not yet retired.
+    """One call that has begun, and that its caller has not finished with.
 
     Attempts are numbered from 1, in the order of `intents`. Each gets at most one receipt.
     """
@@ -50,14 +50,14 @@ class CallState(msgspec.Struct):
     intents: list[Intent] = []
     outcomes: dict[int, journal.Outcome] = {}
     questions: tuple[PendingCall, ...] = ()
-    """The latest ones, answered or not."""
+    """The call's latest questions, answered or not."""
     asked: list[PendingCall] = []
-    """All of them, oldest first."""
+    """Every question that the call has asked, oldest first."""
     result: Any = None
     """In an agent's turn, what the model is to be told. The gate never reads it."""
     is_inner: bool = False
     inner: list[CallState] = []
-    """The calls that its tool made. The id of each is this one's, a slash and a name."""
+    """The calls that this call's tool made. The id of each is this call's id, a slash and a name."""
 
     def advance(self, event: Event) -> None:
         self.phase = TRANSITIONS.get((self.phase, event), self.phase)
@@ -74,7 +74,7 @@ class CallState(msgspec.Struct):
 
     @property
     def inner_calls(self) -> list[CallState]:
-        """At any depth."""
+        """The nested calls, at any depth."""
         return [call for each in self.inner for call in (each, *each.inner_calls)]
 
     @property
@@ -88,14 +88,16 @@ class CallState(msgspec.Struct):
 
     @property
     def sent_out(self) -> Intent | None:
-        """The attempt that ran and then left its result to come from outside."""
+        """The attempt that raised `CallDeferred`, if the call is still waiting for its result
+        from outside.
+        """
         external = any(q.kind == "external" and not q.path for q in self.live_questions)
         last = self.intents[-1] if external and self.intents else None
         return last if last and self.status_of(last) == "deferred" else None
 
     @property
     def latest_args(self) -> dict[str, Any] | None:
-        """What it was last asked about or attempted with."""
+        """The arguments of the call's open question, or else those of its last attempt."""
         if (questions := self.live_questions) and not questions[0].path:
             return questions[0].args
         return self.intents[-1].args if self.intents else None
@@ -140,25 +142,27 @@ class LedgerState:
         self.turn: journal.TurnStarted | None = None
         self.ended: journal.TurnEnded | None = None
         self.runtime = ""
-        """The one that ran the latest turn most recently."""
+        """The runtime that most recently ran the latest turn."""
         self.agent: str | None = None
-        """The name of the one that ran the latest turn most recently."""
+        """The name of the agent that most recently ran the latest turn."""
         self.calls: dict[str, CallState] = {}
         self.calls_begun = 0
-        """How many tool calls the latest turn has taken up."""
+        """How many tool calls the latest turn has begun."""
         self.questions: dict[str, PendingCall] = {}
         """Every question that the session has asked, by id."""
         self.answers: dict[str, Answer] = {}
         self.attempted: dict[tuple[str, int], Intent] = {}
         """The latest turn's attempts that have or may have changed something, by call id and number."""
         self.doubts: dict[str, EarlierAttempt] = {}
-        """The attempts that a later call may not repeat unasked, by id, oldest first."""
+        """The attempts that need approval to be repeated, by id, oldest first."""
         self.settled: set[str] = set()
-        """The ids of doubts that have ended here. Some may be kept in the session that delegated."""
+        """The ids of the doubts that were settled here. Some of those doubts may be stored in the parent
+        session.
+        """
         self.labels: tuple[str, ...] = ()
         """The sources of untrusted text that the session has read."""
         self.receipts: list[Receipt] = []
-        """The latest turn's."""
+        """The latest turn's receipts."""
         self.last_receipt: Receipt | None = None
         self._askers: dict[str, list[CallState]] = {}
         for entry in entries:
@@ -260,7 +264,7 @@ class LedgerState:
             self._doubt_attempts([intent], doubt.FAILED if outcome.status == "failed" else doubt.INTERRUPTED)
         else:
             self.attempted.pop((intent.tool_call_id, intent.attempt), None)
-        # What the calls inside it did went to a tool that then gave no result.
+        # The results of its nested calls went to a tool that then returned nothing, so they are in doubt too.
         inner = [each for made in call.inner_calls for each in made.intents if made.may_have_acted(each)]
         self._doubt_attempts(inner, doubt.NOT_DELIVERED)
 

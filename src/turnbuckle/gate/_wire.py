@@ -68,7 +68,9 @@ class GateAnswered(Struct):
 
 
 class GateRecorded(Struct):
-    """`found` is false if a report named its call by tool and arguments, and no such attempt was open."""
+    """The reply to a report. `found` is false if it named its call by tool and arguments, and no such attempt
+    was open.
+    """
 
     found: bool
 

@@ -1,1 +1,3 @@
-"""The host: the one place where model requests, tool calls, hooks, policy and the journal meet."""
+"""Runs an agent's turn for a runtime: makes model requests, fires hooks, and passes tool calls to
+the gate.
+"""

@@ -1,4 +1,4 @@
-"""What an agent's turn checks of an answer before it is recorded, so that a bad one loses no call."""
+"""Checks answers before they are recorded, so that an invalid answer does not cost a waiting call."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class CannotRun(UserError):
 def take_answers(
     state: LedgerState, answers: Answers | None, among: Sequence[PendingCall] | None = None
 ) -> list[AnswerEntry]:
-    """The gate's `match_answers`, but a pasted reply that cannot be acted on is refused too."""
+    """Like the gate's `match_answers`, but this also refuses a pasted reply that cannot be acted on."""
     entries = match_answers(state, answers, among)
     for entry in entries:
         question = state.questions[entry.question_id]
@@ -80,14 +80,14 @@ def waiting_calls(state: SessionState) -> list[tuple[PendingCall, Any]]:
 
 
 def why_it_cannot_run(compiled: CompiledAgent, question: PendingCall, args: Any) -> str | None:
-    """What is known, before any turn starts, to keep this agent from running the call."""
+    """Return why this agent cannot run the call, as far as that is known before a turn starts, or None."""
     if (bound := compiled.bound_tools.get(question.tool_name)) is None:
         lists_more = compiled.varies_by_run or any(part.changing_toolsets for part in compiled.parts)
         return None if lists_more or compiled.reads_loads else no_such_tool(question.tool_name)
     if compiled.varies_by_run or any(
         hook.point.name.count("tool_validate") for p in compiled.parts for hook in p.hooks
     ):
-        return None  # a hook may yet put the arguments right
+        return None  # a hook may still fix the arguments
     return _invalid(bound.tool, args)
 
 

@@ -48,7 +48,8 @@ class _Scratch:
 
 
 class Aside(Session):
-    """Its transcript says that the open calls wait, and goes on with what has been said since.
+    """A scratch session whose transcript says that the open calls are waiting, followed by what was said
+    since.
 
     It holds no lease, so a customer who keeps talking never locks an approver out.
     """
@@ -58,7 +59,8 @@ class Aside(Session):
     @classmethod
     def beside(cls, store: Store, session_id: str, real: SessionState, letters: Sequence[Letter]) -> Aside:
         state = SessionState()
-        # A copy, because a reply that grew the shared log would make the turn's next step copy it instead.
+        # Copy the messages. If a reply grew the shared log, the turn's next step would have to copy it
+        # instead.
         state.messages, state.labels = MessageList(list(real.messages)), real.labels
         state.values, state.builtin_values = dict(real.values), dict(real.builtin_values)
         state.apply(MessageAdded(ModelRequest([_so_far(call, real) for call in open_calls(real)])))

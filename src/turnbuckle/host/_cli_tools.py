@@ -1,8 +1,8 @@
-"""A runtime's own tools, put through the gate.
+"""Passes a runtime's built-in tools through the gate.
 
-Each call is given a stand-in tool whose body lets the runtime go ahead and waits for its report, so
-hooks, policy, intents and receipts are the ones that every tool has. A runtime does not outlive a
-suspension, so an approval that comes later is kept for the same call when the model makes it again.
+Each call gets a stand-in tool, which tells the runtime to go ahead and waits for its report. So the call has
+the same hooks, policy, intents and receipts as any other. A runtime does not outlive a suspension, so a later
+approval is kept until the model makes the same call again.
 """
 
 from __future__ import annotations
@@ -33,7 +33,9 @@ _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 
 def marked(response: ModelResponse) -> ModelResponse:
-    """The mark keeps a resumed turn from taking the call for one of an agent's tool with the same name."""
+    """Mark a response as a built-in's call, so that a resumed turn does not run an agent's tool of the same
+    name.
+    """
     return replace(response, metadata={**(response.metadata or {}), _MARK: True})
 
 
@@ -57,7 +59,7 @@ class StandIn:
         self._view = active
         self._ran = False
         self.failure: Exception | None = None
-        """How the runtime broke while the call ran. It is raised once the call has its receipt."""
+        """The runtime's error, if it broke while the call ran. It is raised once the call has its receipt."""
         self.bound = _bound_tool(
             tool.name, self._body, effects=tool.effects, target=self._targets, folder=tool.folder
         )
@@ -131,7 +133,7 @@ async def carry_approval(session: Session, call: ToolCallPart) -> None:
 
 
 async def settle_orphaned_call(session: Session, step: ToolStep, call: ToolCallPart) -> BoundTool:
-    """Settle a call whose runtime has gone, where the tool step would otherwise try to run it."""
+    """Close a built-in's call whose runtime has gone, which the tool step would otherwise try to run."""
     state = session.state
     history = state.calls.get(call.tool_call_id)
     if history is None or not (history.result or history.live_questions):

@@ -1,4 +1,4 @@
-"""An agent, compiled: its capabilities taken apart, its names checked, its hooks chained.
+"""Compiles an agent: splits its capabilities into parts, checks its names and chains its hooks.
 
 This is done once for an agent and shared by all its turns, so nothing here belongs to one turn.
 """
@@ -37,7 +37,9 @@ Needs = Mapping[RuntimeCapability, list[str]]
 
 
 class AgentConfig(Record, frozen=True, kw_only=True):
-    """The parts of an agent that decide what a turn offers. Equal ones compile alike."""
+    """The parts of an agent that decide what a turn offers. Equal configurations compile to the
+    same result.
+    """
 
     name: str | None = None
     instructions: tuple[Instruction, ...] = ()
@@ -48,7 +50,7 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     validators: tuple[Callable[..., Any], ...] = ()
     settings: Mapping[str, Any] | None = None
     run_settings: Mapping[str, Any] | None = None
-    """Given for one run, so they win over the capabilities' too."""
+    """The settings given for one run, which override the capabilities' settings too."""
     tool_retries: int = 1
     output_retries: int = 1
     tools_off: bool = False
@@ -104,6 +106,10 @@ def by_name(
 
 
 class CompiledAgent:
+    """An agent's tools, hooks, instructions and output, checked and ready to run. It holds no
+    turn's state.
+    """
+
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
         parts = [part for each in config.capabilities for part in each._contributions()]
@@ -111,7 +117,7 @@ class CompiledAgent:
             parts.append(Contribution(name="toolsets", toolsets=config.toolsets, needed_to_resume=False))
         self.parts = in_order(parts) if parts else parts
         self.names = tuple(part.name for part in self.parts if part.needed_to_resume)
-        """What a turn must have again to be resumed."""
+        """The names of the capabilities that an agent must have to resume one of this agent's turns."""
         if config.event_stream_handler:
             self.parts[:0] = ProcessEventStream(config.event_stream_handler)._contributions()
         self.varies_by_run = any(capability._varies_by_run() for capability in config.capabilities)
@@ -141,7 +147,7 @@ class CompiledAgent:
 
     @property
     def stale(self) -> bool:
-        """Whether a decorator has added to one of the capabilities since."""
+        """Whether a decorator has added to one of the capabilities since this was compiled."""
         return bool(self._growing) and sum(map(len, self._growing)) != self._size
 
     @cached_property
@@ -165,7 +171,9 @@ class CompiledAgent:
 
     @cached_property
     def reads_loads(self) -> bool:
-        """Whether anything may be hidden until it is loaded or found, so that histories must be read."""
+        """Whether any tool or capability is hidden until it is loaded or found, so that the history must be
+        searched for loads.
+        """
         return (
             any(bound.definition.defer_loading or bound.tool.prepare for bound in self.bound_tools.values())
             or any(part.deferred or part.search or part.toolsets for part in self.parts)
@@ -273,7 +281,7 @@ class ActiveCapabilities:
             if not s.owner or self.loaded.issuperset(s.owner.waits_for)
         )
         self.bound_tools = {bound.definition.name: bound for bound in sorted(active, key=self.place)}
-        """The fixed tools of what is loaded, those that wait to be found included."""
+        """The fixed tools of the loaded capabilities, including those that tool search has not found yet."""
         self.toolsets = [
             (part, toolset)
             for part in (() if compiled.config.tools_off else self.parts)
@@ -287,27 +295,31 @@ class ActiveCapabilities:
             lambda part: not (part.settings and (part.waits_for or callable(part.settings))), self.parts
         )
         self.settings = [part.settings for part in later if part.settings]
-        """The layers from the first that `CompiledAgent.settings` lacks, so later ones still win."""
+        """The layers of settings from the first one that `CompiledAgent.settings` lacks, so that later layers
+        still win.
+        """
         self.models = [part.model for part in self.parts if part.model]
         self.native_tools = [tool for part in self.parts for tool in part.native_tools]
         self.plan: Any = None
-        """Kept by the first turn that builds it, if it is the same for every turn."""
+        """The step plan, cached by the first turn that builds it if it is the same for every turn."""
 
     def _hooks(self) -> Iterator[Hook]:
         for part in self._compiled_agent.parts:
             for hook in part.hooks:
                 if self.loaded.issuperset(part.waits_for):
                     yield hook
-                elif hook.point.name in ("after_run", "run_error"):  # it may be loaded by then
+                elif hook.point.name in ("after_run", "run_error"):  # its capability may be loaded by then
                     yield replace(hook, waits_for=part.waits_for)
 
     def place(self, bound: BoundTool) -> int:
-        """Tools are offered in the order that they were loaded, so the list only grows at its end."""
+        """Return a tool's sort position. Tools are offered in load order, so the list only grows
+        at its end.
+        """
         waits_for = bound.owner.waits_for if bound.owner else ()
         return max(self._places[LOADER, id] for id in waits_for) if waits_for else 0
 
     def shown(self, bound_tools: Mapping[str, BoundTool]) -> Mapping[str, BoundTool]:
-        """These tools without those that wait to be found, and with the tool that finds them."""
+        """Return these tools without those that tool search has not found yet, and with the search tool."""
         if not self._compiled_agent.reads_loads:
             return bound_tools
         search, waits_for = self._compiled_agent.search
@@ -332,6 +344,6 @@ class ActiveCapabilities:
 def _waits_to_be_found(bound: BoundTool, search: ToolSearch[Any]) -> bool:
     if bound.definition.defer_loading or bound.tool.definition.defer_loading:
         return True
-    # A load promises the capability's tools, so `ToolSearch(tools=...)` leaves those and the loader be.
+    # Loading a capability must show its tools, so `ToolSearch(tools=...)` hides neither those nor the loader.
     loads = bound.definition.name == LOADER or (bound.owner and bound.owner.waits_for)
     return not loads and search._hides(bound.definition)

@@ -21,6 +21,10 @@ from turnbuckle.turn.run_context import Observer, RunContext
 
 
 class Events:
+    """Sends one turn's events to its listeners in order, holding back a response's until it has passed its
+    checks.
+    """
+
     def __init__(self, delivery: DeliveryChannels) -> None:
         self._delivery = delivery
         emitter = delivery.stream_emitter
@@ -47,12 +51,12 @@ class Events:
         self.streaming = self.streaming or hooked
 
     def begin_response(self, *, hold: bool) -> Emit:
-        """Where to send the pieces of the next response. Those of a rejected one are dropped."""
+        """Return where to emit the next response's events. Held events of a rejected response are dropped."""
         self._streamed, self._held = None, [] if hold else None
         return self.emit if self._held is None else self._held.append
 
     def streamed(self, response: ModelResponse) -> None:
-        """This is the response whose pieces were sent."""
+        """Record which response the emitted events belonged to."""
         self._streamed = response
 
     def recorded(self, response: ModelResponse) -> None:
@@ -60,7 +64,9 @@ class Events:
             emit_whole(response, self.emit)
 
     def release(self, response: ModelResponse, text: str | None = None) -> None:
-        """Show a held response that passed its checks, with `text` in place of its own if they changed it."""
+        """Emit a held response that passed its checks, with `text` in place of its own if a check
+        changed it.
+        """
         held, self._held = self._held, None
         if held is None:
             return
@@ -100,7 +106,9 @@ def _same_words(one: ModelResponse, other: ModelResponse) -> bool:
 
 
 class _Pump:
-    """Hooks and async callbacks can wait, and the code that emits cannot, so a task stands between them."""
+    """A task that feeds events to hooks and async callbacks, because those can await and the emitting code
+    cannot.
+    """
 
     def __init__(
         self,
@@ -139,5 +147,5 @@ class _Pump:
         finally:
             drained.cancel()
         if self.task.done():
-            await asyncio.wait([drained])  # or it would outlive the turn
+            await asyncio.wait([drained])  # otherwise this task would outlive the turn
             self.task.result()

@@ -50,7 +50,9 @@ def has_media(message: ModelMessage) -> bool:
 
 
 def without_files(result: ToolResultPart) -> ToolResultPart:
-    """For a runtime that cannot take files: those of text as text, and a note in place of each other one."""
+    """Return a result for a runtime that takes no files: text files become text, and other files become
+    notes.
+    """
     if type(result) is not ToolReturnPart or not result.files:
         return result
     texts = [
@@ -61,7 +63,9 @@ def without_files(result: ToolResultPart) -> ToolResultPart:
 
 
 def closed(history: MessageList) -> MessageList:
-    """A caller's history, with a result for each call at its end. Calls from a history never run."""
+    """Return a caller's history with a result added for each unanswered call at its end, so that those never
+    run.
+    """
     last = history[-1] if history else None
     if isinstance(last, ModelResponse) and (calls := last.tool_calls):
         return history.appended(ModelRequest([closing_result(call, None) for call in calls]))
@@ -82,7 +86,9 @@ def with_unique_ids(response: ModelResponse, history: MessageList) -> Sequence[M
 def untrusted_in(
     history: Iterable[ModelMessage], compiled: CompiledAgent, authority: Authority
 ) -> tuple[str, ...]:
-    """A history that is passed in has no labels, so only results of the agent's trusted tools are trusted."""
+    """Return the untrusted sources in a passed-in history. It has no labels, so only the agent's trusted
+    tools are trusted.
+    """
     if not authority.heeds_labels:
         return ()
     parts = (part for message in history for part in message.parts)
@@ -97,6 +103,8 @@ def untrusted_in(
 
 
 def _may_relay(tool: Tool, authority: Authority) -> bool:
-    """A delegation, a script or a search of notes passes on what other tools have read."""
+    """Whether the tool may pass on what other tools have read, as a delegation, a script or a search of notes
+    does.
+    """
     passes_on = tool.brings_grant or "memory.read" in tool.effects
     return passes_on or tool.untrusted or authority.distrusts(tool.effects)

@@ -35,13 +35,17 @@ class Rejected(Exception):
 
 
 class ModelStep:
+    """Makes one turn's model requests, through the model hooks and the gate's checks on providers."""
+
     def __init__(self, gate: SessionGate, events: Events, limits: UsageLimits) -> None:
         self._gate = ProviderChecks(gate)
         self._session = gate.ledger
         self._events = events
         self._limits = limits
         self.early: tuple[ValueSet, ...] = ()
-        """Side requests from before the turn's start. They are committed with it, or not at all."""
+        """The usage of side requests made before the turn's start. It is committed with the start, or not at
+        all.
+        """
 
     async def request(
         self, plan: StepPlan, active: ActiveCapabilities, ctx: RunContext[Any]
@@ -61,7 +65,7 @@ class ModelStep:
             answered = plan if parameters is plan.parameters else plan.narrowed(parameters)
             self._limits.check_before_request(ctx.usage)
             gate.check_model(model, parameters, streaming=emit is not None)
-            attached = plan.parameters.native_tools  # one that a hook adds brings no grant
+            attached = plan.parameters.native_tools  # a native tool that a hook adds brings no grant
             permits, kept = [], []
             for tool in parameters.native_tools:
                 if permit := await gate.admit(model, tool, attached=tool in attached):
@@ -109,7 +113,9 @@ class ModelStep:
     async def ask(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters, ctx: RunContext[Any]
     ) -> ModelResponse:
-        """A request that a tool makes. The gate has decided on that tool, so here only a denial counts."""
+        """Make a request for a tool. The gate has already allowed that tool, so only a denial stops the
+        request.
+        """
         self._limits.check_before_request(ctx.usage)
         self._gate.check_model(model, parameters)
         if parameters.native_tools:
@@ -123,7 +129,9 @@ class ModelStep:
         return response
 
     async def _keep_usage(self, ctx: RunContext[Any], *responses: ModelResponse) -> None:
-        """Have a resumed turn count responses that will not be in its transcript."""
+        """Store the usage of responses that will not be in the transcript, so that a resumed turn counts
+        them.
+        """
         entries = tuple(side_request(ctx.run_id, response) for response in responses)
         state = self._session.state
         if state.turn is None or state.turn.turn_id != ctx.run_id:

@@ -1,4 +1,6 @@
-"""What a provider may do on its own side. It cannot stop to ask, so all is decided before the request."""
+"""Gates the tools that a provider runs. A provider cannot pause for approval, so all is decided before the
+request.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +30,7 @@ Called: TypeAlias = Model | ModelReference
 """A model that the host calls, or the name of one that a runtime calls by itself."""
 
 NETWORK = "network.access"
-# Whoever denies running code or calling MCP servers does not mean "except at the provider".
+# A policy that denies running code or calling MCP servers also denies doing so at the provider.
 _ALSO_DENIED_AS = {MCPServerTool.kind: ("mcp.call",), CodeExecutionTool.kind: ("code.run",)}
 _STATUSES: dict[str | None, ReceiptStatus] = {"success": "passed", "failed": "failed", None: "unknown"}
 
@@ -52,7 +54,7 @@ class ProviderChecks:
     def check_model(
         self, model: Called, parameters: ModelRequestParameters, *, streaming: bool = False
     ) -> None:
-        """Naming a model grants its calls, so only a denial counts."""
+        """Check a model request. Naming a model grants its calls, so only a denial stops the request."""
         if not self._may_deny:
             return
         uses = {
@@ -70,9 +72,9 @@ class ProviderChecks:
             raise UserError(f"{which} may not be called. {denial.reason}")
 
     async def admit(self, model: Model, tool: AbstractNativeTool, *, attached: bool) -> Permit | None:
-        """Raises `UserError` for a tool that is denied or would have to ask.
+        """Return a permit for a native tool. Raises `UserError` if the tool is denied or would need approval.
 
-        After untrusted text, one that would have to ask gives None, and the request goes without it.
+        After untrusted text, a tool that would need approval returns None, and the request goes without it.
         Otherwise the tool's own first result would make every later turn of the session fail.
         """
         if not model.supports_native_tool(tool):
@@ -106,7 +108,7 @@ class ProviderChecks:
         return ruling if ruling.verdict == "deny" else None
 
     async def record(self, response: ModelResponse, permits: list[Permit]) -> None:
-        """A receipt and a label for each use that the provider reports, before a hook can remove it."""
+        """Write a receipt and a label for each use that the provider reports, before a hook can remove it."""
         outcomes = {p.tool_call_id: p.outcome for p in response.parts if type(p) is NativeToolReturnPart}
         by_name = {permit.request.tool_name: permit for permit in permits}
         receipts = []
@@ -129,7 +131,7 @@ class ProviderChecks:
             await self._gate.ledger.commit(*receipts, Labelled(sources))
 
     async def record_lost(self, permits: list[Permit]) -> None:
-        """After a request that got no response: its MCP servers may have acted all the same."""
+        """Record a request that got no response, since its MCP servers may have acted anyway."""
         reason = "The request got no response, so it is not known what the provider did."
         if receipts := [
             self._gate.receipt(request, "", "unknown", ruling, reason=reason)
@@ -140,7 +142,7 @@ class ProviderChecks:
 
 
 def _at_provider(authority: Authority, model: Called, *, with_runtime: bool) -> Authority:
-    """Each policy that has a say, under its matrix for every provider that the request may reach."""
+    """Return each policy that applies, under its matrix for every provider that the request may reach."""
     policy, parent = authority.policy, authority.parent
     return Authority(
         policy,

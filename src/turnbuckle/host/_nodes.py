@@ -38,7 +38,8 @@ async def advance(turn: Turn, node: AgentNode) -> NodeResult:
     if isinstance(following, End):
         turn.end = following
     elif turn.phase == "prompting":
-        await _step(turn, node)  # a wrap may skip any step but this one
+        # The turn's start must be stored, so run this node even if a wrap hook skipped it.
+        await _step(turn, node)
     return following
 
 
@@ -68,7 +69,7 @@ async def _accept(turn: Turn, request: ModelRequest) -> None:
 
 
 async def _commit_start(turn: Turn, node: UserPromptNode) -> None:
-    """Store the history that was passed in or left in the queue, the turn's start and its prompt, as one."""
+    """Commit any passed-in or queued history, the turn's start and its prompt together."""
     setup, session, planned = turn.setup, turn.session, turn.context.transcript.messages
     prompts = [planned[-1]] if setup.has_prompt else []
     history = [] if session.state.messages else list(islice(planned, len(planned) - len(prompts)))

@@ -28,7 +28,7 @@ _QUOTE = f'["{_CURLY}]'
 _BLANK = r"[\s\ufeff\u200b]"
 _OPENING = re.compile(rf"\{{{_BLANK}*+{_QUOTE}")
 _OUR_KEY = re.compile(rf"{_QUOTE}(?:actions|answer){_QUOTE}\s*+:")
-# Curly quotes are also ordinary text, so one ends a string only where JSON could go on from it.
+# Curly quotes also occur in ordinary text, so one ends a string only if valid JSON could follow it.
 _STRING_END = rf"{_QUOTE}(?=\s*+(?:[:}}\]]|,\s*+(?:{_QUOTE}|[-\d{{}}\[\]]|true\b|false\b|null\b)))"
 _TOKEN = re.compile(
     rf"""(?P<kept> "(?:[^"\\]|\\.)*+" | [^"{_CURLY}{{}}\[\],`\s\ufeff\u200b]++ | ,(?!\s*+[}}\]]) | `(?!``))

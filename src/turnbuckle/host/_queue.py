@@ -48,7 +48,7 @@ class Letter(NamedTuple):
 
     @property
     def exchange(self) -> tuple[ModelRequest, ModelResponse] | tuple[()]:
-        """The message and its reply, as the transcript has them. Empty if it has no reply."""
+        """The message and its reply as they appear in the transcript, or nothing if it has no reply."""
         if (reply := self.envelope.reply) is None:
             return ()
         metadata = Envelope(self.envelope.id, is_aside=True).metadata
@@ -56,7 +56,7 @@ class Letter(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """What to commit as one."""
+    """What must be committed together to deliver queued messages."""
 
     entries: Sequence[Entry] = ()
     spend: Sequence[Dequeue] = ()
@@ -79,7 +79,9 @@ def addressed(prompt: str | Sequence[UserContent], envelope: Envelope) -> ModelR
 
 
 def check_sender(state: SessionState, principal: Principal | None) -> None:
-    """A turn's calls name its requester, so anyone else who steered it could then approve their own call."""
+    """Refuse a sender who is not the turn's requester. They could steer the turn and then approve their own
+    call.
+    """
     check_tenant(state, principal)
     if state.turn and (state.turn.caller or state.turn.standalone):
         raise UserError("This session belongs to a delegation or a Gate, and takes no messages.")
@@ -102,7 +104,7 @@ def letters_in(queued: Iterable[QueuedMessage]) -> list[Letter]:
 
 
 async def deliver(turn: Turn) -> bool:
-    """Add what is queued to the transcript, if this is a time for it. Says whether anything was added."""
+    """Add queued messages to the transcript, if the turn can take them now. Return whether any were added."""
     state, is_idle = turn.session.state, turn.end is not None
     if state.calls or not (is_idle or type(turn.latest) is ModelRequest):
         return False
@@ -112,7 +114,7 @@ async def deliver(turn: Turn) -> bool:
     if not is_idle:
         letters = [letter for letter in letters if letter.envelope.priority == "asap"]
     elif all(letter.envelope.reply for letter in letters):
-        letters = []  # They have their answers, and can wait for the next prompt.
+        letters = []  # They already have replies, and can wait for the next prompt.
     before = len(state.messages)
     if letters:
         delivery = await _delivery(turn, letters, "step")
@@ -127,7 +129,9 @@ async def deliver(turn: Turn) -> bool:
 
 
 async def before_prompt(turn: Turn) -> Delivery:
-    """What earlier turns left in the queue. A turn whose id is a queued message's has that as its prompt."""
+    """Collect what earlier turns left in the queue. If the turn has a queued message's id, that message is
+    its prompt.
+    """
     letters = letters_in(await turn.session.queued()) if turn.session.state.turn else []
     ids = [letter.envelope.id for letter in letters]
     if turn.ctx.run_id not in ids:
@@ -166,7 +170,8 @@ async def _delivery(turn: Turn, letters: Sequence[Letter], before: Literal["step
             message = replace(await _screened(turn, letter), run_id=run_id)
         except StoreError:
             raise
-        except Exception as error:  # Left in the queue, it would fail this turn and every later one.
+        except Exception as error:
+            # If the message stayed in the queue, it would fail this turn and every later one.
             entries.append(ValueSet(refusal_key(message_id), reason := _reason(error), "turnbuckle"))
             events.append(QueuedMessageEvent(message_id, refusal=reason))
         else:
@@ -176,7 +181,7 @@ async def _delivery(turn: Turn, letters: Sequence[Letter], before: Literal["step
 
 
 async def _screened(turn: Turn, letter: Letter) -> ModelRequest:
-    """The message as the hooks on a prompt leave it, which is where input guardrails work."""
+    """Return the message after the prompt hooks, which include the input guardrails, have run on it."""
     accepted: list[ModelRequest] = []
 
     async def accept(node: AgentNode) -> ModelRequestNode:
@@ -194,7 +199,9 @@ async def _screened(turn: Turn, letter: Letter) -> ModelRequest:
 
 
 def _reason(error: Exception) -> str:
-    """Its sender is told this, and only the library's own errors are written to be shown."""
+    """Return a refusal to show the sender. Only Turnbuckle's own errors have messages that are
+    safe to show.
+    """
     if isinstance(error, GuardrailBlocked):
         return error.reason
     if isinstance(error, TurnbuckleError):

@@ -25,7 +25,7 @@ _HELD = "answer_after_actions"
 
 
 async def replied(session: Session, runtime: str, prompt: str, *, has_tools: bool) -> ModelResponse | None:
-    """The reply as a response, or None while it is awaited. Asks only if no question is open."""
+    """Return the pasted reply as a response, or None until it arrives. Ask for it if no question is open."""
     state = session.state
     if REPLY not in state.calls or not state.calls[REPLY].questions:
         question = PendingCall(
@@ -59,7 +59,7 @@ async def replied(session: Session, runtime: str, prompt: str, *, has_tools: boo
 
 
 def standing_answer(messages: MessageList) -> ModelResponse | None:
-    """The answer that came with the latest actions. It stands only if each of them succeeded."""
+    """Return the answer that was pasted with the latest actions, provided that all of them succeeded."""
     if len(messages) < 2 or not isinstance(response := messages[-2], ModelResponse):
         return None
     answer = (response.metadata or {}).get(_HELD)

@@ -114,7 +114,7 @@ async def _respond_to_calls(
         await turn.tool_step.finish(RetryPromptPart(_CUT_OFF, last.tool_name, last.tool_call_id))
     results = await turn.tool_step.run(ordinary, plan.bound_tools, turn.active.chains, turn.ctx)
     if results is None:
-        # Those behind a waiting call have not begun, and are counted when the turn goes on.
+        # Calls after a waiting call have not begun, and are counted when the turn resumes.
         turn.ctx.usage.tool_calls -= sum(call.tool_call_id not in known for call in ordinary)
         await turn.session.flush()
         raise turn.suspend()

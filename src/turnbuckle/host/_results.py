@@ -1,4 +1,4 @@
-"""What the model is told about a call: its value, its denial, or that it got no further."""
+"""Builds what the model is told about a call: its value, its denial, or that it did not finish."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def reported_result(call: ToolCallPart, reported: Reported) -> ToolReturnPart:
 
 
 def with_doubts(result: ToolResultPart, doubts: Sequence[EarlierAttempt]) -> ToolResultPart:
-    """The result, saying what may have taken effect, unless it already does."""
+    """Add to a result a note of what may have taken effect, unless it already says so."""
     notes = []
     others = [attempt for attempt in doubts if attempt.tool_call_id != result.tool_call_id]
     said = isinstance(result.content, str) and (

@@ -116,7 +116,7 @@ async def _commit_resumption(turn: Turn) -> None:
             TurnbuckleWarning,
             stacklevel=2,
         )
-    if state.ended is None:  # whoever resumes a turn that failed gives the model new tries
+    if state.ended is None:  # a failed turn that is resumed gets fresh retries
         restore_retries(turn)
     await turn.session.commit(TurnResumed(turn.runner.id, None if name == state.agent else name or ""))
 
@@ -129,11 +129,11 @@ async def _drive(turn: Turn) -> Any:
             node = await turn.advance(UserPromptNode(turn.ctx.prompt if turn.setup.has_prompt else None))
         elif isinstance(turn.latest, ModelResponse):
             node = CallToolsNode(turn.latest)
-        # What was left half done is the host's to finish: a runtime always starts from a request.
+        # The host finishes any half-done step first, because a runtime always starts from a request.
         while isinstance(node, CallToolsNode | UserPromptNode):
             node = await turn.advance(node)
         while turn.end is None or (turn.phase == "running" and await turn.deliver_queued()):
-            if not turn.runner.uses_host_model:  # its requests do not pass the model step
+            if not turn.runner.uses_host_model:  # its requests do not go through the model step
                 await turn.deliver_queued()
                 ProviderChecks(turn.gate).check_model(
                     turn.context.model_ref, await turn.prepare_step(), streaming=turn.events.streaming
@@ -182,7 +182,7 @@ async def _finish(turn: Turn, output: Any, began: float) -> AgentRunResult[Any]:
     await turn.events.close()
     if session.unsent and turn.phase != "prompting":
         await session.send_unsent()
-    if session.state.waiting:  # whatever the run hooks made of it
+    if session.state.waiting:  # the turn is suspended, whatever the run hooks returned
         session.kept = True
         return _result(turn, None)
     if turn.phase != "prompting":
@@ -192,7 +192,7 @@ async def _finish(turn: Turn, output: Any, began: float) -> AgentRunResult[Any]:
 
 async def _abandon(turn: Turn, error: BaseException, *, resumed: bool) -> None:
     session, state, failed = turn.session, turn.session.state, isinstance(error, Exception)
-    # Questions and answers stand, unless the run that was cancelled is the one that asked them.
+    # Keep the open questions and their answers, unless the cancelled run is the one that asked them.
     still_waits = state.waiting and (failed or resumed)
     if turn.phase != "prompting" and state.turn and not state.ended and not still_waits:
         with suppress(StoreError):  # the turn then looks crashed, which is safe
@@ -204,7 +204,7 @@ async def _abandon(turn: Turn, error: BaseException, *, resumed: bool) -> None:
 
 
 def _refused_the_attachment(turn: Turn, error: BaseException) -> bool:
-    """Whether the turn holds only a prompt with a file, which we or the provider refused to send on."""
+    """Whether the turn holds only a prompt with a file, and Turnbuckle or the provider refused that file."""
     state = turn.session.state
     refused = isinstance(error, UserError) or (
         isinstance(error, ModelHTTPError) and error.status_code in _BAD_REQUEST
@@ -222,7 +222,8 @@ def _reason(turn: Turn, error: BaseException) -> str:
 
 def _result(turn: Turn, output: Any) -> AgentRunResult[Any]:
     result = result_of(turn.session, output, turn.ctx.usage, turn.runner.id)
-    if turn.phase == "prompting":  # a hook answered in its place, so the session's last turn is another
+    # A hook answered before the turn started, so the session's last turn is an earlier one.
+    if turn.phase == "prompting":
         result.receipts, result.turn_start = (), len(result.messages)
     return result
 

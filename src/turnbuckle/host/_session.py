@@ -23,10 +23,14 @@ from turnbuckle.turn.session import SessionState
 
 
 class Session(Ledger):
+    """A `Ledger` for an agent's session. When it ends a turn, every tool call in the transcript gets a
+    result.
+    """
+
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
         self.unsent: deque[ModelRequest] = deque()
-        """What `ctx.enqueue` was given, on any thread, and the store's queue does not have yet."""
+        """Messages from `ctx.enqueue`, on any thread, that are not in the store's queue yet."""
         self._has_sent = False
 
     async def send_unsent(self) -> None:
@@ -35,7 +39,9 @@ class Session(Ledger):
             self._has_sent = True
 
     async def queued(self, *, as_of_last_commit: bool = False) -> list[QueuedMessage]:
-        """With `as_of_last_commit`, a message that has only just come may be missed, which saves a read."""
+        """Return the queued messages. `as_of_last_commit` saves a read, but may miss a message that has just
+        arrived.
+        """
         await self.send_unsent()
         if as_of_last_commit and self._batching and self._batching.queue_was_empty and not self._has_sent:
             return []
@@ -59,7 +65,9 @@ class Session(Ledger):
         self.children = {}
 
     async def withdraw_refused_prompt(self) -> None:
-        """Whoever was told that their prompt was refused does not expect the model to act on it later."""
+        """Remove a refused prompt from the transcript. Its sender does not expect the model to act on it
+        later.
+        """
         state = self.state
         if state.ended and state.ended.prompt_refused and len(state.messages) > state.turn_start:
             await self.commit(journal.PromptWithdrawn())
@@ -82,9 +90,9 @@ class Session(Ledger):
         await (self.cancel_children(self.children, after=ending) if self.children else ending)
 
     async def cancel_children(self, children: Iterable[str], *, after: Awaitable[None] | None = None) -> None:
-        """Await the write that leaves these delegations with no caller, and end those that are unfinished.
+        """Await the write that abandons these delegations, and then cancel those that are unfinished.
 
-        A cancellation is held back until both are done, since nobody would come back for the rest.
+        A cancellation is delayed until both are done, since nothing would finish the job later.
         """
         unfinished = [id for id in children if self.children[id].turn and not self.children[id].ended]
 
@@ -98,7 +106,9 @@ class Session(Ledger):
         await (finish(asyncio.create_task(both())) if unfinished else both())
 
     async def _cancel_child(self, id: str) -> None:
-        """Nothing can carry this delegation on now, so it must not go on waiting or lack a receipt."""
+        """End a delegation that can no longer be resumed, so that it stops waiting and its calls get
+        receipts.
+        """
         child = await Session.open(self.store, id, receipt_key=self._key, parent=self)
         try:
             if not (child.state.ended or child.lacks_key):
@@ -124,7 +134,8 @@ def check_may_use(session: Session, principal: Principal | None) -> None:
     """Refuse a session that is another tenant's, a delegate's, or a `Gate`'s with no agent."""
     check_tenant(session.state, principal)
     turn = session.state.turn
-    if turn and turn.caller and not session.parent:  # by itself, it would run free of its caller's policy
+    # Run directly, a delegate would escape its caller's policy.
+    if turn and turn.caller and not session.parent:
         raise UserError(
             f"Session {session.id!r} belongs to a handoff. Resume session {turn.caller!r} instead."
         )

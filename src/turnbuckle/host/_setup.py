@@ -37,14 +37,14 @@ class Runner(Protocol):
 
 
 class TurnSetup(Record, frozen=True, kw_only=True):
-    """The live half of a prepared turn. It is no part of the `Host` protocol."""
+    """The objects that the host needs to run a prepared turn. They are not part of the `Host` protocol."""
 
     compiled: CompiledAgent
     runner: Runner
     runtime_choice: Any = None
     """The `RuntimeConfig` or runtime object that `runner` was selected from."""
     resolve_model: Callable[[PreparedTurnContext, bool], Model]
-    """Given the context, and whether the model is worth caching for its session."""
+    """Returns the model, given the context and whether the model is worth caching for its session."""
     policy: Policy
     store: Store
     limits: UsageLimits

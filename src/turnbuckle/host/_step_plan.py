@@ -45,7 +45,7 @@ class StepPlanner:
     """Derives each step's plan from a turn's context, then from what its capabilities say at that step."""
 
     def __init__(self, compiled: CompiledAgent, planned: CompiledAgent, context: PreparedTurnContext) -> None:
-        # `planned` made the context, so whatever differs from it is the caller's edit, and stands.
+        # `planned` built the context, so anything that differs from it is the caller's edit, and is kept.
         self._compiled_agent = compiled
         instructions, settings = context.transcript.system_prompt, context.model_ref.model_config
         self._instructions = compiled.system_prompt if instructions == planned.system_prompt else instructions
@@ -91,7 +91,7 @@ class StepPlanner:
             allow_text_output=output.allows_text,
         )
         if self._last and self._last.parameters == parameters:
-            parameters = self._last.parameters  # it carries its encoded form
+            parameters = self._last.parameters  # reuse the old object, which has its encoded form cached
         settings = self._settings
         if active.settings:
             layers = [await value_of(source, ctx) for source in active.settings]
@@ -178,7 +178,9 @@ async def _prepared(
 
 
 async def _by_its_own_function(bound: BoundTool, ctx: RunContext[Any]) -> ToolDefinition | None:
-    """The function gets a copy to edit. Hooks get every tool at each step, so theirs stay frozen."""
+    """Run a tool's own `prepare` function on a copy that it may edit. Hooks get frozen
+    definitions instead.
+    """
     shared = bound.definition
     schema, metadata = thaw(shared.parameters_json_schema), thaw(shared.metadata)
     own = replace(shared, parameters_json_schema=schema, metadata=metadata)

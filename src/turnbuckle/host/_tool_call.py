@@ -1,4 +1,6 @@
-"""One call of an agent's tool: its hooks around the gate, and the gate's values as exceptions and text."""
+"""Runs one call of an agent's tool: fires its hooks around the gate, and turns verdicts into exceptions and
+text.
+"""
 
 from __future__ import annotations
 
@@ -51,10 +53,14 @@ class CallEnd(NamedTuple):
     delivered: bool = False
     """Whether the result is a value that came back through all the hooks."""
     failure: BaseException | None = None
-    """What ends the turn, once the result is committed."""
+    """An error that ends the turn once the result is committed."""
 
 
 class ToolCall:
+    """Takes one tool call through validation, hooks and the gate. The tool runs only when the gate admits an
+    attempt.
+    """
+
     def __init__(self, part: ToolCallPart, bound: BoundTool, call: GatedCall, session: Session) -> None:
         self._part = part
         self._bound_tool = bound
@@ -90,7 +96,7 @@ class ToolCall:
             raise
         except (Exception, asyncio.CancelledError) as error:
             failure = error
-        except BaseExceptionGroup:  # a wrap's task group puts `Stopped` in one
+        except BaseExceptionGroup:  # a wrap hook's task group puts `Stopped` inside a group
             if call.stopped is None:
                 raise
 
@@ -110,7 +116,8 @@ class ToolCall:
         part, call, tool = self._part, self._call, self._bound_tool.tool
         args: Any = call.override[1] if call.override else part.args
         if isinstance(args, dict):
-            args = to_plain(args)  # hooks and tools may edit theirs, and the transcript's must not change
+            # Hooks and tools may edit their arguments, and the transcript's must not change.
+            args = to_plain(args)
         about: dict[str, Any] = {"call": part, "tool_def": self._bound_tool.definition}
         checking, around = chains.tool_validate, chains.tool_execute
         if call.reported:  # there is nothing left to wait for, but the result must still pass every hook
@@ -141,7 +148,8 @@ class ToolCall:
                     if retry is unreadable and not call.override:
                         self._note_lost_approval(retry.message)
                     raise
-                args = to_plain(self._earlier_args)  # it has happened, which may be why they are now invalid
+                # The call has already happened, which may be why its arguments are now invalid.
+                args = to_plain(self._earlier_args)
             if call.override:
                 call.override_digest = digest_of(tool.name, args)
             return await (around.run(attempt, ctx, args, **about) if around else attempt(args))
@@ -198,7 +206,7 @@ class ToolCall:
         except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
             await call.report(intent, error, elsewhere=elsewhere)
             raise
-        # A hook that sees the result may take any time or crash, so the success is then committed first.
+        # A hook that sees the result may be slow or crash, so in that case commit the success first.
         await call.report(intent, elsewhere=elsewhere, hold=not (around and around.sees_result))
         return result
 

@@ -202,7 +202,9 @@ class ToolStep:
                 raise ended.failure
 
     def _keeps_its_approval(self, call: GatedCall) -> bool:
-        """A failure before the call ran must not cost an approval, unless a handler can give it again."""
+        """Whether the call keeps its approval after failing before it ran. It does unless a handler can
+        approve it again.
+        """
         question = unused_approval(call, self._state.answers)
         return question is not None and question.id not in self._offered
 
@@ -212,7 +214,7 @@ class ToolStep:
     async def _finish_without_tool(
         self, part: ToolCallPart, call: GatedCall, bound_tools: Mapping[str, BoundTool]
     ) -> None:
-        if call.reported:  # the tool is gone, but what happened still happened
+        if call.reported:  # the tool no longer exists, but its reported outcome still counts
             await self.finish(reported_result(part, call.reported), call, delivered=True)
         elif question := unused_approval(call, self._state.answers):
             raise cannot_run(question, no_such_tool(part.tool_name))
@@ -239,7 +241,7 @@ class ToolStep:
         doubts = call.in_doubt(delivered=delivered)
         if doubts and not (delivered and call.succeeded):
             result = with_doubts(result, doubts)
-        # The result shares the commit of the step's message, unless someone will learn of it before that.
+        # The result is committed with the step's message, unless someone will see it before then.
         is_private = not (self._events.listening or session.children or call.history.is_inner)
         closing = call.close(
             CallFinished(result), delivered=delivered, doubts=doubts, source=source, with_next=is_private
@@ -279,6 +281,8 @@ class ToolStep:
 
 
 def _goes_beyond_the_call(entry: object) -> bool:
-    """A delegate's caller has had no say on other arguments, or on later calls."""
+    """Whether an answer changes the arguments or allows later calls. A delegate's caller has approved
+    neither.
+    """
     answer = entry.answer if isinstance(entry, Answered) else None
     return isinstance(answer, ToolApproved) and (answer.override_args is not None or bool(answer.always))

@@ -94,7 +94,7 @@ class Turn:
         self.ctx = replace(ctx, turn=Services(self), available_capability_ids=self.active.available)
         self.latest = ctx.messages[-1]
         self.end: End | None = None
-        """The output, once one is accepted. A further request takes it back."""
+        """The output, once one is accepted. A further model request clears it."""
         self.output_retries = 0
         self.tool_step = ToolStep(session, gate, events, compiled.config.tool_retries)
         self.model_step = ModelStep(gate, events, self.setup.limits)
@@ -114,7 +114,8 @@ class Turn:
         await self.events.close(abort=True)
         if self.planner.toolsets:
             await self.planner.toolsets.aclose()
-        # Both point back here. Without them, the turn and its deps are freed without the collector.
+        # Both refer back to the turn. Deleting them frees the turn and its deps without the garbage
+        # collector.
         del self.context
         self.ctx = replace(self.ctx, turn=None)
 
@@ -268,7 +269,7 @@ class Turn:
 
     async def _record(self, response: ModelResponse) -> ModelResponse:
         response = self._with_own_ids(response)
-        # It shares the commit of its calls' intents, or of the turn's end.
+        # The response is committed with its calls' intents, or with the turn's end.
         await self.session.commit(MessageAdded(response), with_next=True)
         await self.catch_up()
         if self.events.listening:

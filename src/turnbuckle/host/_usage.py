@@ -20,10 +20,10 @@ from turnbuckle.turn.session import SessionState
 from turnbuckle.usage import RequestUsage, RunUsage
 
 SIDE_REQUEST = "side_request:"
-"""How the key of such a value begins. The turn's id follows."""
+"""The key prefix of such a value. The turn's id follows it."""
 
 Request: TypeAlias = tuple[RequestUsage, str | None, str | None]
-"""Its usage, provider and model."""
+"""A request's usage, provider and model."""
 
 
 def request_of(response: ModelResponse) -> Request:

@@ -1,4 +1,4 @@
-"""What a call may do to the world, and the record that it leaves: matrices, rules and receipts."""
+"""Defines what a call may do and the record that it leaves: matrices, rules and receipts."""
 
 from turnbuckle.policy._action import Action, Decision
 from turnbuckle.policy._budget import Budget, BudgetCharge

@@ -19,7 +19,7 @@ class Action(Record, frozen=True, kw_only=True):
     targets: tuple[str, ...] = ()
     requires_approval: bool = False
     brings_grant: bool = False
-    """The capability that owns the tool grants its effects, unless the policy is strict."""
+    """True if the capability that owns the tool grants its effects. A strict policy ignores this."""
     session_ids: tuple[str, ...] = ()
     """The session and its ancestors."""
     args: Any = None
@@ -29,7 +29,7 @@ class Action(Record, frozen=True, kw_only=True):
     labels: tuple[str, ...] = ()
     """The sources of untrusted text that the session has read."""
     prompts: Callable[[], Iterable[str]] | None = None
-    """Gives the prompts of the session's user. It is called only for a `from_user` test."""
+    """Returns the prompts of the session's user. It is called only for a `from_user` test."""
     now: datetime | None = None
     """The time to decide at. None reads the clock."""
     folder: str | None = None
@@ -39,15 +39,19 @@ class Action(Record, frozen=True, kw_only=True):
 class Decision(Record, frozen=True):
     verdict: Literal["allow", "ask", "deny"]
     reason: str
-    """For the person who is asked, or the model that is denied. It quotes only values that a rule tests."""
+    """Why, for the approver or for the model that is denied. It quotes only values that a rule tests."""
     allowed_by: str | None = None
-    """Set when the verdict is "allow". Several authorities are joined by ", "."""
+    """What allowed the call, if the verdict is "allow". Several sources are joined by ", "."""
     spend: tuple[GrantUse, ...] = ()
     """The uses to charge if the call runs."""
     grants: tuple[str, ...] = ()
-    """The ids of the grants that allow the call, also if it asks only because its tool always does."""
+    """The ids of the grants that cover the call, even if it asks because its tool always requires
+    approval.
+    """
 
 
 def denial_for(error: Exception) -> Decision:
-    """A fault while deciding denies the call. The error's text may hold arguments, so it is left out."""
+    """Return the denial for an error while deciding. The error's text may hold arguments, so it
+    is left out.
+    """
     return Decision("deny", f"The policy could not be applied ({type(error).__name__}).")

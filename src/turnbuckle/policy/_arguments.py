@@ -1,4 +1,4 @@
-"""Reads the values that rules name out of a call's arguments, and words them for an approver.
+"""Reads the values that rules name out of a call's arguments, and formats them for an approver.
 
 A value reads the same as a Python object and as the JSON that the journal keeps of it.
 """
@@ -24,7 +24,7 @@ Value: TypeAlias = Decimal | str | bool | dict[str, Any] | None
 """A finite or infinite number, text, a boolean, an object (whose fields are left out), or None if missing."""
 
 MAX_DIGITS = 30
-"""On each side of the point, in a rule's numbers and in an amount that a budget adds up."""
+"""The most digits on each side of the point, in a rule's numbers and in an amount that a budget adds up."""
 _MAX_QUOTED = 60
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,100})?([eE][-+]?[0-9]{1,3})?")
 
@@ -134,7 +134,7 @@ def is_in_range(number: Decimal) -> bool:
 
 
 def check_number(what: str, written: object) -> Decimal:
-    """A number that someone wrote in a rule."""
+    """Validate a number that someone wrote in a rule."""
     number = as_number(_leaf(written))
     if number is None:
         raise UserError(f"{what} must be a number such as 1000 or 49.99, not {written!r:.80}.")

@@ -48,8 +48,8 @@ class Unchargeable(Exception):
 class Budget(Rule):
     """Limits the total of the argument `sum`, or without one the number of calls, that have `effect`.
 
-    A total is kept `per` store, tenant, principal, session or target, and starts afresh each `period` in
-    `timezone`, a name such as "Europe/Paris". A call past `limit` is denied, or asks with `over="ask"`.
+    A total is kept `per` store, tenant, principal, session or target, and resets each `period` in `timezone`,
+    a name such as "Europe/Paris". A call past `limit` is denied, or asks with `over="ask"`.
 
     Totals are stored under `id`. By default it derives from `effect`, `sum`, `per` and `period`, so a new
     limit keeps what has been spent.
@@ -154,7 +154,8 @@ class Budget(Rule):
         if self.per == "principal" and principal:
             return [principal.id]
         if self.per == "session" and action.session_ids:
-            return [action.session_ids[-1]]  # the outermost, so that delegating opens no fresh account
+            # Use the top-level session, so that delegating does not open a new account.
+            return [action.session_ids[-1]]
         if self.per == "target" and action.targets:
             return list(dict.fromkeys(map(_target_scope, action.targets)))
         raise Unchargeable(
@@ -173,7 +174,7 @@ class BudgetCharge(Record, frozen=True):
         return _EXACT.add(total, self.charge.amount) <= self.budget.limit
 
     def explain(self, total: Decimal) -> str:
-        """How the budget stands for this call, if the account holds `total` before it."""
+        """Describe the budget's state for this call, if the account holds `total` before it."""
         budget = self.budget
         left = budget.left_after(total)
         whole = f"{_PERIOD_WORDS[budget.period]} {show(budget.limit)}"
@@ -186,7 +187,9 @@ class BudgetCharge(Record, frozen=True):
 
 
 def _target_scope(target: str) -> str:
-    """Spellings of one target share an account. One that a store should not hold is kept as a digest."""
+    """Return a target's account name. All its spellings share one, and a target unfit to store becomes a
+    digest.
+    """
     name = loosely(target)
     if len(name) <= _MAX_SCOPE and name.isprintable() and redact_text(target) == target:
         return name

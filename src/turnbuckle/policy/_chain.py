@@ -34,11 +34,13 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Verification(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """What `verify` found. It is true if the chains hold; otherwise it names the first entry that fails."""
+    """What `verify` found. It is truthy if every chain is intact. Otherwise it names the first receipt that
+    fails.
+    """
 
     ok: bool
     count: int
-    """How many receipts held, up to the first that did not."""
+    """How many receipts verified before the first failure."""
     message: str
     problem: Problem | None = None
     session_id: str | None = None
@@ -46,7 +48,7 @@ class Verification(Record, frozen=True, kw_only=True, omit_defaults=False):
     heads: dict[str, str] = {}
     """If `ok`, each session's last hash. Keep them elsewhere and pass them to a later `verify`."""
     erased: tuple[str, ...] = ()
-    """If `ok`, the sessions that were erased. Their receipts are checked against the erasure's own."""
+    """If `ok`, the sessions that were erased. Their receipts are checked against the erasure's receipt."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -87,8 +89,8 @@ def seal(receipt: Receipt, previous: Receipt | None, key: bytes | None) -> Recei
 def erase(receipts: Sequence[Receipt], closing: Receipt, key: bytes | None) -> list[Receipt]:
     """A whole chain without its arguments, targets, reasons and labels, and then `closing`.
 
-    The old hashes stay, so saved heads are still found, but they can no longer be recomputed. `closing`
-    vouches for what is left in their place. So verify the chain first, or this would hide an alteration.
+    The old hashes stay, so saved heads are still found, but they can no longer be recomputed. `closing` holds
+    a digest of what is left instead. So verify the chain first, or this would hide an alteration.
     """
     left = [replace(receipt, args={}, targets=(), reason="", labels=(), erased=True) for receipt in receipts]
     digest = hashlib.sha256(b"".join(map(_bytes, left))).hexdigest()
@@ -104,7 +106,7 @@ class Chain:
     def __init__(self, session_id: str, keys: Sequence[bytes | None], head: str | None = None) -> None:
         self.session_id = session_id
         self.keys = keys
-        """Those that fit the receipts so far."""
+        """The keys that fit the receipts so far."""
         self.count = 0
         self.fault: _Fault | None = None
         self.last: Receipt | None = None
@@ -127,7 +129,7 @@ class Chain:
         self.fault = self.fault or ("altered", self.count + 1, "is damaged, and cannot be read")
 
     def end(self) -> Verification:
-        """What the chain comes to, now that it has had all its receipts."""
+        """Return the verdict on the chain, once all its receipts have been added."""
         if not self.fault and self._erased and not self.is_erased:
             self.fault = _UNVOUCHED
         if not self.fault and self._unseen_head is not None:
@@ -209,8 +211,8 @@ def verify(
 ) -> Verification:
     """Check whole chains, each in its own order. Several sessions may be interleaved.
 
-    With a key, every receipt must have been sealed with it. A chain that has lost its end is still a
-    chain: to notice that, pass `heads`, a hash for each session that its chain must still contain.
+    With a key, every receipt must have been sealed with it. A chain whose last receipts were deleted still
+    verifies. To detect that, pass `heads`, which maps each session to a hash that its chain must contain.
     """
     keys, expected = [_check.receipt_key(key)], heads or {}
     chains: dict[str, Chain] = {}

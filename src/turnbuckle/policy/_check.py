@@ -1,4 +1,4 @@
-"""Checks on what people write in a policy. A slip here could widen authority, so nothing is guessed."""
+"""Checks on what people write in a policy. A mistake here could allow too much, so nothing is guessed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def inside(*keys: str | int) -> Iterator[None]:
 
 @contextmanager
 def entry(name: str, key: str | int) -> Iterator[None]:
-    """As `inside`, and the message names the entry too, for a policy that has no lines."""
+    """Like `inside`, but the message also names the entry, for a policy that was not read from a file."""
     try:
         yield
     except UserError as error:

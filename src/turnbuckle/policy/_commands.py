@@ -20,7 +20,7 @@ from turnbuckle.policy._targets import CommandScope
 
 
 def decide_commands(whole: Deliberation, effect: str, grants: Sequence[Grant]) -> Decision | None:
-    """None if the parts have nothing to add to what is said of the whole."""
+    """Decide a command by its parts. Return None if they add nothing to the decision on the whole command."""
     action = whole.action
     if not any(map(has_syntax, action.targets)):
         return None
@@ -101,7 +101,9 @@ def writing(action: Action, files: Iterable[str]) -> Action:
 
 
 def files_written(action: Action) -> list[str]:
-    """By their absolute paths where those are known. A command that is not understood shows none."""
+    """Return the files that a command redirects to, as absolute paths where known. An unparsed command gives
+    none.
+    """
     files: list[str] = []
     for target in action.targets:
         if ">" in target:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 ALWAYS_ASKS = "The tool requires approval for every call."
 _MAX_NAMED = 3
-"""How many grants that do not fit, or sources of untrusted text, a reason names."""
+"""The most grants that do not fit, or sources of untrusted text, that a reason lists."""
 
 
 class Deliberation:
@@ -80,7 +80,7 @@ class Deliberation:
         return self.fall_back(effect, self._lack(effect, rules.grants))
 
     def fall_back(self, effect: str, lack: str) -> Decision:
-        """What the matrix does with an effect that nothing allows. `lack` says why nothing does."""
+        """Return the matrix's decision on an effect that nothing allows. `lack` says why nothing does."""
         runner, entry = self.matrix.runner.id, self.matrix.entry(effect)
         if entry and entry.support == "prompt-handoff":
             return Decision("ask", f"{lack}, and the {runner} runner hands it back for review.")
@@ -115,7 +115,7 @@ class Deliberation:
         )
 
     def _lack(self, effect: str, grants: tuple[Grant, ...]) -> str:
-        """Says that no grant allows the effect, and what is wrong with the first few."""
+        """Return a sentence saying that no grant allows the effect, and why the first few do not."""
         lack = f"No grant allows {effect}"
         if self.distrustful:
             labels = list(dict.fromkeys(self.action.labels))

@@ -16,8 +16,8 @@ from turnbuckle.policy._when import NO, When, read_when
 class Deny(Rule):
     """Denies `effect`, a name or a glob, when the arguments pass the tests in `when`. It beats every grant.
 
-    One item of a list is enough, and so is a value that is missing, of another type or not finite.
-    `reason` is added to what the model is told.
+    The rule applies if any one item of a list passes the tests. It also applies if a value is missing, of
+    another type or not finite. `reason` is added to what the model is told.
     """
 
     when: When | None

@@ -63,7 +63,9 @@ def _blamed(place: Place) -> Iterator[None]:
 
 
 def _anchor(grant: dict[str, Any], place: Place) -> None:
-    """Start a grant's paths at the file, so that it means the same wherever the command is run."""
+    """Resolve a grant's paths against the file's folder, so that they do not depend on the
+    working directory.
+    """
     Grant.from_dict(grant)  # anchoring would turn an empty pattern into the whole folder
     for key in grant.keys() & {"targets", "exclude"}:
         grant[key] = [anchor(each, excluding=key == "exclude", start=place.folder) for each in grant[key]]

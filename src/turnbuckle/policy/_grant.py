@@ -25,15 +25,15 @@ if TYPE_CHECKING:
 class Grant(Rule):
     """Allows `effect`, a name or a glob such as "payments.*", without asking.
 
-    With `targets` or `exclude`, a call must have targets, and each must match one of the former and none
-    of the latter. They are paths for `file.*` effects, hosts for `network.*`, commands for `shell.*` and
+    With `targets` or `exclude`, a call must have targets, and each must match a pattern in `targets` and none
+    in `exclude`. Targets are paths for `file.*` effects, hosts for `network.*`, commands for `shell.*`, and
     otherwise mail addresses or plain text. Relative paths start from the current working directory.
 
     `when` holds tests that the arguments must pass. Under `Policy(untrusted="ask")`, only a grant with
     `after_untrusted=True` covers a call once the session has read untrusted text.
 
-    `session_id` covers that session and its handoffs. The store counts `max_uses` under `id`, which by
-    default derives from every term but `reason`: other terms make another grant, with a fresh count.
+    `session_id` limits the grant to that session and its delegations. The store counts `max_uses` under `id`.
+    By default `id` is derived from every field but `reason`, so changing a field starts a new count.
     """
 
     targets: tuple[str, ...] | None
@@ -86,7 +86,8 @@ class Grant(Rule):
         targets, exclude, scope = _scope(effect, targets, exclude)
         when = read_when(when)
         terms = [effect, sorted({*(targets or ())}), sorted({*exclude}), expires_at, max_uses, session_id]
-        if when or after_untrusted:  # only then, since stores count uses under the ids of grants without them
+        # Added only when set, so that the ids of other grants, and their stored counts, do not change.
+        if when or after_untrusted:
             terms.append(canonical_json([dict(when or {}), after_untrusted]).decode())
         self._scope: TextScope | PathScope | HostScope | None
         vars(self).update(
@@ -109,7 +110,9 @@ class Grant(Rule):
     def obstacle(
         self, targets: Sequence[str], session_ids: Sequence[str] = (), *, now: datetime | None = None
     ) -> str | None:
-        """Why this grant does not cover these targets in this session, or None. `when` is judged apart."""
+        """Return why this grant does not cover these targets in this session, or None. `when` is checked
+        separately.
+        """
         if lapse := self._lapse(session_ids, now):
             return lapse
         if self._scope is None:
@@ -159,7 +162,7 @@ def _scope(
 
 
 def _moment(value: object) -> datetime:
-    """An expiry in UTC. A date alone means the start of that day there."""
+    """Return an expiry in UTC. A date with no time means the start of that day in UTC."""
     if isinstance(value, str):
         try:
             value = (datetime if len(value) > len("2030-01-31") else date).fromisoformat(value)

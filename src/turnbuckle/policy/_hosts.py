@@ -1,7 +1,7 @@
 """Whether a URL or host is within a grant's patterns.
 
-Each host is brought to one spelling. An address on which HTTP clients disagree is never admitted, since
-the tool's client might go somewhere other than the host that was checked. Nothing is looked up in DNS.
+Each host is normalised. An address on which HTTP clients disagree is never admitted, since the tool's client
+might go somewhere other than the host that was checked. Nothing is looked up in DNS.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _DISPUTED = (
     r"[\u00df\u03c2\u04c0\u10a0-\u10c5\u115f\u1160\u13a0-\u13f4\u17b4\u17b5\u1806\u3164\uffa0"
     r"\U0002f800-\U0002fa1f]"
 )
-"""The two IDNA standards send these, such as the German sharp s, to different hosts."""
+"""Characters, such as the German sharp s, that the two IDNA standards map to different hosts."""
 
 
 class _Address(NamedTuple):
@@ -41,7 +41,7 @@ def _split(text: str) -> tuple[str | None, str, str | None, str]:
 
 
 def _host(host: str) -> str:
-    """The one spelling of a name or an IP address. Stars are kept. Raises `ValueError` if in doubt."""
+    """Normalise a host name or an IP address, keeping wildcards. Raises `ValueError` if it is ambiguous."""
     if len(host) > 254:
         raise ValueError("the host is too long")
     if host[0] == "[":
@@ -72,6 +72,8 @@ def _ipv4(labels: list[str]) -> str:
 
 
 class _Pattern:
+    """One parsed host pattern of a grant."""
+
     def __init__(self, pattern: str) -> None:
         try:
             self._scheme, host, port, rest = _split(pattern)

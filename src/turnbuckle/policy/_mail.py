@@ -30,14 +30,18 @@ class Address(NamedTuple):
 
 
 def is_pattern(pattern: str, *, for_mail: bool = False) -> bool:
-    """Outside the mail effects it must end like a domain, since `left-pad@*` names a package."""
+    """Whether this is an address pattern. Outside mail effects it must end in a domain, since `left-pad@*` is
+    a package.
+    """
     if "@" not in pattern or not re.fullmatch(_PATTERN, pattern):
         return False
     return for_mail or re.search(r"\.[^\W\d_]{2,}\Z", pattern) is not None
 
 
 def addresses(text: str) -> list[Address] | None:
-    """The recipients in text such as `Ann <ann@acme.example>, bo@acme.example`, or None if in doubt."""
+    """The recipients in text such as `Ann <ann@acme.example>, bo@acme.example`, or None if it is
+    ambiguous.
+    """
     if not re.fullmatch(f"(?:{_RECIPIENT})++ *", text):
         return None
     split = ((bare or named).split("@") for bare, named in re.findall(_RECIPIENT, text))
@@ -48,6 +52,8 @@ def addresses(text: str) -> list[Address] | None:
 
 
 class AddressPattern:
+    """A pattern for mail addresses, matched strictly to allow an address and loosely to exclude one."""
+
     def __init__(self, pattern: str) -> None:
         local, domain = pattern.split("@")
         self._local, self._folded = Glob(local), Glob(fold(local))
@@ -55,11 +61,13 @@ class AddressPattern:
         self._domain = Glob(self.domain)
 
     def admits(self, address: Address) -> bool:
-        """Only the receiving server knows whether case matters before the "@", so here it does."""
+        """Whether the address matches. Case counts before the "@", since only the receiving server knows if
+        it matters.
+        """
         return self._local.matches(address.local) and self._domain.matches(address.domain)
 
     def may_mean(self, address: Address) -> bool:
-        """Whether a forgiving server might deliver it to a matching mailbox, as with `CEO+x@`."""
+        """Whether a lenient server might deliver the address to a matching mailbox, as with `CEO+x@`."""
         local = fold(address.local)
         mailbox = local.rpartition(":")[2]
         names = (local, mailbox, mailbox.partition("+")[0])

@@ -1,4 +1,6 @@
-"""A runner's matrix: how far it is trusted, and which effects it may have. Silence means "needs a grant"."""
+"""A runner's matrix: how far it is trusted, and which effects it may have. An unlisted effect
+needs a grant.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +37,7 @@ class _Part(Record, frozen=True, omit_defaults=False):
 
 
 class RunnerCapability(_Part, frozen=True):
-    """How a runner stands to one effect."""
+    """A runner's support for one effect."""
 
     name: str
     support: Support
@@ -51,7 +53,7 @@ class RunnerCapability(_Part, frozen=True):
 
 
 class RunnerMetadata(_Part, frozen=True, kw_only=True):
-    """Which runner this is. It describes; only the matrix's entries and posture decide."""
+    """Identifies a runner. This is only descriptive: the matrix's entries and posture make the decisions."""
 
     id: str
     name: str
@@ -129,8 +131,11 @@ class RunnerCapabilityMatrix(_Part, frozen=True, kw_only=True, dict=True):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Raises `UserError` for an unknown key, a bad value, another schema or a newer version."""
-        if isinstance(data, Mapping):  # before the keys: a newer version may have keys that this one lacks
+        """Read a matrix. Raises `UserError` for an unknown key, a bad value, another schema or a newer
+        version.
+        """
+        # Check the version first, since a newer one may have keys that this one lacks.
+        if isinstance(data, Mapping):
             _check_format(data.get("schema", SCHEMA), data.get("version", VERSION))
         return cls._read(data)
 

@@ -63,9 +63,9 @@ class Policy:
     """What an agent's tools may do.
 
     `deny` takes effect names, globs and `Deny` rules, and beats every grant. `strict` asks about tools that
-    declare no effects and drops the grants that capabilities bring. Each of `matrices` replaces the matrix
-    of the runner with its id. `receipt_key` signs receipts; it defaults to `TURNBUCKLE_RECEIPT_KEY` as it
-    is now.
+    declare no effects and drops the grants that capabilities bring. Each of `matrices` replaces the matrix of
+    the runner with its id. `receipt_key` signs receipts; it defaults to `TURNBUCKLE_RECEIPT_KEY`, which is
+    read when the policy is made.
 
     With `untrusted="ask"`, grants stop covering a session that has read untrusted text. Results from the
     network and from MCP are untrusted, and `distrust` adds effects, such as "file.read" and "shell.*".
@@ -79,7 +79,7 @@ class Policy:
     deny: tuple[str | Deny, ...]
     strict: bool
     approval_ttl: float | None
-    """In seconds."""
+    """How long a request for approval stays valid, in seconds."""
     matrices: tuple[RunnerCapabilityMatrix, ...] = field(hash=False)
     receipt_key: bytes | None = field(repr=False)
     reviews: tuple[Review, ...]
@@ -195,8 +195,8 @@ class Policy:
     ) -> Decision:
         """Decide each effect; the strictest decides the call. `spent` holds the ids of used-up grants.
 
-        This changes nothing and never raises: a fault is a denial. Beyond its arguments it reads the
-        clock and, for path targets, links.
+        This changes nothing and never raises: an error becomes a denial. Besides its arguments, it reads only
+        the clock and, for path targets, symbolic links.
         """
         if not action.effects:
             if action.requires_approval:

@@ -23,7 +23,7 @@ MAX_ITEMS = 100
 MAX_DEPTH = 12
 MAX_TOTAL = 32_000
 _SHORT_TEXT = 100
-"""What is left of each string once `MAX_TOTAL` is spent, so that one huge argument hides no other."""
+"""How much of each string is kept once `MAX_TOTAL` is used up, so that one huge argument hides no other."""
 _LOOKAHEAD = 256
 """How far past a cut to read, to recognise a secret that lies across it."""
 
@@ -117,6 +117,8 @@ def _labels_secret(value: object) -> bool:
 
 
 class _Copier:
+    """Makes one redacted copy of a value, and tracks how much of the size limit is left."""
+
     def __init__(self) -> None:
         self._room = MAX_TOTAL
 
@@ -173,7 +175,9 @@ class _Copier:
 
 
 def _opened(value: Any) -> Any:
-    """One level of an object as plain data, so that its field names are seen and its size is bounded."""
+    """Convert one level of an object to plain data, so that its field names can be checked and its size
+    bounded.
+    """
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
     if dataclasses.is_dataclass(value):
@@ -182,5 +186,5 @@ def _opened(value: Any) -> Any:
         return dict(value)
     try:
         return to_plain(value)
-    except Exception:  # an object that cannot show itself must not cost a call its receipt
+    except Exception:  # a call must get its receipt even if an argument cannot be shown
         return f"[{type(value).__name__}]"

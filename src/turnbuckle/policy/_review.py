@@ -20,10 +20,12 @@ _COUNTS = ("One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine
 
 @dataclass(frozen=True, init=False)
 class Review(Rule):
-    """Says who may approve a call with `effect` that asks. The first review whose `when` fits applies.
+    """Says who may approve a call with `effect` that needs approval. The first review whose `when` fits
+    applies.
 
-    It takes `approvers` different people of the session's tenant, each with one of `roles` if any are
-    given, and never the requester. A review does not make a call ask: one that a grant covers runs.
+    The call needs `approvers` different people of the session's tenant, each with one of `roles` if any are
+    given. The requester never counts. A review does not itself require approval: a call that a grant covers
+    still runs.
     """
 
     when: When | None
@@ -60,7 +62,9 @@ class Review(Rule):
 
 
 def choose(reviews: Sequence[Review], arguments: Arguments) -> Reviewers | None:
-    """Who must approve, by one effect's reviews. Where it is unclear which fits, the strictest does."""
+    """Return who must approve, given one effect's reviews. If it is unclear which review fits, use the
+    strictest.
+    """
     candidates: list[Review] = []
     for review in reviews:
         fit = YES if review.when is None else review.when.fit(arguments, empty_list=PARTLY)
@@ -72,7 +76,7 @@ def choose(reviews: Sequence[Review], arguments: Arguments) -> Reviewers | None:
             break
     if not candidates:
         return None
-    # Among equals the last applies, since tiers rise.
+    # Among equally strict reviews the last applies, since tiers are listed in rising order.
     chosen = candidates[0] if len(candidates) == 1 else max(reversed(candidates), key=_strictness)
     return Reviewers(chosen.roles, chosen.approvers)
 
@@ -82,7 +86,9 @@ def _strictness(review: Review) -> tuple[int, float]:
 
 
 def describe(reviewers: Reviewers) -> str:
-    """Such as "Two people with the role lead or finance must approve."."""
+    """Describe a review in a sentence, such as "Two people with the role lead or finance must
+    approve."
+    """
     count, roles = reviewers.approvers, reviewers.roles
     number = _COUNTS[count - 1] if count <= len(_COUNTS) else str(count)
     people = f"{number} {'person' if count == 1 else 'people'}"

@@ -19,7 +19,9 @@ _WORDS = {"number": "a number", "text": "text", "boolean": "true or false", "obj
 
 
 def check_rules(rules: Iterable[Rule], tools: Iterable[tuple[str, Sequence[str], Mapping[str, Any]]]) -> None:
-    """A rule whose effect no tool has is left alone, since agents share policies and tools come later."""
+    """Check rules against tools. A rule for an effect that no tool has is skipped, since agents may share a
+    policy.
+    """
     tools = list(tools)
     for rule in rules:
         when: When | None = getattr(rule, "when", None)
@@ -94,7 +96,7 @@ def _members(node: Schema, name: str) -> Iterator[Schema]:
     elif others or "patternProperties" in node:
         yield {}
     elif others is None and "properties" not in node and (not _types(node) or "object" in _types(node)):
-        yield {}  # it does not say what it holds
+        yield {}  # the schema does not say what it holds
 
 
 def _types(node: Schema) -> set[str]:

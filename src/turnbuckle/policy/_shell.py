@@ -1,7 +1,7 @@
 """Splits a shell command into the simple commands that it runs and the files that it writes.
 
 Only lists and pipelines of literal words are understood. tree-sitter finds their structure. Since it reads
-some text otherwise than bash does, each word and each gap between two words is then checked as well.
+some text differently from bash, each word and each gap between two words is then checked as well.
 """
 
 from __future__ import annotations
@@ -52,16 +52,18 @@ _RUNS_CODE = re.compile(
     r"|pypy|perl|ruby|irb|php|node|nodejs|deno|bun|lua|r|rscript|tclsh|expect|osascript|gdb|ed|ex|vim?"
     r"|psql|mysql|mariadb|sqlite|duckdb|mongosh|redis-cli)[0-9.]*(\.exe)?"
 )
-"""Programs that run their arguments or their input as code, in which quoted syntax comes alive again."""
+"""Programs that run their arguments or their input as code, so that quoted shell syntax is
+interpreted again.
+"""
 
 
 class Unparsed(Exception):
-    """The message names what the command has, such as "a substitution"."""
+    """Raised for a command that is not understood. The message names the cause, such as "a substitution"."""
 
 
 class Command(NamedTuple):
     text: str
-    """Its words as they were written, without its redirections."""
+    """The command's words as they were written, without its redirections."""
     masked: str | None
     """The same, with each word that holds quoted syntax blanked out. None if that syntax might be run."""
     changes_shell: bool
@@ -72,7 +74,7 @@ class Script(NamedTuple):
     commands: tuple[Command, ...]
     writes: tuple[str, ...]
     may_move: bool
-    """Whether it may leave the folder that it starts in."""
+    """Whether the script may change its working directory."""
 
     def places(self, folder: str | None) -> dict[str, str | None]:
         """Each file that it writes, with its absolute path if that can be known."""
@@ -96,7 +98,7 @@ def fragments(command: str) -> list[str]:
 
 @lru_cache(maxsize=16)  # a call is decided under each matrix and policy that binds it
 def parse(command: str) -> Script:
-    """Raises `Unparsed`."""
+    """Parse a shell command. Raises `Unparsed` if it is not understood."""
     if len(command) > MAX_PARSED:
         raise Unparsed(f"shell syntax and over {MAX_PARSED:,} characters")
     if not re.sub("[\n\t]", "", command).isprintable():
@@ -133,6 +135,8 @@ def _leaves(root: Node) -> Iterator[Node]:
 
 
 class _Reading:
+    """Collects the simple commands and redirections of one shell command as it is parsed."""
+
     def __init__(self, source: bytes) -> None:
         self._source = source
         self._end = 0

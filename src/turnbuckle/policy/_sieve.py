@@ -24,6 +24,8 @@ _ENDLESS = Decimal("Infinity")
 
 
 class GrantSieve:
+    """An index of grants that quickly drops those that cannot fit a call."""
+
     def __init__(self, grants: Sequence[Grant]) -> None:
         self._grants = grants
         self._unsorted: list[int] = []
@@ -49,7 +51,7 @@ class GrantSieve:
         self._unsorted.append(index)
 
     def candidates(self, targets: Sequence[str], arguments: Arguments) -> list[Grant]:
-        """In their order in the policy."""
+        """Return the grants that may fit, in their order in the policy."""
         kept = self._unsorted.copy()
         if targets:
             kept += [index for index, starts in self._starts if targets[0].startswith(starts)]
@@ -69,7 +71,7 @@ class GrantSieve:
 
 
 class DenialSieve:
-    """Knows each denial by a range of numbers, or by a piece of text that a value must hold to fit it."""
+    """An index of denials, by a range of numbers or by a piece of text that a matching value must contain."""
 
     def __init__(self, denials: Sequence[Deny]) -> None:
         self._denials = denials
@@ -100,7 +102,7 @@ class DenialSieve:
         self._unsorted.append(index)
 
     def candidates(self, arguments: Arguments) -> Sequence[Deny]:
-        """In their order in the policy."""
+        """Return the denials that may fit, in their order in the policy."""
         for path, test in self._probes:
             if any(test.fit(value, arguments) is UNREADABLE for value in arguments.at(path)):
                 return self._denials

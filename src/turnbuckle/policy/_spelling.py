@@ -22,5 +22,5 @@ def loosely(text: str) -> str:
 
 
 def climbs(text: str) -> bool:
-    """Whether the text has a `..` segment, by which a path could leave what its start names."""
+    """Whether the text has a `..` segment, by which a path could escape its prefix."""
     return ".." in text and re.search(_PARENT, text) is not None

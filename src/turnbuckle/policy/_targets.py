@@ -1,6 +1,6 @@
 """Whether a target is within a grant's patterns: as plain text, as a command or as a path.
 
-Doubt always narrows. A target that a tool could read in two ways must be admitted in both, and is
+Ambiguity never allows more. A target that a tool could read in two ways must be admitted in both, and is
 excluded if either is. One that cannot be read at all is never admitted.
 """
 
@@ -89,7 +89,8 @@ class PathScope:
             return False
         written = os.path.abspath(target)  # noqa: PTH100 - links must stay unresolved here
         try:
-            # "link/.." is one place to the system, and another to a tool that tidies the path first.
+            # "link/.." leads to one place for the operating system, and to another for a tool that normalises
+            # the path first.
             places = {_resolve(written), _resolve(target)} if ".." in target else {_resolve(written)}
         except (OSError, RecursionError):
             return False

@@ -1,4 +1,4 @@
-"""The terms of other people's tools, which declare none themselves."""
+"""Declares the effects and targets of other programs' tools, which declare none themselves."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from turnbuckle.policy._glob import has_wildcard
 
 @dataclass(frozen=True, init=False)
 class ToolTerms:
-    """What `@tool` would say of a tool that is not yours. With `effects=[]` it changes nothing.
+    """The options that `@tool` would declare, for a tool that is not yours. `effects=[]` says that it has no
+    effects.
 
     `target` names the argument that says what a call acts on. It may be a dotted path, or a list of
     arguments such as `["to", "cc"]`.

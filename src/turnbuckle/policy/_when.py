@@ -1,6 +1,7 @@
 """`when`: tests on a call's arguments.
 
-A test can say more than yes or no, so that each kind of rule can resolve doubt in its own safe direction.
+A test can say more than yes or no, so that each kind of rule can resolve an unclear case in its own safe
+direction.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ class Fit(Enum):
     YES = "yes"
     NO = "no"
     PARTLY = "partly"
-    """It holds for some items of a list, or for one way in which a tool might read the value."""
+    """The test holds for some items of a list, or for only one of the ways that a tool might read
+    the value.
+    """
     UNREADABLE = "unreadable"
     """The value is missing, of another type or not finite."""
 
@@ -50,11 +53,11 @@ class Test:
     """One test on one value."""
 
     name: str
-    """Its key in a policy."""
+    """The test's key in a policy."""
     written: Any
-    """Its operand as JSON, in one spelling."""
+    """The test's operand as normalised JSON."""
     kinds: frozenset[str]
-    """The kinds of value that can pass it, of "number", "text" and "boolean"."""
+    """The kinds of value that can pass the test, out of "number", "text" and "boolean"."""
 
     def fit(self, value: Value, arguments: Arguments) -> Fit:
         raise NotImplementedError
@@ -65,6 +68,8 @@ class Test:
 
 
 class _Bound(Test):
+    """The `min` and `max` tests."""
+
     kinds = frozenset({"number"})
 
     def __init__(self, name: str, what: str, operand: object) -> None:
@@ -88,6 +93,8 @@ class _Bound(Test):
 
 
 class _Membership(Test):
+    """The `in` and `not_in` tests."""
+
     def __init__(self, name: str, what: str, operand: object) -> None:
         self.name = name
         given = (operand,) if isinstance(operand, str | int | float | Decimal) else operand
@@ -144,6 +151,8 @@ class _Membership(Test):
 
 
 class _Pattern(Test):
+    """The `matches` test."""
+
     kinds = frozenset({"text"})
 
     def __init__(self, name: str, what: str, operand: object) -> None:
@@ -183,7 +192,7 @@ def _mailboxes(patterns: Iterable[str]) -> dict[str, AddressPattern]:
 
 
 def _fit_of_recipients(text: str, mailboxes: Mapping[str, AddressPattern]) -> Fit:
-    """One piece of text may name several recipients, or hide one."""
+    """Test text as a list of mail recipients, since it may name several or hide one."""
     if not mailboxes or "@" not in loosely(text):
         return NO
     from turnbuckle.policy._mail import addresses
@@ -197,7 +206,10 @@ def _fit_of_recipients(text: str, mailboxes: Mapping[str, AddressPattern]) -> Fi
 
 
 class _FromUser(Test):
-    """A value stands whole where only quotes, brackets and punctuation lie between it and white space."""
+    """The `from_user` test: the value must appear whole in one of the user's prompts.
+
+    A value is whole if only quotes, brackets and punctuation separate it from white space.
+    """
 
     kinds = frozenset({"text", "number"})
     _BEFORE: ClassVar = r"""(?<!\S)[("'`<\[$€£¥\u201c\u2018]{0,4}"""
@@ -231,7 +243,7 @@ _MAKERS = dict(zip(TESTS, (_Bound, _Bound, _Membership, _Membership, _Pattern, _
 
 
 class When(Mapping[str, Mapping[str, Any]]):
-    """A rule's checked tests. As a mapping, it is what was written, in one spelling."""
+    """A rule's validated tests. As a mapping, it holds what was written, normalised."""
 
     def __init__(self, written: object) -> None:
         if not isinstance(written, Mapping) or not written:
@@ -284,7 +296,9 @@ class When(Mapping[str, Mapping[str, Any]]):
         return ""
 
     def fit(self, arguments: Arguments, *, empty_list: Fit) -> Fit:
-        """How the call fits. One value that cannot be read decides, whatever the other tests say."""
+        """Return how well the call fits. A single unreadable value decides the result, whatever the other
+        tests say.
+        """
         overall = YES
         for path, tests in self.tests.items():
             found: Fit | None = None
