@@ -26,6 +26,8 @@ T = TypeVar("T")
 _MAX_IDLE = 8
 _POLL_SECONDS = 0.5
 """Python runs signal handlers only when a wait ends, and not every signal ends one."""
+_TAKE_OVER_SECONDS = 0.05
+"""How soon the background thread resumes an idle loop. Waking it after each call costs too much."""
 _idle: list[PrivateLoop] = []
 private_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 """The private loops. Other code must not run one, even a stopped one, since its thread may be about to."""
@@ -45,8 +47,9 @@ class PrivateLoop:
         self._closing = False
         self._running = threading.Lock()
         """Held while the background thread runs the loop."""
-        self._not_borrowed = threading.Event()
-        self._not_borrowed.set()
+        self._on_borrowers_thread = False
+        self._wanted = threading.Event()
+        """Set to have the background thread run the loop at once."""
         self._thread = threading.Thread(target=self._serve, name="turnbuckle-loop", daemon=True)
         self._thread.start()
 
@@ -64,8 +67,8 @@ class PrivateLoop:
             self.close()
 
     def close(self) -> None:
-        self._closing = True
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.call_soon_threadsafe(self._end)
+        self._leave_this_thread()
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=5)
 
@@ -97,26 +100,31 @@ class PrivateLoop:
                 call.wait()
             raise
         if not pause:
-            self._leave_this_thread()
+            self._on_borrowers_thread = False
         return call.result()
 
     def _come_to_this_thread(self) -> None:
-        if self._not_borrowed.is_set():
-            self._not_borrowed.clear()
+        self._on_borrowers_thread = True
+        if self._running.locked():
             self._loop.call_soon_threadsafe(self._loop.stop)
-            # The background thread has stopped running the loop, and will not restart it.
-            with self._running:
+            with self._running:  # The background thread has now stopped the loop, and will not restart it.
                 pass
 
     def _leave_this_thread(self) -> None:
-        self._not_borrowed.set()
+        self._on_borrowers_thread = False
+        self._wanted.set()
+
+    def _end(self) -> None:
+        self._closing = True
+        self._loop.stop()
 
     def _serve(self) -> None:
         while not self._closing:
-            self._not_borrowed.wait()
+            self._wanted.wait(_TAKE_OVER_SECONDS)
+            self._wanted.clear()
             # If a task raises one of these, its caller will too.
             with self._running, suppress(SystemExit, KeyboardInterrupt):
-                if self._not_borrowed.is_set():
+                if not self._on_borrowers_thread:
                     self._loop.run_forever()
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
         self._loop.close()
