@@ -97,6 +97,16 @@ class AiSdkPage extends Page {
     });
   }
 
+  // Posts the answer to the first offer at once, whatever else is open and wherever that offer is.
+  answerOne(approved) {
+    const { id } = this.parts().find((part) => part.state === "approval-requested").approval;
+    this.chat.sendAutomaticallyWhen = undefined;
+    this.start(async () => {
+      await this.chat.addToolApprovalResponse({ id, approved });
+      await this.chat.sendMessage();
+    });
+  }
+
   reconnect() {
     this.start(() => this.chat.resumeStream());
   }
@@ -154,12 +164,21 @@ class AgUiPage extends Page {
     const parts = files.map(({ data, type }) => ({ type: "image", source: { type: "data", value: data, mimeType: type } }));
     const content = files.length ? [...parts, { type: "text", text }] : text;
     this.agent.addMessage({ id: crypto.randomUUID(), role: "user", content });
-    this.run();
+    this.dismiss(); // The client sends nothing past an open interrupt.
   }
 
   answer(approved, reason) {
     const payload = { approved, reason };
     this.run({ resume: this.agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, status: "resolved", payload })) });
+  }
+
+  answerOne(approved) {
+    this.answer(approved);
+  }
+
+  dismiss() {
+    const resume = this.agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, status: "cancelled" }));
+    this.run(resume.length ? { resume } : undefined);
   }
 
   reconnect() {

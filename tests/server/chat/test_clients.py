@@ -10,7 +10,7 @@ from fastapi import FastAPI, Header, Request
 
 from tests.server.chat.desk import BY_A_LEAD, REFUND, REFUND_SHOWN
 from tests.server.support import APPROVE, listening
-from turnbuckle import RunContext, ToolApproved, sessions
+from turnbuckle import RunContext, ToolApproved, sessions, tool
 from turnbuckle.capabilities import Guardrails, SubAgents
 from turnbuckle.policy import Grant, Policy, Principal
 from turnbuckle.server import chat_response
@@ -100,6 +100,65 @@ async def test_a_denial_reaches_the_model_with_its_reason(api, desk, serve_peopl
     await page.finish("send", "Refund A-17")
     assert (await page.finish("answer", False, "Wrong order"))[-2:] == ["no result", "assistant: I will not."]
     assert (desk.paid, api.requests[1].tool_results) == ([], ["Wrong order"])
+
+
+async def test_an_approver_says_something_before_answering(api, desk, serve_people, browse):
+    api.add(REFUND, "It is for 5.", "Done.")
+    page = await browse(await serve_people(desk.agent()), "al")
+    await page.finish("send", "Refund A-17")
+    talked = (await page.finish("send", "How much?"))[2:]
+    if page.client == "ag-ui":  # Its client has to cancel the interrupt to send a message.
+        assert talked == ["no result", "user: How much?", "assistant: It is for 5."]
+        assert (desk.paid, len(api.requests)) == ([], 2)
+    else:
+        assert talked == ["offer", "user: How much?", "assistant: It is for 5."]
+        assert (await page.finish("answerOne", True))[2:4] == ["result: refunded", "assistant: Done."]
+        assert desk.paid == ["A-17"]
+
+
+@pytest.mark.parametrize("lead_is_first", [True, False])
+async def test_one_call_is_the_customers_to_approve_and_one_a_leads(
+    api, desk, serve_people, browse, lead_is_first
+):
+    @tool(effects="mail.send")
+    def mail() -> str:
+        return "sent"
+
+    api.add(Reply(calls=[REFUND, Call("mail")]), "Done.")
+    (agent := desk.agent(policy=BY_A_LEAD)).tools.append(mail)
+    page = await browse(server := await serve_people(agent), "al")
+    assert {"offer", "waiting for staff"} < set(await page.finish("send", "Refund and mail"))
+    if lead_is_first:
+        await approve_as_lead(server)
+    view = await page.finish("answerOne", True)
+    if not lead_is_first:
+        assert view[-1] == "waiting for staff"
+        await approve_as_lead(server)
+        view = await page.finish("reconnect")
+    assert view[2:] == ["result: refunded", "call: mail {}", "result: sent", "assistant: Done."]
+
+
+async def test_an_answer_that_lost_to_a_leads_does_not_hold_up_the_thread(api, desk, serve_people, browse):
+    api.add(REFUND, "Done.", Call("refund", {"order_id": "B-2"}), "That too.")
+    page = await browse(server := await serve_people(desk.agent()), "al")
+    await page.finish("send", "Refund A-17")
+    [waiting] = (await server.get("pending", by="bo"))["sessions"]
+    await server.answer(waiting["calls"][0], APPROVE, waiting["session_id"], by="bo")
+    await page.finish("answer", False, error="bo approved refund first")
+    assert (await page.finish("send", "And B-2"))[-1] == "offer"
+    assert (await page.finish("answer", True))[-1] == "assistant: That too."
+    assert (await page.finish("regenerate"))[-1] == "assistant: That too."
+    assert desk.paid == ["A-17", "B-2"]
+
+
+async def test_an_answer_after_the_turn_was_cancelled_shows_that(api, desk, serve_people, browse):
+    api.add(REFUND, "Hello.")
+    page = await browse(server := await serve_people(desk.agent()), "al")
+    await page.finish("send", "Refund A-17")
+    async with server.request("DELETE", "/v1/chat/ag-ui/desk/t/stream", "al") as response:
+        assert response.status == 204
+    assert await page.finish("answer", True) == ["user: Refund A-17", REFUND_SHOWN, "no result"]
+    assert ((await page.finish("send", "Hi"))[-1], desk.paid) == ("assistant: Hello.", [])
 
 
 async def test_a_delegates_call_is_offered_with_its_own_arguments(api, desk, serve_people, browse):

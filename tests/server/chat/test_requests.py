@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 
 from tests.server.chat.desk import BY_A_LEAD, REFUND
+from tests.server.people import CALLERS
 from tests.server.support import command
 from turnbuckle import UserError, sessions
 from turnbuckle.policy import Policy
@@ -161,6 +162,18 @@ async def test_the_customer_hears_that_an_approval_expired(api, desk, serve_peop
     server = await serve_people(desk.agent(policy=Policy(approval_ttl=timedelta(microseconds=1))))
     assert text(await post(server, "ann", user("m1", "Refund A-17"))) == "Nobody approved it in time."
     assert desk.paid == []
+
+
+@pytest.mark.parametrize("more", [(), (user("m2", "Hello?"),)])
+async def test_an_approval_that_comes_too_late_carries_the_turn_on(api, desk, serve_people, more):
+    api.add("Hello.", REFUND, "It was too late.")
+    server = await serve_people(agent := desk.agent(policy=Policy(approval_ttl=timedelta(microseconds=1))))
+    await post(server, "al", user("m1", "Hi"))
+    [session] = await agent.store.sessions()
+    # Started outside the chat, since an open stream would carry the turn on as soon as the approval expired.
+    waiting = await agent.run("Refund A-17", session_id=session.id, principal=CALLERS["al"].principal)
+    shown = await post(server, "al", approving(waiting.pending[0].id), *more)
+    assert (text(shown), of_type("error", shown), desk.paid) == ("It was too late.", [], [])
 
 
 async def test_a_message_carries_on_a_turn_that_has_its_answers(api, desk, serve_people):

@@ -61,7 +61,7 @@ class _Resume(msgspec.Struct, rename="camel"):
     payload: Any = None
 
     def answer(self) -> Answer:
-        decision = msgspec.convert(self.payload, _Decision) if self.status == "resolved" else _Decision(False)
+        decision = msgspec.convert(self.payload, _Decision)
         if decision.approved:
             return ToolApproved(override_args=decision.edited_args)
         return ToolDenied(decision.reason) if decision.reason else ToolDenied()
@@ -76,14 +76,19 @@ class AgUiRequest(msgspec.Struct, rename="camel"):
     resume: list[_Resume] | None = None
 
     def posted(self) -> Posted:
-        answers = {each.interrupt_id: each.answer() for each in self.resume or ()}
+        resume = self.resume or ()
+        posted = Posted(
+            thread_id=self.thread_id,
+            answers={each.interrupt_id: each.answer() for each in resume if each.status == "resolved"},
+            dismissed=[each.interrupt_id for each in resume if each.status == "cancelled"],
+        )
         last: Json = next((each for each in reversed(self.messages) if each.get("role") != "activity"), {})
         if last.get("role") != "user":
-            return Posted(thread_id=self.thread_id, answers=answers)
+            return posted
         message = msgspec.convert(last, _UserMessage)
         given = message.content
         content = [given] if isinstance(given, str) else [part.content() for part in given]
-        return Posted(thread_id=self.thread_id, message_id=message.id, content=content, answers=answers)
+        return msgspec.structs.replace(posted, message_id=message.id, content=content)
 
 
 class Writer:

@@ -21,6 +21,8 @@ class Posted(Record, frozen=True, kw_only=True):
     content: Sequence[UserContent] = ()
     is_edit: bool = False
     answers: Mapping[str, Answer] = {}
+    dismissed: Sequence[str] = ()
+    """Questions that the user closed. Each that still waits is denied, and no other is an error."""
 
 
 class User(Record, frozen=True):

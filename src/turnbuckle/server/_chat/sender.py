@@ -20,6 +20,7 @@ from turnbuckle.server._chat.narrator import Narrator
 from turnbuckle.server._reader import Reader
 from turnbuckle.turn.context import DeliveryChannels
 from turnbuckle.turn.envelope import Envelope, queued_id, refusal_key
+from turnbuckle.turn.pending import PendingCall
 from turnbuckle.turn.result import AgentRunResultEvent
 from turnbuckle.turn.session import REPLY
 
@@ -32,10 +33,25 @@ _PAUSE_SECONDS = 0.1
 class Sender:
     """A message that the thread already has is not sent again. Its stored answer is told instead."""
 
-    def __init__(self, thread: Thread, message_id: str, content: Sequence[UserContent]) -> None:
+    def __init__(
+        self,
+        thread: Thread,
+        message_id: str,
+        content: Sequence[UserContent],
+        *,
+        answered: Sequence[PendingCall] = (),
+    ) -> None:
         self._thread, self._id = thread, message_id
         self._prompt = content[0] if len(content) == 1 and isinstance(content[0], str) else content
         self._is_answered = False
+        self._answered_calls = {question.tool_call_id for question in answered}
+        """The calls that the same request answers. Their results are told too."""
+
+    async def enqueue(self, reader: Reader) -> None:
+        thread, principal = self._thread, self._thread.caller.principal
+        check_sender(reader.state, principal)
+        message = addressed(self._prompt, Envelope(self._id))
+        await thread.queue.enqueue(thread.session_id, message, principal=principal)
 
     async def send(self) -> Batches:
         return self._answer(await self._place())
@@ -55,7 +71,7 @@ class Sender:
 
         None means that no turn gives its answer, as when it comes while a call waits.
         """
-        thread, service, principal = self._thread, self._thread.service, self._thread.caller.principal
+        thread, service = self._thread, self._thread.service
         while True:
             thread.check_may_stream()
             letter, reader = self._among(await thread.letters()), await thread.read()
@@ -68,10 +84,8 @@ class Sender:
             if (letter and letter.envelope.reply) or (state.pending and not is_moving):
                 return None
             if state.turn and not state.ended:
-                check_sender(state, principal)
                 if letter is None:
-                    message = addressed(self._prompt, Envelope(self._id))
-                    await thread.queue.enqueue(thread.session_id, message, principal=principal)
+                    await self.enqueue(reader)
                 return reader.turn_id
             try:
                 await thread.start(self._prompt, self._id)
@@ -97,7 +111,8 @@ class Sender:
                         return
                     is_final = isinstance(item, items.End) and (turn_id == self._id or item.code == "stopped")
                     self._is_answered |= item == opening or is_final
-                    if self._is_answered:
+                    is_awaited = isinstance(item, items.Result) and item.call_id in self._answered_calls
+                    if self._is_answered or is_awaited:
                         mine.append(item)
                 yield mine
 

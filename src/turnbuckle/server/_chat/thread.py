@@ -25,8 +25,9 @@ from turnbuckle.server._replies import Refused, no_session
 from turnbuckle.server._service import Service
 from turnbuckle.store import ListStore
 from turnbuckle.turn.envelope import envelope_of, queued_id
-from turnbuckle.turn.journal import Answered
-from turnbuckle.turn.pending import Answer, PendingCall, ToolApproved
+from turnbuckle.turn.journal import Answered, Asked
+from turnbuckle.turn.pending import Answer, PendingCall, ToolApproved, ToolDenied
+from turnbuckle.turn.session import SessionState
 
 
 class Thread:
@@ -56,15 +57,20 @@ class Thread:
         is_new = bool(message_id) and not await self._knows(reader, str(message_id))
         if posted.is_edit and not is_new:
             raise Refused(409, "no_edits", "A message that was sent cannot be edited. Send a new one.")
-        # Clients post old answers again with each new message.
-        waiting = {question.id for question in reader.state.pending}
-        answers = {id: answer for id, answer in posted.answers.items() if id in waiting or not is_new}
-        position = await self._answer(reader, answers) if answers else None
+        answers = _answers_meant(posted, reader.state)
+        questions = [self._question(reader, question_id) for question_id in answers]
         if message_id and is_new:
-            return await Sender(self, message_id, posted.content).send()
-        if position is not None and reader.turn_id:
-            if not (rewinds and waiting.isdisjoint(answers)):
-                return self._after_answers(reader, answers, position)
+            sender = Sender(self, message_id, posted.content, answered=questions)
+            if answers:
+                await sender.enqueue(reader)  # first, so that the model reads it with the calls' results
+                await self._record(reader, answers)
+            return await sender.send()
+        if answers:
+            is_late = not any(question in reader.state.pending for question in questions)
+            position, opening = await self._shown_until(reader, answers), self._opening(reader, answers)
+            await self._record(reader, answers)
+            if not (rewinds and is_late):
+                return self._after_answers(str(reader.turn_id), opening, position)
         elif message_id:
             is_latest = self.turn_of(reader, message_id) == reader.turn_id
             if is_latest and reader.state.status in ("failed", "cancelled"):
@@ -156,10 +162,9 @@ class Thread:
         if self.service.channels.closed:
             raise Refused(503, "shutting_down", "The server is shutting down. Reconnect in a moment.")
 
-    async def _after_answers(self, reader: Reader, answers: Mapping[str, Answer], position: int) -> Batches:
-        narrator, questions = Narrator(self.agent), reader.state.questions
-        yield [item for id, answer in answers.items() for item in narrator.answered(questions[id], answer)]
-        follower = Follower(self, str(reader.turn_id), narrator, quiet_until=position)
+    async def _after_answers(self, turn_id: str, opening: list[Item], position: int) -> Batches:
+        yield opening
+        follower = Follower(self, turn_id, Narrator(self.agent), quiet_until=position)
         async with aclosing(follower.batches()) as batches:
             async for batch in batches:
                 yield batch
@@ -174,17 +179,53 @@ class Thread:
         await reader.read()  # It may just have moved from the queue to the journal.
         return is_queued or self.has_taken(reader, message_id)
 
-    async def _answer(self, reader: Reader, answers: Mapping[str, Answer]) -> int:
-        """Record the answers, and return the place in the journal from which their effects are."""
-        for question_id in answers:
-            question = reader.state.questions.get(question_id)
-            if question is None:
-                raise Refused(422, "refused", f"Nothing in this thread waits on {question_id!r:.80}.")
-            if not self.may_answer(question):
-                raise Refused(403, "not_allowed", f"{self.caller.name!r} may not answer this call here.")
+    def _question(self, reader: Reader, question_id: str) -> PendingCall:
+        question = reader.state.questions.get(question_id)
+        if question is None:
+            raise Refused(422, "refused", f"Nothing in this thread waits on {question_id!r:.80}.")
+        if not self.may_answer(question):
+            raise Refused(403, "not_allowed", f"{self.caller.name!r} may not answer this call here.")
+        return question
+
+    async def _record(self, reader: Reader, answers: Mapping[str, Answer]) -> None:
+        if in_time := {id: answer for id, answer in answers.items() if not _has_lapsed(id, reader.state)}:
+            await commands.answer(self.service, self.caller, self._request, self.session_id, in_time)
+
+    async def _shown_until(self, reader: Reader, answers: Mapping[str, Answer]) -> int:
+        """The place in the journal before which a client that gives these answers has everything."""
         start, position = reader.turns[str(reader.turn_id)], reader.position
+        closed = set(answers) - set(reader.state.answers) - {question.id for question in reader.state.pending}
         for index, entry in enumerate(await reader.entries(start), start):
             if isinstance(entry, Answered) and entry.question_id in answers:
                 position = min(position, index)
-        await commands.answer(self.service, self.caller, self._request, self.session_id, answers)
+            elif isinstance(entry, Asked) and any(question.id in closed for question in entry.questions):
+                position = min(position, index + 1)
         return position
+
+    def _opening(self, reader: Reader, answers: Mapping[str, Answer]) -> list[Item]:
+        """What the answers change at once. A notice of waiting comes down, and goes up again if it holds."""
+        state, narrator = reader.state, Narrator(self.agent)
+        told: list[Item] = []
+        if not all(self.may_answer(each) for call in state.calls.values() for each in call.live_questions):
+            told.append(items.Waiting(f"{reader.turn_id}-waiting", ()))
+        for id, answer in answers.items():
+            told += narrator.answered(state.questions[id], ToolDenied() if _has_lapsed(id, state) else answer)
+        return told
+
+
+def _answers_meant(posted: Posted, state: SessionState) -> Mapping[str, Answer]:
+    """The AI SDK posts an answer again with every request, for as long as it has no result for the call.
+
+    So one to a question that no longer waits counts only in a request that has nothing else to say.
+    """
+    waiting = {question.id for question in state.pending}
+    given = {**dict.fromkeys(posted.dismissed, ToolDenied()), **posted.answers}
+    if (current := {id: answer for id, answer in given.items() if id in waiting}) or posted.message_id:
+        return current
+    return {id: answer for id, answer in posted.answers.items() if id in state.questions} or posted.answers
+
+
+def _has_lapsed(question_id: str, state: SessionState) -> bool:
+    """Whether the question expired or its turn ended, unanswered. The chat then shows how its call ended."""
+    is_open = any(each.id == question_id and not each.expired for each in state.pending)
+    return not is_open and question_id not in state.answers
