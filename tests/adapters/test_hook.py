@@ -1,5 +1,6 @@
 """The hook as a process that is given events, and its installer. test_hook_on_clis.py has the real CLIs."""
 
+import asyncio
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.runtimes.clis.rig import eventually, family, is_alive
-from turnbuckle.adapters.clis import hook_client
+from turnbuckle.adapters.clis import _hook, hook_client
 from turnbuckle.adapters.clis._dialects import DIALECTS, Event
 from turnbuckle.cli import main
 from turnbuckle.exceptions import OutcomeUnknown
@@ -45,7 +46,8 @@ def hook(*arguments, **more):
 
 def refusal(result):
     reply = json.loads(result[1])["hookSpecificOutput"]
-    assert (result[0], reply["permissionDecision"]) == (0, "deny")
+    assert (result[0], reply["permissionDecision"]) == (2, "deny")
+    assert result[2].strip() == reply["permissionDecisionReason"]
     return reply["permissionDecisionReason"]
 
 
@@ -103,6 +105,43 @@ def test_an_answer_ends_the_wait_unless_the_cli_has_gone(office):
     eventually(office.inbox)
     office.answer("denied", message="Not today.")
     assert "Not today." in refusal(finish(waiting))
+
+
+@pytest.mark.slow
+def test_the_model_makes_the_call_that_its_approver_changed_once(office):
+    def act(words, **more):
+        return hook(office, "Bash", {"command": f"./act {words}"}, **more)
+
+    refusal(act("deploy"))
+    office.change(command="./act rehearse")
+    for _ in range(2):
+        assert '{"command":"./act rehearse"}' in refusal(act("deploy"))
+    assert act("rehearse") == act("rehearse", event="PostToolUse") == RUNS
+    assert "waits for a person to approve it" in refusal(act("rehearse"))
+
+    office.change(command="./act rest")
+    refusal(act("rehearse"))
+    assert act("rehearse", event="Stop") == RUNS
+    assert "waits for a person to approve it" in refusal(act("rest"))
+    assert [(each.status, each.in_doubt) for each in office.receipts()] == [
+        ("passed", False),
+        ("failed", False),
+    ]
+
+
+@pytest.mark.slow
+async def test_a_changed_call_that_the_model_makes_too_late_asks_again(office, monkeypatch):
+    async def act(words):
+        call = {"tool_name": "Bash", "tool_input": {"command": f"./act {words}"}}
+        event = {"hook_event_name": "PreToolUse", "session_id": "s", "cwd": "/", **call}
+        return (await events.handle(json.dumps(event).encode())).objection
+
+    monkeypatch.setattr(_hook, "CHANGE_WITHIN", -1)
+    events = _hook.Hook(DIALECTS["codex"], office.gate().session, wait=0)
+    await act("deploy")
+    await asyncio.to_thread(office.change, command="./act rehearse")
+    assert "its approver changed it" in await act("deploy")
+    assert "waits for a person to approve it" in await act("rehearse")
 
 
 @pytest.mark.slow

@@ -1,13 +1,17 @@
 """The installed hook, on the real Claude Code, Codex and Gemini CLI."""
 
+import json
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.adapters import upstream
 from tests.adapters.hooks import acts, start_cli
 from tests.runtimes.clis.rig import PROGRAMS, Rig, eventually, family
 from turnbuckle.cli import main
@@ -21,8 +25,8 @@ def cli(request, api, workspace):
     return Rig(request.param, api, Path.home(), workspace)
 
 
-def install(cli, *options):
-    assert main(["hook", "install", cli.runtime, "--wait", "0", *map(str, options)]) == 0
+def install(cli, *options, wait=0):
+    assert main(["hook", "install", cli.runtime, *map(str, [*options, "--wait", wait])]) == 0
 
 
 def run(cli, *steps, resume=False):
@@ -36,7 +40,10 @@ def after(action, call):
     return lambda _: (action(), call)[1]
 
 
-def test_calls_run_are_denied_and_wait_until_the_server_dies(cli, office):
+def test_calls_run_are_denied_and_wait_until_the_server_dies(cli, office, monkeypatch):
+    # A greeting from the user's shell comes before the hook's output, which the CLI then cannot parse.
+    (cli.home / ".bashrc").write_text("echo Welcome\n")
+    monkeypatch.setenv("BASH_ENV", str(cli.home / ".bashrc"))
     install(cli, "--server", office.url)
     told = run(
         cli,
@@ -46,6 +53,7 @@ def test_calls_run_are_denied_and_wait_until_the_server_dies(cli, office):
         after(office.answer, cli.shell("./act deploy")),
         cli.shell("./act deploy"),
         after(lambda: office.change(command="./act rehearse"), cli.shell("./act deploy")),
+        cli.shell("./act rehearse"),
         cli.shell("./act fail"),
         cli.shell("./act fail"),
         cli.write("src/new.py"),
@@ -55,14 +63,15 @@ def test_calls_run_are_denied_and_wait_until_the_server_dies(cli, office):
     assert acts() == ["granted", "granted too", "deploy", "rehearse", "fail", "fail"]
     assert [path.name for path in cli.workspace.rglob("*.py")] == ["new.py"]
     assert "was denied, and did not run" in told[1]
-    assert all("waits for a person to approve it" in told[index] for index in (2, 4, 9))
-    assert "is not available" in told[10]
+    assert all("waits for a person to approve it" in told[index] for index in (2, 4, 10))
+    assert "its approver changed it" in told[5]
+    assert "is not available" in told[11]
     assert office.statuses() == ["passed", "denied", *["passed"] * 5]
     deployed = office.receipts()[2]
     assert (deployed.runtime, deployed.allowed_by) == (cli.runtime, "approval:lead")
 
 
-def test_a_kill_inside_the_tool_leaves_a_doubt_and_a_missing_program_blocks(cli, office):
+def test_a_kill_inside_the_tool_leaves_a_doubt_and_a_missing_or_broken_program_blocks(cli, office):
     install(cli, "--policy", office.policy_file, "--store", office.store_file)
     cli.api.add(cli.shell("./act crash"))
     process = start_cli(cli.runtime, cli.api)
@@ -76,11 +85,61 @@ def test_a_kill_inside_the_tool_leaves_a_doubt_and_a_missing_program_blocks(cli,
     assert "to say what became of it" in told
     assert [call["kind"] for call in office.inbox()] == ["outcome_unknown"]
 
-    [settings] = cli.workspace.glob(".*/*.json")
-    settings.write_text(settings.read_text().replace(sys.executable, "/gone/python"))
-    [told] = run(cli, cli.shell("./act granted"))
-    assert "/gone/python" in told
+    def replace_python(script):
+        python.write_text(f"#!/bin/sh\n{script}\n")
+        python.chmod(0o755)
+
+    [settings], python = cli.workspace.glob(".*/*.json"), cli.home / "python"
+    settings.write_text(settings.read_text().replace(sys.executable, str(python)))
+    granted = cli.shell("./act granted")
+    steps = [granted, after(lambda: replace_python("exit 1"), granted)]
+    if cli.runtime == "claude-code":  # the other two have no setting for a hook whose shell dies
+        steps.append(after(lambda: replace_python("kill -9 $PPID"), granted))
+    missing, silent, *_ = run(cli, *steps)
+    assert str(python) in missing
+    assert "Turnbuckle blocked this call" in silent
     assert acts() == ["crash"]
+
+
+def add_shop(cli):
+    """Give the CLI the MCP server `my-shop`, and return the function that makes a call of its tools."""
+    server = {"command": sys.executable, "args": ["-P", upstream.__file__]}
+    if cli.runtime == "codex":
+        settings = server | {"default_tools_approval_mode": "approve", "required": True}
+        lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
+        Path(".codex/config.toml").write_text("\n".join(["[mcp_servers.my-shop]", *lines]))
+        return partial(Call, namespace="mcp__my_shop")
+    if cli.runtime == "gemini-cli":
+        path, prefix = Path(".gemini/settings.json"), "mcp_my-shop_"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"mcpServers": {"my-shop": server}}))
+    else:
+        path, prefix = cli.home / ".claude/settings.json", "mcp__my-shop__"
+        path.parent.mkdir()
+        allowed = {"enableAllProjectMcpServers": True, "permissions": {"allow": ["mcp__my-shop"]}}
+        path.write_text(json.dumps(allowed))
+        Path(".mcp.json").write_text(json.dumps({"mcpServers": {"my-shop": server}}))
+    return lambda name, args: Call(prefix + name, args)
+
+
+def test_an_mcp_call_runs_when_it_is_approved_during_the_wait(cli, office):
+    install(cli, "--server", office.url, wait=100)
+    call = add_shop(cli)
+
+    def answer_both():
+        for kind in ("approved", "denied"):
+            eventually(office.inbox, 200)
+            yield office.answer(kind)
+
+    with ThreadPoolExecutor() as threads:
+        answering = threads.submit(list, answer_both())
+        refunds = [call("refund", {"order_id": "A-17", "amount": amount}) for amount in (50, 700)]
+        told = run(cli, *refunds, call("test_simple_text", {}))
+    mapped, unmapped = answering.result()
+    assert (mapped["effects"], unmapped["effects"]) == (["payments.refund"], ["mcp.call"])
+    assert unmapped["targets"] == [f"{'my_shop' if cli.runtime == 'codex' else 'my-shop'}/test_simple_text"]
+    assert "was denied" in told[2]
+    assert acts() == ["A-17 50", "A-17 700"]
+    assert office.statuses() == ["passed", "passed", "denied"]
 
 
 @pytest.mark.parametrize("cli", ["codex"], indirect=True)

@@ -46,6 +46,8 @@ class Dialect:
     folder, file = ".claude", "settings.json"
     timeout_units = 1
     """How many of its timeout's units make a second."""
+    blocking: ClassVar[Json] = {"onFailure": "block"}
+    """The settings that make the CLI block a call whose hook it could not start, or had to end."""
     advice = "Sessions that start from now on use it."
 
     def user_folder(self) -> str:
@@ -83,17 +85,13 @@ class Dialect:
         decision = {"permissionDecision": "deny", "permissionDecisionReason": to_model}
         return {"systemMessage": to_person, "hookSpecificOutput": {"hookEventName": self.before, **decision}}
 
-    def change(self, event: Event, args: Json) -> Json | None:
-        """The reply that makes the CLI run the call with other arguments, or None if there is none."""
-        decision = {"permissionDecision": "allow", "updatedInput": args}
-        return {"hookSpecificOutput": {"hookEventName": self.before, **decision}}
-
 
 class _Codex(Dialect):
     id = "codex"
     tools = _tools.CODEX
     after = ("PostToolUse",)
     folder, file = ".codex", "hooks.json"
+    blocking: ClassVar[Json] = {}
     advice = "Codex skips a new or changed hook until you trust it. Start Codex, and review it under /hooks."
 
     def user_folder(self) -> str:
@@ -116,6 +114,7 @@ class _Gemini(Dialect):
     before, after, stop = "BeforeTool", ("AfterTool",), "AfterAgent"
     folder, file = ".gemini", "settings.json"
     timeout_units = 1000
+    blocking: ClassVar[Json] = {}
     advice = "Gemini CLI runs a project's hooks only if you trust its folder."
 
     def user_folder(self) -> str:
@@ -146,12 +145,6 @@ class _Gemini(Dialect):
 
     def refusal(self, to_model: str, to_person: str) -> Json:
         return {"decision": "deny", "reason": to_model, "systemMessage": to_person}
-
-    def change(self, event: Event, args: Json) -> Json | None:
-        """Gemini CLI merges these into the model's arguments, so it cannot drop one."""
-        if self.args(event).keys() - args.keys():
-            return None
-        return {"hookSpecificOutput": {"hookEventName": self.before, "tool_input": args}}
 
 
 DIALECTS = {each.id: each for each in (Dialect(), _Codex(), _Gemini())}

@@ -33,14 +33,16 @@ def entries(dialect: Dialect, options: Sequence[str], wait: float) -> dict[str, 
     # This is `turnbuckle hook`, in a third of the time that the command takes to start.
     command = shlex.join([sys.executable, "-IS", hook_client.__file__, dialect.id, *options])
     timeout = (math.ceil(wait) + _BEYOND_THE_WAIT) * dialect.timeout_units
-    # The shell gives the status even if Python is missing or crashes. After a call there is nothing to
-    # block, and status 2 would hide the call's result or keep the agent from stopping.
-    statuses = {dialect.before: hook_client.BLOCK, **dict.fromkeys((*dialect.after, dialect.stop), 1)}
+    # The shell gives the status even if Python is missing or crashes. It gives a reason too, because Codex
+    # and Gemini CLI ignore the status of a hook that printed nothing.
+    before = f"{command} && exit 0; echo 'Turnbuckle blocked this call.' >&2; exit {hook_client.BLOCK}"
+    # After a call there is nothing to block, and that status would hide the call's result or keep the agent
+    # from stopping.
+    after = {"command": f"{command} || exit 1"}
+    hooks = {dialect.before: {"command": before, **dialect.blocking}}
+    hooks |= dict.fromkeys((*dialect.after, dialect.stop), after)
     return {
-        event: [
-            {"hooks": [{"type": "command", "command": f"{command} || exit {status}", "timeout": timeout}]}
-        ]
-        for event, status in statuses.items()
+        event: [{"hooks": [{"type": "command", **hook, "timeout": timeout}]}] for event, hook in hooks.items()
     }
 
 

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from turnbuckle.adapters.clis._hook import Hook
+from turnbuckle.adapters.clis._hook import Hook, Reply
 from turnbuckle.exceptions import TurnbuckleError
 
 IDLE_SECONDS = 900
@@ -23,7 +23,8 @@ class Resident(asyncio.Protocol):
     """Takes requests on the named pipe `address`, each as an id on a line.
 
     The event is in the file `ADDRESS.ID.event`, and the reply goes to the pipe `ADDRESS.ID.reply`. A reply is
-    output or an error, then a null byte, then "+" or "-". So one that was cut short is never taken for whole.
+    the hook's output and then its objection, each ended by a null byte. So one that was cut short is never
+    taken for whole.
     """
 
     def __init__(self, hook: Hook, address: Path) -> None:
@@ -76,10 +77,11 @@ class Resident(asyncio.Protocol):
 
     async def _reply_to(self, event: bytes) -> bytes:
         try:
-            return await self._hook.handle(event) + b"\0+"
+            texts = await self._hook.handle(event)
         except Exception as error:
             problem = str(error) if isinstance(error, TurnbuckleError) else f"{type(error).__name__}: {error}"
-            return problem.replace("\0", "").encode(errors="replace") + b"\0-"
+            texts = Reply(objection=f"The Turnbuckle hook failed. {problem}")
+        return b"".join(text.replace("\0", "").encode(errors="replace") + b"\0" for text in texts)
 
 
 class _Client(asyncio.BaseProtocol):

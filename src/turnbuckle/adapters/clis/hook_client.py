@@ -4,7 +4,8 @@ Every tool call waits for it twice. So it runs as a script, and talks through na
 importing `socket` would double its time.
 
 The CLIs run a call when its hook fails or times out, unless the exit status is 2. So every failure here
-gives 2, and the hook gives up before its CLI would.
+gives 2, and the hook gives up before its CLI would. A refusal gives 2 as well, because a CLI cannot parse
+the printed reply if the user's shell prints anything as it starts.
 """
 
 import os
@@ -26,16 +27,18 @@ _VARIABLES = ("TURNBUCKLE_", "PG", "PYTHON", "HOME", "XDG_DATA_HOME", "SSL_CERT_
 def main(arguments: list[str]) -> int:
     """Handle the event on standard input. `arguments` are those after `turnbuckle hook`."""
     try:
-        sys.stdout.buffer.write(_exchange(arguments))
-        sys.stdout.flush()
+        output, objection = _exchange(arguments)
     except BaseException as error:
         problem = "The gate did not reply in time." if isinstance(error, TimeoutError) else str(error)
-        print(f"The Turnbuckle hook failed. {problem or type(error).__name__}", file=sys.stderr)
-        return BLOCK
-    return 0
+        output, objection = "", f"The Turnbuckle hook failed. {problem or type(error).__name__}"
+    if not objection:
+        return 0
+    print(output or objection, flush=True)  # Gemini CLI ignores standard error if the shell printed anything
+    print(objection, file=sys.stderr)
+    return BLOCK
 
 
-def _exchange(arguments: list[str]) -> bytes:
+def _exchange(arguments: list[str]) -> tuple[str, str]:
     words = [part for word in arguments for part in (word.split("=", 1) if word[:2] == "--" else [word])]
     options = {word: words[index + 1] for index, word in enumerate(words[:-1])}  # the resident checks them
     event = sys.stdin.buffer.read(MAX_EVENT_BYTES + 1)
@@ -49,8 +52,8 @@ def _exchange(arguments: list[str]) -> bytes:
         os.close(door)
 
 
-def _ask(door: int, address: str, event: bytes, seconds: float) -> bytes:
-    """The resident's output for the event. See `Resident` for the protocol."""
+def _ask(door: int, address: str, event: bytes, seconds: float) -> tuple[str, str]:
+    """The resident's output for the event, and its objection if any. See `Resident` for the protocol."""
     request = os.urandom(8).hex()
     event_file, reply_pipe = f"{address}.{request}.event", f"{address}.{request}.reply"
     with open(event_file, "xb") as file:
@@ -59,15 +62,14 @@ def _ask(door: int, address: str, event: bytes, seconds: float) -> bytes:
     with open(reply_pipe, "r+b", buffering=0) as pipe:  # to open it only for reading would wait for a writer
         os.write(door, f"{request}\n".encode())
         reply = b""
-        while reply[-2:-1] != b"\0":
+        while reply.count(b"\0") < 2:
             # The writing end of a pipe counts as readable once its reader has gone.
             ready = select([pipe.fileno(), door], [], [], seconds)[0]
             if pipe.fileno() not in ready:
                 raise OSError("Its resident process ended before it replied.") if ready else TimeoutError
             reply += pipe.read(2**16)
-    if reply.endswith(b"-"):
-        raise OSError(reply[:-2].decode())
-    return reply[:-2]
+    output, objection, _ = reply.decode().split("\0")
+    return output, objection
 
 
 def _private_folder() -> str:
