@@ -8,6 +8,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+SHUT_DOWN = "The server was shut down before the turn ended."
+"""A turn that is cancelled with this message keeps it as its reason, and is listed as needing attention."""
+
 
 async def finish(future: Future[T] | asyncio.Future[T]) -> T:
     """Await the future. A cancellation is delayed until it is done, so that no write is left in flight."""

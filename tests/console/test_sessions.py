@@ -6,10 +6,13 @@ import pytest
 from playwright.async_api import expect
 
 from tests.console.browser import PHONE, button, fits, go, loaded, sign_in
-from tests.console.desk import BO, REPORT, ROOT
+from tests.console.desk import ANN, BO, REPORT, ROOT
 from tests.server.shop import Shop
+from tests.server.support import TOKENS, listening
+from turnbuckle.capabilities import Guardrails
 from turnbuckle.messages import ModelResponse, TextPart
 from turnbuckle.models.function import FunctionModel
+from turnbuckle.server import AgentServer, Limits
 from turnbuckle.turn.journal import MessageAdded, TurnStarted
 
 pytestmark = pytest.mark.slow
@@ -40,6 +43,30 @@ async def test_a_crashed_turn_is_listed_with_why_and_a_double_click_resumes_it_o
     shop.shipped.set()
     await expect(standing(page)).to_have_text("completed")
     assert [path for path in site.posts if path != "/v1/markdown"] == ["/v1/resume"]
+
+
+async def test_a_turn_that_a_shutdown_stopped_is_listed_with_why_and_is_resumed(serve, new_page, desk):
+    shop = Shop(store=desk.store)
+    stopping = AgentServer([shop.agent], tokens=TOKENS.values(), limits=Limits(grace_seconds=0))
+    async with listening(stopping) as client:
+        await client.turn("ship", wait=False)
+        await shop.shipping.wait()
+        await stopping.shutdown()
+    site, page = await serve(shop.agent), await new_page()
+    await sign_in(page, site.url, ROOT)
+    failed = page.get_by_role("region", name="Failed")
+    await expect(failed).to_contain_text("The server was shut down before the turn ended.")
+    await failed.get_by_role("link", name="ship").click()
+    await button(page, "Resume").click()
+    await expect(standing(page)).to_have_text("completed")
+
+
+async def test_an_end_user_reads_the_answer_as_the_guardrails_left_it(serve, new_page, desk):
+    desk.agent.capabilities.append(Guardrails(mask="email"))
+    await desk.say("s", "Who can help?", "Write to **lead@shop.example** today.")
+    site, page = await serve(desk.agent, authenticate=lambda request: ANN), await new_page()
+    await page.goto(f"{site.url}/#sessions/s")
+    await expect(page.locator(".timeline .said.model")).to_have_text("supportWrite to [email] today.")
 
 
 async def test_a_prompt_whose_reply_is_lost_starts_one_turn(desk, site, visit):

@@ -223,6 +223,34 @@ async def test_shutdown_gives_a_running_tool_the_grace_period(serve, shop, grace
         assert [event async for event in events] == []
 
 
+@pytest.mark.parametrize("waits_for", ["model", "tool"])
+async def test_a_turn_that_a_shutdown_stopped_needs_attention_and_one_that_a_person_cancelled_does_not(
+    serve, shop, waits_for
+):
+    async def slow(messages, info):
+        shop.shipping.set()
+        await shop.shipped.wait()
+        return ModelResponse([TextPart("Shipped.")])
+
+    if waits_for == "model":
+        shop.agent = Shop(store=shop.agent.store, model=FunctionModel(slow)).agent
+    client = await serve(shop.agent, limits=Limits(grace_seconds=0))
+    for session_id in ("unwanted", "s"):
+        shop.shipping.clear()
+        await client.turn("ship", session_id, wait=False)
+        await shop.shipping.wait()
+    await client.post("cancel", session_id="unwanted")
+    await client.app.shutdown()
+
+    client = await serve(shop.agent)
+    [row] = (await client.get("attention", attention="failed"))["sessions"]
+    assert (row["session_id"], row["status"]) == ("s", "cancelled")
+    assert row["reason"] == "The server was shut down before the turn ended."
+    shop.shipped.set()
+    assert (await client.post("resume", session_id="s", wait=True))["status"] == "completed"
+    assert (await client.get("attention", attention="failed"))["sessions"] == []
+
+
 async def test_the_runtime_table(client):
     table = {runtime["id"]: runtime for runtime in (await client.get("runtimes"))["runtimes"]}
     assert "native_hooks" in table["native"]["features"]

@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from turnbuckle._cancellation import SHUT_DOWN
 from turnbuckle._text import to_plain
 from turnbuckle.exceptions import ModelHTTPError, RuntimeFailedError, StoreError, TurnbuckleWarning, UserError
 from turnbuckle.gate._authority import Authority
@@ -200,7 +201,7 @@ async def _abandon(turn: Turn, error: BaseException, *, resumed: bool) -> None:
                 refused = _refused_the_attachment(turn, error)
                 await session.end("failed", reason=_reason(turn, error), prompt_refused=refused)
             else:
-                await session.end("cancelled")
+                await session.end("cancelled", reason=SHUT_DOWN if SHUT_DOWN in error.args else "")
 
 
 def _refused_the_attachment(turn: Turn, error: BaseException) -> bool:

@@ -18,15 +18,14 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from msgspec.structs import replace
-
 from turnbuckle._text import to_json
 from turnbuckle.exceptions import StoreError
 from turnbuckle.messages import AgentStreamEvent, PartDeltaEvent
 from turnbuckle.server._callers import Caller
 from turnbuckle.server._reader import Reader, shown_to
 from turnbuckle.server._replies import Refused, Session
-from turnbuckle.turn.journal import Store, TurnEnded, ValueSet
+from turnbuckle.server._screening import entry_for_end_user
+from turnbuckle.turn.journal import Store, ValueSet
 from turnbuckle.turn.people import Principal
 
 EVENT_ID = r"^([0-9]{1,12})\.([0-9a-f]{8})\.([0-9]{1,12})$"
@@ -110,9 +109,14 @@ class Channels:
     """The channels in use, and the latest few that were, for the clients that come late or come back."""
 
     def __init__(
-        self, store: Store, read: Callable[[Caller, str], Awaitable[Reader]], buffer_bytes: int
+        self,
+        store: Store,
+        read: Callable[[Caller, str], Awaitable[Reader]],
+        is_screened: Callable[[Reader], bool],
+        buffer_bytes: int,
     ) -> None:
         self._store, self._read, self._buffer_bytes = store, read, buffer_bytes
+        self._is_screened = is_screened
         self._used: dict[str, Channel] = {}
         self._idle: OrderedDict[str, Channel] = OrderedDict()
         self._poller: asyncio.Task[None] | None = None
@@ -172,7 +176,7 @@ class Channels:
                     except Refused:
                         return
                     view = shown_to(caller, reader.view(running=running, error=error))
-                    frames += await cursor.entries(reader)
+                    frames += await cursor.entries(reader, is_screened=self._is_screened(reader))
                 frames += cursor.live()
                 if view != shown:
                     frames.append(cursor.frame("session", shown := view))
@@ -232,7 +236,7 @@ class _Cursor:
             self._lost = match[2] != channel.name or int(match[3]) > channel.count
             self._live = channel.count if self._lost else int(match[3])
 
-    async def entries(self, reader: Reader) -> list[bytes]:
+    async def entries(self, reader: Reader, *, is_screened: bool) -> list[bytes]:
         frames, journal = [], (reader.first_turn, reader.erased)
         if self._entries > reader.position or (self._entries and self._journal not in (None, journal)):
             self._entries = 0
@@ -240,10 +244,11 @@ class _Cursor:
         self._journal = journal
         for entry in await reader.entries(self._entries):
             self._entries += 1
-            if isinstance(entry, TurnEnded) and self._caller.sees == "own":
-                entry = replace(entry, reason="")
-            if not isinstance(entry, ValueSet):  # a capability's own state
-                frames.append(self.frame("entry", entry))
+            shown = None if isinstance(entry, ValueSet) else entry  # a capability's own state
+            if shown and self._caller.sees == "own":
+                shown = entry_for_end_user(shown, is_screened=is_screened, is_delegation=reader.is_delegation)
+            if shown:
+                frames.append(self.frame("entry", shown))
         return frames
 
     def live(self) -> Iterator[bytes]:

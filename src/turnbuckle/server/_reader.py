@@ -19,6 +19,7 @@ from turnbuckle.turn.journal import (
     MessageAdded,
     Receipted,
     Store,
+    TurnResumed,
     TurnStarted,
     ValueSet,
 )
@@ -49,6 +50,8 @@ class Reader:
         self.turns: dict[str, int] = {}
         """Where each turn starts in the journal, by its id."""
         self.title: str | None = None
+        self.agents: set[str | None] = set()
+        """The names of all the agents that have run in the session."""
         self._latest: list[Entry] = []
         """The entries from the latest turn's start."""
         self._anchor = 0
@@ -63,6 +66,10 @@ class Reader:
     @property
     def standalone(self) -> bool:
         return bool(self.state.turn and self.state.turn.standalone)
+
+    @property
+    def is_delegation(self) -> bool:
+        return bool(self.state.turn and self.state.turn.caller)
 
     @property
     def erased(self) -> bool:
@@ -106,6 +113,8 @@ class Reader:
         if isinstance(entry, TurnStarted | MessageAdded | Receipted):
             self._anchor = self.position
         self.state.apply(entry)
+        if isinstance(entry, TurnStarted | TurnResumed):
+            self.agents.add(self.state.agent)
         self.sequels.apply(entry)
         self._latest.append(entry)
         self.position += 1
@@ -160,9 +169,9 @@ class Reader:
 
 
 def shown_to(caller: Caller, view: replies.Session) -> replies.Session:
-    """A stored reason may quote any exception, so it is for staff alone."""
+    """A stored reason may quote any exception, and a delegate's output has not passed its caller's hooks."""
     if caller.sees == "own":
-        view.reason = ""
+        view.reason, view.output = "", None if view.caller else view.output
     view.error = view.error or view.reason or None
     return view
 

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from starlette.requests import Request
 
 from turnbuckle import sessions
+from turnbuckle._cancellation import SHUT_DOWN
 from turnbuckle._text import did_you_mean
 from turnbuckle.agent import Agent
 from turnbuckle.exceptions import AgentRunError, SessionBusyError, TurnbuckleError, TurnSuspended, UserError
@@ -22,6 +23,7 @@ from turnbuckle.server._callers import Caller
 from turnbuckle.server._events import Channels
 from turnbuckle.server._reader import Reader, Readers, shown_to
 from turnbuckle.server._replies import Refused, Session, describe, log, no_session
+from turnbuckle.server._screening import screens_output
 from turnbuckle.server._turns import Job, Turns
 from turnbuckle.store import Filter, ListStore
 from turnbuckle.turn.journal import Store, TurnStarted
@@ -80,7 +82,7 @@ class Service:
         self.gate_policy = gate_policy
         """For the calls that run elsewhere, if this server is their gate."""
         self.readers = Readers(store)
-        self.channels = Channels(store, self.read, limits.buffer_bytes)
+        self.channels = Channels(store, self.read, self.is_screened, limits.buffer_bytes)
         self.running: dict[str, asyncio.Task[None]] = {}
         self.crashes = CrashFinder(store, self._notice_crash_of) if isinstance(store, ListStore) else None
         self.limits, self._deps = limits, deps
@@ -102,6 +104,10 @@ class Service:
         if not visible:
             raise no_session(session_id)
         return reader
+
+    def is_screened(self, reader: Reader) -> bool:
+        """Whether hooks may have hidden the model's words. An agent that is not served may have any hook."""
+        return any(name not in self.agents or screens_output(self.agents[name]) for name in reader.agents)
 
     async def show(
         self, caller: Caller, session_id: str, *, turn_id: str | None = None, wait: bool = False
@@ -283,7 +289,7 @@ class Service:
                 await asyncio.wait(self.running.values(), timeout=self.limits.grace_seconds)
         finally:
             for task in self.running.values():
-                task.cancel()
+                task.cancel(SHUT_DOWN)
             if self.running:
                 await asyncio.wait(self.running.values())
             self.channels.close()

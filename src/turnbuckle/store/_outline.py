@@ -166,12 +166,14 @@ class Outline:
         has_agent = not self.summary.standalone
         unfinished = has_agent and self._turn is not None and self._ended is None
         mid_step = bool(self._running) or not self._asking
+        # A cancelled turn has a reason only if nobody asked for it to stop.
+        was_cut_short = self.summary.status == "cancelled" and self.details.reason
         reasons: dict[Attention, object] = {
             "in_doubt": self._in_doubt or self._doubts,
             "crashed": (unfinished and mid_step) or self.details.witnesses or self.details.report_by,
             "waiting": self._waiting,
             "answered": unfinished and not mid_step and not self._waiting,
-            "failed": self.summary.status == "failed" and not self.details.erased_at,
+            "failed": (self.summary.status == "failed" or was_cut_short) and not self.details.erased_at,
         }
         return tuple([reason for reason, holds in reasons.items() if holds])
 

@@ -71,7 +71,7 @@ class TurnEnded(_Entry, frozen=True, tag="turn_ended"):
     in_doubt: tuple[str, ...] = ()
     """Format 1 kept doubts here, as digests. They are still read, and `Doubted` is written."""
     reason: str = ""
-    """Why the turn failed, with secrets masked."""
+    """Why the turn failed, with secrets masked, or that a shutdown cancelled it."""
     prompt_refused: bool = False
     """True if the prompt has an attachment that this model could not be sent. Another model may accept it."""
 

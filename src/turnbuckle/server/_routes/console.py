@@ -14,6 +14,7 @@ from turnbuckle.server import _markdown as markdown
 from turnbuckle.server._depends import Body, Name, Reads, Served, SessionId, gives, new_router
 from turnbuckle.server._diffs import Change, changes_of
 from turnbuckle.server._replies import Refused, reply
+from turnbuckle.server._screening import message_for_end_user
 from turnbuckle.store import QueueStore
 from turnbuckle.turn.envelope import is_from_user
 
@@ -52,15 +53,20 @@ async def get_call_context(
     caller: Reads, service: Served, session_id: SessionId, question_id: Name
 ) -> Response:
     """The last things that were said in a call's session, and the call as diffs if it writes files."""
-    state = (await service.read(caller, session_id)).state
-    if (call := state.questions.get(question_id)) is None:
+    reader = await service.read(caller, session_id)
+    if (call := reader.state.questions.get(question_id)) is None:
         raise Refused(404, "no_call", f"This session has no call {question_id!r}.")
     # What the user has written since the call asked, such as "never mind", is still in the queue.
     letters = (
         letters_in(await service.store.queued(session_id)) if isinstance(service.store, QueueStore) else []
     )
     since = [message for letter in letters for message in letter.exchange]
-    conversation, earlier = _conversation([*state.messages[-_MESSAGES_SEARCHED - 1 :], *since])
+    messages = [*reader.state.messages[-_MESSAGES_SEARCHED - 1 :], *since]
+    if caller.sees == "own":
+        is_screened = service.is_screened(reader)
+        messages = [] if reader.is_delegation else messages
+        messages = [message_for_end_user(each, is_screened=is_screened) for each in messages]
+    conversation, earlier = _conversation(messages)
     return reply(CallContext(conversation, earlier, *await run_in_threadpool(changes_of, call)))
 
 

@@ -118,7 +118,8 @@ export async function sessionPage(context) {
     const mayRun = me.scopes.includes("run") && !(session.caller || session.standalone || session.erased);
     fill(title, session.title ? phrase(session.title) : exact(id));
     fill(status, badge(standing));
-    resume.hidden = !(mayRun && ["crashed", "answered", "open", "failed"].includes(standing));
+    const wasShutDown = standing === "cancelled" && session.reason;
+    resume.hidden = !(mayRun && (wasShutDown || ["crashed", "answered", "open", "failed"].includes(standing)));
     cancel.hidden = !(mayRun && ["running", "open", "suspended"].includes(session.status));
     box.hidden = !mayRun || session.status === "suspended"; // which would refuse a prompt
     erase.hidden = !me.scopes.includes("erase") || session.erased || Boolean(session.caller);

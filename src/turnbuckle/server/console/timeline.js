@@ -14,6 +14,8 @@ export function timeline({ raw }) {
   const questions = new Map();
   const linked = new Set();
   let [agent, person, recorded, written, drawing] = ["Agent", null, "", "", false];
+  /** An end user is not sent a response that hooks may have changed, and reads the turn's output instead. */
+  let isWithheld = false;
 
   const add = (selector, ...children) => list.appendChild(h(`li.${selector}`, children));
   const said = (selector, who, content) => add(`said.${selector}`, h("div.who", who), content);
@@ -90,11 +92,17 @@ export function timeline({ raw }) {
       add("turn", time(entry.started_at), " · on ", exact(entry.runtime));
     },
     turn_resumed: ({ runtime }) => note("Resumed on ", exact(runtime)),
-    turn_ended: ({ status }) => status !== "completed" && note("The turn ended: ", badge(status)),
+    turn_ended({ status, output = null }) {
+      if (status !== "completed") note("The turn ended: ", badge(status));
+      if (output === null || !isWithheld) return;
+      if (typeof output === "string") parts.text({ content: (recorded = output) });
+      else said("model", phrase(agent), literal(output));
+    },
     message({ message }) {
       if (!list.firstChild) add("turn", "Copied from an earlier conversation");
       for (const part of message.parts) parts[part.part_kind]?.(part);
       if (message.kind !== "response") return;
+      isWithheld = !message.parts.length;
       recorded = message.parts.map((part) => (part.part_kind === "text" ? part.content : "")).join("");
     },
     asked(entry) {
