@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.support import SHOP, TOKENS, command, status_is, until
+from tests.server.support import SHOP, TOKENS, TOKENS_TEXT, command, status_is, until
 
 pytestmark = pytest.mark.slow
 
 PROGRAMS = Path(sys.executable).parent
+FUZZ_SHARES = 6
 
 
 @pytest.fixture
@@ -98,15 +99,25 @@ def test_a_mistake_is_explained(tmp_path, tokens, message):
     assert "0123456789" not in done.stderr
 
 
-async def test_schemathesis_finds_no_server_error(tmp_path):
-    """Half of the ids and prompts that it sends are real ones, so that it gets past the first refusal."""
-    async with command(tmp_path, SHOP, "--store", "shop.db") as client:
+@pytest.mark.parametrize("share", range(FUZZ_SHARES))
+async def test_schemathesis_finds_no_server_error(tmp_path, share):
+    """Half of the ids and prompts that it sends are real ones, so that it gets past the first refusal.
+
+    Each test takes its share of the operations, so that none comes near the time limit.
+    """
+    (tmp_path / "policy.yaml").write_text("grants: [{effect: notes.write}]")
+    options = ("--store", "shop.db", "--policy", "policy.yaml")
+    secret = "fuzzer-secret-0123456789"
+    tokens = f"{TOKENS_TEXT} fuzzer:run,approve,erase:{secret}"
+    async with command(tmp_path, SHOP, *options, tokens=tokens) as client:
         await client.turn("say hi", "done")
         await client.turn("refund A B", "waits")
         await client.turn("hand A", "handed")
+        await client.answer((await client.turn("refund C", "paid"))["pending"][0], session_id="paid")
+        await client.turn("fail", "failed")
         (tmp_path / "schemathesis.toml").write_text("""
             [dictionaries]
-            sessions.values = ["done", "waits", "handed"]
+            sessions.values = ["done", "waits", "handed", "paid", "failed"]
             prompts.values = ["refund A", "hand B", "fail", "say hi"]
             [parameters]
             "query.session_id" = { dictionary = "sessions", probability = 0.5 }
@@ -115,17 +126,20 @@ async def test_schemathesis_finds_no_server_error(tmp_path):
             "query.follow" = false
         """)
         paths = (await client.send("GET", "/openapi.json"))["paths"]
+        operations = [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
+        chosen = operations[share::FUZZ_SHARES]
         checks = (
             "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
         )
         fuzzer = await asyncio.create_subprocess_exec(
             *(PROGRAMS / "schemathesis", "run", f"{client.url}/openapi.json", "--checks", checks),
-            *("--header", f"Authorization: Bearer {TOKENS['ops'].secret}", "--seed", "1", "--no-color"),
+            *("--header", f"Authorization: Bearer {secret}", "--seed", "1", "--no-color"),
             *("--max-examples", "15", "--phases", "coverage,fuzzing"),
+            *(f"--include-name={name}" for name in chosen),
             cwd=tmp_path,
             stdout=subprocess.PIPE,
         )
         report = (await fuzzer.communicate())[0].decode()
     print(report)
     assert fuzzer.returncode == 0
-    assert f"Tested: {sum(map(len, paths.values()))}" in report
+    assert f"Tested: {len(chosen)}\n" in report
