@@ -156,3 +156,9 @@ async def test_odd_answers_to_a_real_call_are_taken_or_refused_and_leave_it_read
         async with client.request("POST", "/v1/answers", data=body, headers=headers) as response:
             status = (await client.events(str(number)))[-1].data["status"]
             assert (response.status, status) in ((200, "completed"), (422, "suspended")), answer
+
+
+@pytest.mark.parametrize("thread_id", ["why%3F", "ticket%231"])
+async def test_a_question_mark_or_a_hash_in_a_path_does_not_change_the_route(client, thread_id):
+    async with client.request("GET", f"/v1/chat/ai-sdk/shop/{thread_id}/stream") as response:
+        assert response.status == 204

@@ -12,6 +12,7 @@ from turnbuckle.host._queue import Letter
 from turnbuckle.server._chat import items
 from turnbuckle.server._chat.ids import shown_id
 from turnbuckle.server._chat.items import Item
+from turnbuckle.server._screening import screens_output
 from turnbuckle.turn import journal
 from turnbuckle.turn.envelope import envelope_of
 from turnbuckle.turn.pending import Answer, PendingCall, ToolApproved
@@ -25,11 +26,7 @@ class Narrator:
     """
 
     def __init__(self, agent: Agent[Any, Any]) -> None:
-        compiled = agent._snapshot().compiled
-        hooks = (hook for part in compiled.parts for hook in part.hooks)
-        self._is_screened = bool(compiled.varies_by_run or compiled.config.validators) or any(
-            hook.checks_response or hook.point.name in ("event", "run_event_stream") for hook in hooks
-        )
+        self._is_screened = screens_output(agent)
         self.ended: journal.TurnEnded | None = None
         self._prompt_id: str | None = None
         """The turn's id, from its start until its prompt has been told."""

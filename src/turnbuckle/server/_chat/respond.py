@@ -131,7 +131,7 @@ async def _about_thread(thread: Thread, request: Request) -> Response:
         if is_known:
             await commands.cancel(service, thread.caller, thread.session_id)
         return Response(status_code=204)
-    if not request.url.path.endswith(f"{request.path_params['thread_id']}/stream"):
+    if not request.scope["path"].endswith(f"{request.path_params['thread_id']}/stream"):
         return Response(to_json(ai_sdk.ui_messages(await thread.history())), media_type="application/json")
     if not is_known:
         return Response(status_code=204)
