@@ -25,7 +25,7 @@ from turnbuckle.server._callers import Caller
 from turnbuckle.server._reader import Reader, shown_to
 from turnbuckle.server._replies import Refused, Session
 from turnbuckle.server._screening import entry_for_end_user
-from turnbuckle.turn.journal import Store, ValueSet
+from turnbuckle.turn.journal import Entry, Store, ValueSet
 from turnbuckle.turn.people import Principal
 
 EVENT_ID = r"^([0-9]{1,12})\.([0-9a-f]{8})\.([0-9]{1,12})$"
@@ -244,9 +244,11 @@ class _Cursor:
         self._journal = journal
         for entry in await reader.entries(self._entries):
             self._entries += 1
-            shown = None if isinstance(entry, ValueSet) else entry  # a capability's own state
-            if shown and self._caller.sees == "own":
-                shown = entry_for_end_user(shown, is_screened=is_screened, is_delegation=reader.is_delegation)
+            if isinstance(entry, ValueSet):  # a capability's own state
+                continue
+            shown: Entry | None = entry
+            if self._caller.sees == "own":
+                shown = entry_for_end_user(entry, is_screened=is_screened, is_delegation=reader.is_delegation)
             if shown:
                 frames.append(self.frame("entry", shown))
         return frames

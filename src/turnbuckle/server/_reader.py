@@ -50,7 +50,7 @@ class Reader:
         self.turns: dict[str, int] = {}
         """Where each turn starts in the journal, by its id."""
         self.title: str | None = None
-        self.agents: set[str | None] = set()
+        self.agents: set[str] = set()
         """The names of all the agents that have run in the session."""
         self._latest: list[Entry] = []
         """The entries from the latest turn's start."""
@@ -114,7 +114,7 @@ class Reader:
             self._anchor = self.position
         self.state.apply(entry)
         if isinstance(entry, TurnStarted | TurnResumed):
-            self.agents.add(self.state.agent)
+            self.agents.add(self.state.agent or "")
         self.sequels.apply(entry)
         self._latest.append(entry)
         self.position += 1
