@@ -95,7 +95,8 @@ async def resume_in(
         catch_up(usage, session)
     if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
         take_answers(state, answers)
-        return result_of(session, compiled.output.restore(state.ended.output), usage, state.runtime)
+        output = compiled.output.restore(state.ended.output, state.messages)
+        return result_of(session, output, usage, state.runtime)
     if missing := missing_capabilities(state.turn, compiled):
         raise UserError(
             f"The turn in session {session.id!r} began with {', '.join(missing)}, which this agent lacks. "

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from inspect import isroutine
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union
 
 import msgspec
 
@@ -16,7 +15,7 @@ from turnbuckle._threads import call_off_loop
 from turnbuckle.capabilities._calling import given_context
 from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.hooks._compiler import Chains
-from turnbuckle.messages import ToolCallPart
+from turnbuckle.messages import ModelMessage, ToolCallPart, ToolReturnPart
 from turnbuckle.models._answers import json_in
 from turnbuckle.output import (
     NativeOutput,
@@ -27,10 +26,12 @@ from turnbuckle.output import (
     ToolOutput,
 )
 from turnbuckle.tools import Tool
-from turnbuckle.tools._schema import TypeSchema, json_schema_type, type_schema, wrapped
+from turnbuckle.tools._schema import TypeSchema, json_schema_type, wrapped
+from turnbuckle.tools._unions import has_twins, members_of, union_schema
 from turnbuckle.turn.definitions import OutputObjectDefinition, ToolDefinition
 from turnbuckle.turn.frozen import freeze
 from turnbuckle.turn.pending import DeferredToolRequests
+from turnbuckle.turn.result import ACCEPTED
 from turnbuckle.turn.run_context import RunContext
 
 
@@ -56,7 +57,7 @@ def _shape(marker: ToolOutput | NativeOutput | PromptedOutput, name: str) -> _Sh
     if isinstance(kind, StructuredDict):
         bare, name, description = json_schema_type(kind.json_schema), kind.name or name, kind.description
     else:
-        bare = type_schema(Union[tuple(kind)] if isinstance(kind, list | tuple) else kind)  # noqa: UP007
+        bare = union_schema(Union[tuple(kind)] if isinstance(kind, list | tuple) else kind)  # noqa: UP007
     schema = bare if bare.json_schema.get("type") == "object" else wrapped(bare)
 
     def parse(raw: Any) -> Any:
@@ -70,13 +71,12 @@ def _shape(marker: ToolOutput | NativeOutput | PromptedOutput, name: str) -> _Sh
 def _choices(output_type: Any) -> list[Any]:
     if isinstance(output_type, list | tuple):
         return [choice for item in output_type for choice in _choices(item)]
-    if get_origin(output_type) in (Union, UnionType) and str in (members := get_args(output_type)):
-        return list(members)
-    if output_type is DeferredToolRequests:
+    members = members_of(output_type)
+    if any(member is DeferredToolRequests for member in members):
         raise UserError(
             "Leave DeferredToolRequests out of output_type: a turn that waits has result.pending."
         )
-    return [output_type]
+    return list(members) if len(members) > 1 and (str in members or has_twins(members)) else [output_type]
 
 
 class Output:
@@ -156,9 +156,13 @@ class Output:
         (shape,) = self._shapes.values()
         return await self._structured(shape, raw, self._about(shape), ctx, chains)
 
-    def restore(self, plain: Any) -> Any:
+    def restore(self, plain: Any, messages: Sequence[ModelMessage]) -> Any:
         """A stored output, as its type again where that is possible."""
-        for shape in () if isinstance(plain, str) and self.allows_text else self._shapes.values():
+        parts = messages[-1].parts if messages else ()
+        used = [part.tool_name for part in parts if type(part) is ToolReturnPart and part.content == ACCEPTED]
+        # Several types may fit the value, so the one whose tool the model called is tried first.
+        shapes = sorted(self._shapes.values(), key=lambda shape: shape.definition.name not in used)
+        for shape in () if isinstance(plain, str) and self.allows_text else shapes:
             try:
                 return shape.bare.validate_json(to_json(plain).decode()) if shape.bare else plain
             except ModelRetry:
