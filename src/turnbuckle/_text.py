@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import ItemsView, Iterable, KeysView, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 import msgspec
@@ -46,7 +46,7 @@ def _plain(value: Any) -> Any:
     # These get here only as dict keys, where returning a list would recurse.
     if isinstance(value, list | tuple):
         return to_json(value).decode()
-    if isinstance(value, Sequence):
+    if isinstance(value, Sequence | KeysView | ValuesView | ItemsView):
         return list(value)
     if hasattr(value, "tolist"):
         return value.tolist()

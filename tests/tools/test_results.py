@@ -60,6 +60,20 @@ def test_every_row_of_a_table(pd):
     assert told(frame.to_records(index=False)) == ROWS
 
 
+def test_a_lazy_frame_an_arrow_scalar_and_a_dicts_views():
+    import polars
+    import pyarrow
+
+    assert told(polars.DataFrame(ROWS).lazy()) == ROWS
+    assert told([pyarrow.scalar(3)]) == [3]
+    stock = {"rope": 3}
+    assert [told(view) for view in (stock.keys(), stock.values(), stock.items())] == [
+        ["rope"],
+        [3],
+        [["rope", 3]],
+    ]
+
+
 def test_the_labels_of_a_pandas_frame(pd):
     frame = pd.DataFrame({"city": ["Oslo", "Rome", "Oslo"], "sold": [1, 2, 3]})
     assert told(frame[frame.sold > 2]) == [{"index": 2, "city": "Oslo", "sold": 3}]
