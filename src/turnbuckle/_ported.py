@@ -33,12 +33,18 @@ AGENT_PARAMETERS = _table(
         "validation_context": "Check the value in an output validator or a tool's args_validator.",
     }
 )
+SPEC_KEYS = {
+    "instrument": "List Instrumentation under capabilities.",
+    "system_prompt": "Use instructions.",
+    **{name: AGENT_PARAMETERS[name] for name in ("end_strategy", "tool_timeout", "metadata")},
+}
 RUN_KEYWORDS = _table(
     {
         "deferred_tool_results": "Use agent.resume(result.session_id, answers).",
         "conversation conversation_id": "Use session_id=.",
         "user_id": "Use principal=Principal(id).",
         "metadata": "Use turn_metadata=.",
+        "run_id": "Leave it out, and read result.run_id. To name a conversation, use session_id=.",
         "infer_name": "Leave it out, and give the agent a name=.",
         "timeout cancellation_token": "Use asyncio.timeout, or cancel the task.",
         "builtin_tools native_tools": "Use capabilities=[NativeTool(...)].",
@@ -60,12 +66,34 @@ TOOLSET_METHODS = _table(
         "get_instructions": "Use Capability(instructions=..., toolsets=[...]).",
     }
 )
+CAPABILITY_METHODS = _table(
+    {
+        "for_agent": "Override for_run.",
+        "get_wrapper_model": "Override wrap_model_request.",
+        "get_wrapper_toolset": "Override prepare_tools and wrap_tool_execute.",
+        "prepare_model_request": "Override before_model_request.",
+        "process_history": "Override before_model_request, or use ProcessHistory.",
+        "resolve_model_id": "Override get_model.",
+        "get_default_conversation_id get_default_run_id": "Pass session_id= to the run.",
+    }
+)
+AGENT_SETTINGS = {
+    "system_prompt": "Assign to agent.instructions.",
+    **{
+        name: AGENT_PARAMETERS[name]
+        for name in ("instrument", "end_strategy", "history_processors", "event_stream_handler")
+    },
+}
+"""Attributes that a PydanticAI program may assign, and that nothing here reads."""
 AGENT_ATTRIBUTES = _table(
     {
         "to_cli to_cli_sync": "Use the command `turnbuckle chat file.py:agent`.",
         "to_web": "Use the command `turnbuckle serve file.py:agent`.",
         "instrument_all": "Give each agent capabilities=[Instrumentation()].",
         "run_mcp_servers": "Use `async with agent`.",
+        "parallel_tool_call_execution_mode": "Give each tool sequential=True.",
+        "using_thread_executor": "Use capabilities=[ThreadExecutor(...)].",
+        "on_event": "Use `@hooks.on.event`, with capabilities=[hooks].",
         "root_capability": "Use agent.capabilities, which is a list.",
     }
 )
@@ -74,6 +102,7 @@ CONTEXT_ATTRIBUTES = _table(
         "agent": "Use ctx.agent_name, or put the agent in deps.",
         "conversation_id": "Use ctx.session_id.",
         "user_id": "Use ctx.principal.",
+        "retries": "Use ctx.retry, which counts this tool's retries.",
         "metadata validation_context usage_limits": "Put it in deps.",
         "model_settings": "Read request_context.model_settings in a before_model_request hook.",
         "tool_manager": "Use ctx.tools and ctx.turn.call_tool.",
@@ -90,6 +119,9 @@ IMPORTS = _table(
         "CachePoint": "Leave it out: prompts are marked for caching by default.",
         "InstrumentationSettings": "Pass the settings to Instrumentation.",
         "UseThreadExecutor": "Use ThreadExecutor.",
+        "BinaryImage BinaryAudio": "Use BinaryContent.",
+        "FallbackExceptionGroup": "Catch ModelAPIError.",
+        "ModelSelectionContext": "Use RunContext.",
         "HistoryProcessor": "Use ProcessHistory.",
         "ModelFallback": "Use FallbackModel as the model.",
         "RetryOnModelErrors": "Use model_settings={'max_retries': n}.",

@@ -29,6 +29,7 @@ from turnbuckle import (
     format_as_xml,
 )
 from turnbuckle.capabilities import Caching, Hooks
+from turnbuckle.exceptions import TurnbuckleWarning
 from turnbuckle.models.fallback import FallbackModel
 from turnbuckle.testing import Call, Error
 
@@ -93,6 +94,35 @@ def system(request):
 def test_a_class_lives_at_the_same_path(path):
     module, name = f"turnbuckle.{path}".split(":")
     assert getattr(import_module(module), name).__module__ == module
+
+
+def test_the_agent_module_has_the_nodes_and_the_capture():
+    for name in ("CallToolsNode", "ModelRequestNode", "UserPromptNode", "capture_run_messages"):
+        assert getattr(turnbuckle.agent, name) is getattr(turnbuckle, name)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"model": "gpt-4o"}, {"model": "local"}, {"runtime": "claude-code"}],
+    ids=["provider", "local", "cli"],
+)
+def test_a_test_suite_can_forbid_real_models(api, monkeypatch, options):
+    monkeypatch.setattr("turnbuckle.models.ALLOW_MODEL_REQUESTS", False)
+    with pytest.raises(UserError, match="ALLOW_MODEL_REQUESTS is False"):
+        Agent(**options).run_sync("Hi")
+    assert Agent("test").run_sync("Hi").status == "completed"
+    assert not api.requests
+
+
+@pytest.mark.parametrize("name", _ported.AGENT_SETTINGS)
+def test_assigning_a_setting_that_nothing_reads_gets_a_warning(name):
+    with pytest.warns(TurnbuckleWarning, match=f"agent.{name} has no effect"):
+        setattr(Agent("test"), name, True)
+
+
+def test_a_hook_point_that_we_lack_names_its_replacement():
+    with pytest.raises(UserError, match="Use before_model_request, or use ProcessHistory"):
+        Hooks(process_history=print)
 
 
 def test_a_system_prompt_comes_before_the_instructions_and_the_request_knows_both(api):
@@ -261,6 +291,12 @@ def test_data_is_written_as_xml_and_stays_text():
         (_ported.AGENT_ATTRIBUTES, lambda name: getattr(Agent("test"), name)),
         (_ported.CONTEXT_ATTRIBUTES, lambda name: getattr(RunContext(deps=None), name)),
         (_ported.IMPORTS, lambda name: exec(f"from turnbuckle.capabilities import {name}")),
+        (_ported.IMPORTS, lambda name: exec(f"from turnbuckle.messages import {name}")),
+        (_ported.SPEC_KEYS, lambda name: Agent.from_spec({"model": "test", name: True})),
+        (
+            _ported.CAPABILITY_METHODS,
+            lambda name: Agent("test", capabilities=[type("C", (Capability,), {name: print})()]),
+        ),
     ],
 )
 def test_what_we_lack_is_refused_with_advice_and_is_in_the_guide(table, use):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack
 from functools import cached_property
@@ -10,7 +11,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overloa
 
 from typing_extensions import TypeVar
 
-from turnbuckle._ported import AGENT_ATTRIBUTES, AGENT_PARAMETERS, advice_on, explain_attributes
+from turnbuckle._ported import (
+    AGENT_ATTRIBUTES,
+    AGENT_PARAMETERS,
+    AGENT_SETTINGS,
+    advice_on,
+    explain_attributes,
+)
 from turnbuckle.agent._override import Overrides, overridden, overriding
 from turnbuckle.agent._runnable import Runnable
 from turnbuckle.capabilities.abstract import (
@@ -22,7 +29,7 @@ from turnbuckle.capabilities.abstract import (
 )
 from turnbuckle.capabilities.combined import AgentCapability, as_capability
 from turnbuckle.config import RuntimeConfig
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.gate._session_gate import check_store
 from turnbuckle.host._compiled import AgentConfig, CompiledAgent
 from turnbuckle.messages import MessageList
@@ -381,7 +388,10 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
     if not TYPE_CHECKING:  # With this method in sight, type checkers would allow any attribute.
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if name not in _SETTABLE and type(self) is Agent and name[0] != "_" and not hasattr(self, name):
+            if name in AGENT_SETTINGS and type(self) is Agent:
+                message = f"Assigning agent.{name} has no effect. {AGENT_SETTINGS[name]}"
+                warnings.warn(message, TurnbuckleWarning, stacklevel=2)
+            elif name not in _SETTABLE and type(self) is Agent and name[0] != "_" and not hasattr(self, name):
                 _refuse_misspelt(name)
             object.__setattr__(self, name, value)
 

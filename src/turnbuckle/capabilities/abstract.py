@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeGuard
 
+from turnbuckle._ported import CAPABILITY_METHODS
 from turnbuckle._record import Record
 from turnbuckle.capabilities._ordering import CapabilityOrdering
 from turnbuckle.config import RuntimeCapability
@@ -34,16 +35,6 @@ ModelSource: TypeAlias = Model | str | Callable[[RunContext[Any]], Model | str |
 """A model or its name, or a function that gives one at each step."""
 SettingsSource: TypeAlias = ModelSettings | Callable[[RunContext[Any]], ModelSettings]
 NativeToolSource: TypeAlias = AbstractNativeTool | Callable[[RunContext[Any]], Any]
-
-# PydanticAI calls these. One that was silently left uncalled here might be a guard.
-_NOT_CALLED = {
-    "for_agent": "for_run",
-    "get_wrapper_model": "wrap_model_request",
-    "get_wrapper_toolset": "prepare_tools and wrap_tool_execute",
-    "prepare_model_request": "before_model_request",
-    "process_history": "before_model_request, or use ProcessHistory",
-    "resolve_model_id": "get_model",
-}
 
 
 class Contribution(Record, frozen=True, kw_only=True):
@@ -180,9 +171,9 @@ class AbstractCapability(HookMethods[AgentDepsT]):
             raise UserError(
                 f"A deferred {name} needs an explicit id=, since histories record loads by that id."
             )
-        for method, instead in _NOT_CALLED.items():
+        for method, advice in CAPABILITY_METHODS.items():  # One that was left uncalled might be a guard.
             if hasattr(type(self), method):
-                raise UserError(f"{name}.{method} would never be called. Override {instead}.")
+                raise UserError(f"{name}.{method} would never be called. {advice}")
         toolset, description = self.get_toolset(), self.get_description()
         if not (toolset is None or isinstance(toolset, AbstractToolset) or callable(toolset)):
             raise UserError(f"{name}.get_toolset must return a toolset, such as FunctionToolset(tools).")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
+from turnbuckle._ported import CAPABILITY_METHODS
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._ordering import CapabilityOrdering
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
@@ -86,4 +87,5 @@ class _On:
 
 
 def _no_such_point(name: str) -> str:
-    return f"There is no hook point {name!r}. {did_you_mean(name, POINTS)}"
+    advice = CAPABILITY_METHODS.get(name, "").replace("Override", "Use") or did_you_mean(name, POINTS)
+    return f"There is no hook point {name!r}. {advice}"

@@ -30,7 +30,7 @@ from turnbuckle.llm._wire import Wire, has_remote_effects
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.llm.profile import ModelProfile
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
-from turnbuckle.models import Model, ModelRequestParameters
+from turnbuckle.models import Model, ModelRequestParameters, check_allow_model_requests
 from turnbuckle.native_tools import AbstractNativeTool, MCPServerTool
 from turnbuckle.settings import ModelSettings, merge_settings
 
@@ -135,6 +135,7 @@ class LLM(Model):
         emit: Emit | None = None,
     ) -> ModelResponse:
         """Ask the model. Raises `UserError` before anything is sent, or a `ModelAPIError` after."""
+        check_allow_model_requests()
         if self._settings:
             settings = merge_settings(self._settings, settings)
         seconds = _seconds("timeout", settings.get("timeout", _DEFAULT_TIMEOUT))

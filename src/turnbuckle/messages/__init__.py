@@ -1,5 +1,9 @@
 """Messages, their parts, and the events that stream while they are made. All are immutable."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from turnbuckle._lazy import refuse_import
 from turnbuckle.messages._events import (
     AgentStreamEvent,
     Emit,
@@ -49,6 +53,9 @@ from turnbuckle.messages._parts import (
     ToolReturnPart,
     UserPromptPart,
 )
+
+if not TYPE_CHECKING:
+    __getattr__ = partial(refuse_import, __name__)
 
 __all__ = [
     "AgentStreamEvent",

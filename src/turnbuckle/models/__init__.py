@@ -17,6 +17,9 @@ from turnbuckle.turn.definitions import ModelRequestParameters
 
 __all__ = ["Model", "ModelRequestContext", "ModelRequestParameters"]
 
+ALLOW_MODEL_REQUESTS = True
+"""A test suite sets this to False, so that an agent whose model it forgot to replace spends nothing."""
+
 
 class Model(ABC):
     """Answers requests. One instance serves many turns at once, on any event loop."""
@@ -73,6 +76,14 @@ class ModelRequestContext(Editable, kw_only=True):
     def __post_init__(self) -> None:
         if type(self.messages) is not MessageList:
             self.messages = MessageList(self.messages)
+
+
+def check_allow_model_requests() -> None:
+    if not ALLOW_MODEL_REQUESTS:
+        raise UserError(
+            "turnbuckle.models.ALLOW_MODEL_REQUESTS is False, so no real model may be asked. "
+            "Use agent.override(model=TestModel()), or set it to True."
+        )
 
 
 def emit_whole(response: ModelResponse, emit: Emit) -> None:

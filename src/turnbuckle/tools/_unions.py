@@ -33,7 +33,7 @@ def has_twins(members: Sequence[Any]) -> bool:
 
 
 def union_schema(tp: Any) -> TypeSchema:
-    """Like `type_schema`, but a class is passed over if another has all the sent keys that it has, and more."""
+    """Like `type_schema`, but a class is passed over if another knows the same sent keys and more."""
     whole = type_schema(tp)
     members = members_of(tp)
     if len(members) < 2 or len(classes := _classes(members)) < 2:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from turnbuckle._documents.file import read
 from turnbuckle._documents.place import Origin, Place
 from turnbuckle._documents.values import refuse_unknown, without_notes
+from turnbuckle._ported import SPEC_KEYS
 from turnbuckle.agent.spec._capabilities import CapabilityType, Catalogue
 from turnbuckle.agent.spec._json_schema import json_schema
 from turnbuckle.agent.spec._shapes import SpecEntry
@@ -61,6 +62,9 @@ class AgentSpec:
             found = "is empty" if data is None else f"is {'text' if isinstance(data, str) else 'not one'}"
             raise place.error(f"A spec is a mapping with keys such as 'model: test', but this {found}.")
         keys = without_notes(data)
+        for key in keys:
+            if key in SPEC_KEYS:
+                raise (place / key).error(f"Unknown key. {SPEC_KEYS[key]}")
         refuse_unknown(keys, list(SpecEntry.__annotations__), place)
         return cls(**keys, _place=place)
 

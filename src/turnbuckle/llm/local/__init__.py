@@ -10,7 +10,7 @@ from turnbuckle.llm.llm import LLM
 from turnbuckle.llm.local._engine import context_window, engine_for
 from turnbuckle.llm.local._weights import DEFAULT
 from turnbuckle.messages import Emit, MessageList, ModelResponse
-from turnbuckle.models import Model, ModelRequestParameters
+from turnbuckle.models import Model, ModelRequestParameters, check_allow_model_requests
 from turnbuckle.settings import ModelSettings
 
 __all__ = ["LocalModel"]
@@ -47,6 +47,7 @@ class LocalModel(Model):
         """Ask the model. Raises `UserError` if it cannot be fetched or loaded, and the next request tries
         again.
         """
+        check_allow_model_requests()  # before any weights are downloaded
         engine = engine_for(self.model_name)
         url = await asyncio.wrap_future(engine.url)
         llm = LLM("local", api_base=f"{url}/v1", api_key=engine.key, context_window=self.context_window)

@@ -27,6 +27,7 @@ from turnbuckle.exceptions import (
 from turnbuckle.llm._failures import Failure, from_status, without
 from turnbuckle.llm._providers import is_whole_name
 from turnbuckle.llm._refs import split_ref
+from turnbuckle.models import check_allow_model_requests
 from turnbuckle.runtime._base import Runtime
 from turnbuckle.runtime.clis._conversation import Conversation, Launch, Refused, Silent
 from turnbuckle.runtime.clis._driver import Driver
@@ -99,6 +100,7 @@ class CliRuntime(Runtime):
             )
 
     async def run_turn(self, context: PreparedTurnContext) -> Any:
+        check_allow_model_requests()
         if problem := self.unavailable(context.runtime_metadata):
             raise RuntimeFailedError(f"The runtime {self.id!r} is unavailable. {problem}")
         options = Options.read(context.runtime_metadata, self.program)
