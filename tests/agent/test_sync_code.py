@@ -5,6 +5,7 @@ import copy
 import os
 import signal
 import sqlite3
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -77,13 +78,19 @@ def test_a_signal_cancels_the_turn_and_leaves_its_records_closed(name, raised):
     def time_is_up(*_):
         raise TimeLimit
 
+    def signal_once_idle(thread_id):
+        while sys._current_frames()[thread_id].f_code.co_name != "select":
+            os.sched_yield()
+        os.kill(os.getpid(), getattr(signal, name))
+
     async def wait() -> None:
-        threading.Timer(0.05, os.kill, (os.getpid(), getattr(signal, name))).start()
+        threading.Thread(target=signal_once_idle, args=[threading.get_ident()], daemon=True).start()
         await asyncio.Event().wait()
 
     agent = Agent(
         "test", tools=[Tool(wait, effects="clock.wait")], policy=Policy(grants=[Grant("clock.wait")])
     )
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # An earlier test may have left another.
     before = signal.signal(signal.SIGUSR1, time_is_up)
     try:
         with pytest.raises(raised):

@@ -141,11 +141,13 @@ def index():
 def test_under_gevent_one_call_works_and_those_that_overlap_it_are_told_why_not():
     program = """
 from gevent import monkey; monkey.patch_all()
-import gevent, time
+import gevent, threading
 from turnbuckle import Agent, UserError
 
+overlapped = threading.Event()
+
 def nap() -> str:
-    time.sleep(0.05)
+    overlapped.wait()
     return "rested"
 
 agent = Agent("test", tools=[nap])
@@ -156,7 +158,10 @@ def ask():
     except UserError as error:
         print(error)
 
-gevent.joinall([gevent.spawn(ask) for _ in range(3)], raise_error=True)
+calls = [gevent.spawn(ask) for _ in range(3)]
+gevent.joinall(calls, count=2, raise_error=True)
+overlapped.set()
+gevent.joinall(calls, raise_error=True)
 ask()
 """
     lines = python("-c", program).splitlines()

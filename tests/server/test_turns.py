@@ -281,10 +281,9 @@ async def test_a_repeated_answer_carries_on_only_a_turn_that_has_yet_to_act_on_i
 
 
 async def test_an_approval_that_comes_too_late_is_refused(serve):
-    shop = Shop(policy=Policy(approval_ttl=timedelta(milliseconds=200)))
+    shop = Shop(policy=Policy(approval_ttl=timedelta(microseconds=1)))
     client = await serve(shop.agent)
     [call] = (await shop.agent.run("refund A", session_id="s")).pending
-    await asyncio.sleep(0.2)  # the expiry itself
     assert "too late" in (await client.answer({"id": call.id}, expect=422))["message"]
     assert (await client.answer({"id": call.id}, {"kind": "denied"}))["status"] == "completed"
     assert shop.done == []

@@ -329,7 +329,8 @@ async def test_a_shutdown_lets_a_running_call_finish(temporal, shop):
         """Pack the order."""
         shop.running.set()
         await activity.wait_for_cancelled()
-        await asyncio.sleep(0.1)
+        for _ in range(100):  # A worker that gave no grace would cancel this call within these iterations.
+            await asyncio.sleep(0)
         finished.append(True)
         return "packed"
 

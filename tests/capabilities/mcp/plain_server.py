@@ -81,7 +81,7 @@ for line in sys.stdin:
     if "id" in request and (reply := answer(request["method"], request.get("params") or {})):
         send(id=request["id"], **reply)
     if (request.get("params") or {}).get("name") == "leave":
-        time.sleep(0.5)
+        time.sleep(0.5)  # The slow exit is what is tested. With its input closed, it has no event to wait on.
         break
 while "STUBBORN" in os.environ:
     signal.pause()
