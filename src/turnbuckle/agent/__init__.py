@@ -1,4 +1,7 @@
-"""The agent, its specs and its handoffs."""
+"""Defines `Agent`, the ways to run one, handoffs between agents, and agent specs.
+
+An agent holds only configuration. Each turn takes a snapshot of it, opens a session and runs in `host/`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The agent: what it is made of, and the ways to run it."""
+"""Defines `Agent`: its constructor, attributes and decorators. `_runnable.py` has its run methods."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ _ONE_RETRY = retry_limits(1)
 
 
 class _Parts(TypedDict, total=False):
-    """The constructor's keywords that do not bear on the agent's type."""
+    """The constructor's keywords that do not affect the agent's type parameters."""
 
     llm: Model | str | None
     name: str | None
@@ -92,7 +92,8 @@ _SETTABLE = _Parts.__optional_keys__ | {
 
 
 def _refuse_misspelt(attribute: str) -> None:
-    """A misspelt `policy` would leave an agent without its limits. Other names are the caller's to use."""
+    """Refuse a near miss of a real attribute, since a misspelt `policy` would leave the agent without limits.
+    """
     from difflib import get_close_matches
 
     if near := get_close_matches(attribute, _SETTABLE, n=1, cutoff=0.8):
@@ -100,7 +101,7 @@ def _refuse_misspelt(attribute: str) -> None:
 
 
 class InstructionText(str, Generic[DepsT]):
-    """An agent's fixed instructions. As a decorator, it adds a function that gives more at each step."""
+    """An agent's fixed instructions. Used as a decorator, it adds a function that is called at each step."""
 
     _add: Callable[[Instruction], None]
 
@@ -118,14 +119,17 @@ class InstructionText(str, Generic[DepsT]):
 
 
 class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
-    """An agent. One serves many `run` calls at once, and its attributes are read afresh at each turn.
+    """A model with instructions, tools and a policy.
 
-    Making one does no I/O and needs no key. It raises `CapabilityValidationError` if its runtime lacks
-    a feature that it needs.
+    One agent serves many `run` calls at once. Each turn reads the attributes when it starts, so a change
+    applies from the next turn.
+
+    Constructing an agent does no I/O and needs no key. It raises `CapabilityValidationError` if the runtime
+    lacks a feature that the agent needs.
     """
 
     _held: tuple[AsyncExitStack, ...] = ()
-    """One for each `async with` block that the agent is in."""
+    """One exit stack for each `async with` block that the agent is in."""
 
     @overload
     def __init__(
@@ -192,12 +196,12 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
         self.model_settings = merge_settings(model_settings) if model_settings else None
         self.retries = retries
         self.usage_limits = usage_limits
-        """For each turn that is given none of its own."""
+        """The default limits, for turns that are not given their own."""
         self.policy = policy
         self.description = description
-        """What an agent that may hand off to this one is told about it."""
+        """The description that other agents see when they may hand off to this one."""
         self.source: str | None = None
-        """The spec or `file.py:name` that it came from, which lets commands resume its sessions."""
+        """The spec or `file.py:name` that the agent was loaded from. Commands use it to resume sessions."""
         self._instructions = as_instructions(system_prompt) + as_instructions(instructions)
         self._validators: tuple[Callable[..., Any], ...] = ()
         self._store = None if store is None else open_store(store)
@@ -218,7 +222,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
         custom_capability_types: Sequence[type[AbstractCapability[Any]]] = (),
         **overrides: Any,
     ) -> Agent[Any, Any]:
-        """Build an agent from a spec. Other keywords are the constructor's, and win over the spec."""
+        """Build an agent from a spec. Other keywords go to the constructor, and override the spec."""
         from turnbuckle.agent.spec import agent_from_spec
 
         return agent_from_spec(cls, spec, custom_capability_types, overrides)
@@ -240,7 +244,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
 
     @property
     def model(self) -> Model | str | None:
-        """Assigning it checks features again, and applies from the next turn."""
+        """The agent's model. A new one is checked for features when assigned, and used from the next turn."""
         return self._model
 
     @model.setter
@@ -267,7 +271,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
 
     @property
     def store(self) -> Store:
-        # `_store` stays None, which tells the command that it may choose a store for this agent.
+        # `_store` stays None, so that the `turnbuckle` command knows that it may choose a store.
         return self._own_memory if self._store is None else self._store
 
     @store.setter
@@ -287,7 +291,8 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
         self._instructions = as_instructions(value)
 
     def system_prompt(self, function: F | None = None, /, *, dynamic: bool = True) -> Any:
-        """PydanticAI's other name for `@agent.instructions`. It runs at each step whatever `dynamic` says."""
+        """PydanticAI's name for `@agent.instructions`. The function runs at each step; `dynamic` is ignored.
+        """
         return self.instructions(function)
 
     def add_tool(self, tool: Tool) -> None:
@@ -296,12 +301,12 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
         self.tools.append(tool)
 
     def toolset(self, function: F) -> F:
-        """Add `function(ctx)`, which gives a toolset or None at each step."""
+        """Add `function(ctx)`, which is called at each step and returns a toolset or None."""
         self.toolsets.append(function)
         return function
 
     def override(self, **parts: Unpack[Overrides]) -> AbstractContextManager[None]:
-        """Use these in place of the agent's own inside the `with` block, in this thread or task alone."""
+        """Replace parts of the agent inside a `with` block, for the current thread or task only."""
         return overriding(self, parts)
 
     async def __aenter__(self) -> Self:
@@ -382,10 +387,10 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy compiles its own parts."""
+        """Leave the compiled agent and the open connections out of a copy or a pickle."""
         return vars(self) | {"_compiled_agent": None, "_held": ()}
 
-    if not TYPE_CHECKING:  # With this method in sight, type checkers would allow any attribute.
+    if not TYPE_CHECKING:  # type checkers would allow any attribute if they saw this method
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name in AGENT_SETTINGS and type(self) is Agent:

@@ -1,4 +1,4 @@
-"""Keeping hold of a turn's messages when the turn raises."""
+"""Captures a turn's messages, so that they can be read even if the turn raises."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from contextvars import ContextVar
 from turnbuckle.messages import ModelMessage
 
 _unclaimed: ContextVar[list[list[ModelMessage]]] = ContextVar("capture")
-"""Holds the innermost block's list until a turn takes it, which every copy of the context then sees."""
+"""The innermost block's list, until a turn takes it. The outer list is shared by copies of the context."""
 
 
 @contextmanager
 def capture_run_messages() -> Iterator[list[ModelMessage]]:
-    """Gives a list that gets the messages of the first turn in the block, however that turn ends."""
+    """Yield a list that receives the messages of the first turn in the block, however that turn ends."""
     messages: list[ModelMessage] = []
     token = _unclaimed.set([messages])
     try:

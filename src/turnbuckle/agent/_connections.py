@@ -1,4 +1,4 @@
-"""Keeping agents' MCP servers up between turns, for as long as a chat, a server or a worker runs."""
+"""Keeps agents' MCP servers running between turns, for as long as a chat, a server or a worker runs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from turnbuckle.capabilities._mcp.capability import MCP
 
 @asynccontextmanager
 async def keep_connected(agents: Iterable[Agent[Any, Any]]) -> AsyncIterator[None]:
-    """Hold the servers of these agents and their delegates.
+    """Keep the MCP servers of these agents and their delegates running until the block ends.
 
-    Each starts when a turn first needs it, so one that is down fails that turn and not the whole process.
+    Each server starts when a turn first needs it, so one that is down fails that turn and not the whole
+    process.
     """
     found = list(agents)
-    for agent in found:  # It grows as delegates are found. They may form a cycle.
+    for agent in found:  # The list grows as delegates are found, and they may form a cycle.
         found += [each for each in delegates(agent) if each not in found]
     sources = (source for agent in found for part in agent._compiled().parts for source in part.sources)
     async with AsyncExitStack() as stack:
@@ -29,7 +30,7 @@ async def keep_connected(agents: Iterable[Agent[Any, Any]]) -> AsyncIterator[Non
 
 
 async def open_all(agent: Agent[Any, Any]) -> AsyncExitStack:
-    """Enter the agent's own servers and toolsets now, and hold its delegates' servers once they start."""
+    """Open the agent's own MCP servers and toolsets now. Its delegates' servers stay open once they start."""
     parts = agent._snapshot().compiled.parts
     own = {id(each): each for part in parts for each in (*part.sources, *part.toolsets)}
     async with AsyncExitStack() as stack:

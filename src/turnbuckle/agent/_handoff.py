@@ -1,4 +1,4 @@
-"""Handoffs: another agent as a tool, and the terms on which it is called."""
+"""Defines handoffs, which offer another agent (the target) to the calling agent as a tool."""
 
 from __future__ import annotations
 
@@ -49,8 +49,8 @@ _ONE_AT_A_TIME = "Not started, because handoffs run one at a time. You can make 
 class Handoff:
     """An entry of `Agent(handoffs=...)` with options. The target's output is the call's result.
 
-    Callbacks may be async, and may leave out their last parameters. None fires again when a handoff
-    carries on after a wait or a crash.
+    Callbacks may be async, and may leave out their last parameters. A callback is not called again when a
+    handoff resumes after a wait or a crash.
     """
 
     agent: Agent[Any, Any]
@@ -60,17 +60,17 @@ class Handoff:
     context_policy: ContextPolicy = "summary"
     max_context_messages: int = 10
     input_type: Any = None
-    """The tool's arguments, in place of `task`. The target's prompt is their JSON."""
+    """The type of the tool's arguments, in place of `task`. The target gets them as JSON in its prompt."""
     input_filter: Callable[[HandoffInputData], Any] | None = None
     on_handoff: Callable[..., Any] | None = None
-    """Given `ctx` and the task."""
+    """Called with `ctx` and the task, before the target starts."""
     on_complete: Callable[..., Any] | None = None
-    """Given `ctx` and the output."""
+    """Called with `ctx` and the target's output."""
     on_error: Callable[..., Any] | None = None
-    """Given `ctx` and the error."""
+    """Called with `ctx` and the error, if the handoff fails."""
     blocked_tools: Sequence[str] = ()
     timeout_seconds: float | None = 300
-    """For each stretch of running. Waiting for an answer does not count."""
+    """The time limit, which starts again at each resume. Waiting for an answer does not count."""
     max_depth: int = 10
     detect_cycles: bool = True
     allow_parallel: bool = False
@@ -99,7 +99,7 @@ class Handoff:
 
     @property
     def _purpose(self) -> str:
-        """What the caller's model is told that the target is for."""
+        """Return the description of the target that the caller's model is shown."""
         stated = self.tool_description_override or self.agent.description
         return stated or self.agent.instructions.strip().partition("\n")[0][:200]
 
@@ -125,7 +125,7 @@ class Handoff:
         ).replace(brings_grant=True)
 
     async def _run(self, ctx: RunContext[Any], task: Any, inherited: TurnOptions | None = None) -> Any:
-        """The target's output. A limit is reported to the model; any other error ends the caller's turn."""
+        """Return the target's output. A handoff limit is reported to the model; other errors end the turn."""
         caller = Turn.running(ctx)
         chain = tuple(turn.agent for each in reversed(caller.session.lineage) if (turn := each.state.turn))
         if refusal := self._refusal(chain):
@@ -180,7 +180,7 @@ class Handoff:
     async def _opening(
         self, ctx: RunContext[Any], task: Any, chain: tuple[str | None, ...]
     ) -> tuple[list[ModelMessage], Prompt]:
-        """The history and the prompt that the target starts from."""
+        """Return the history and the prompt that the target starts from."""
         text = task.strip() if isinstance(task, str) else to_json(task).decode()
         history = shared(ctx.messages[:-1], self.context_policy, self.max_context_messages)
         if text and self.context_policy == "none":
@@ -198,7 +198,8 @@ class Handoff:
         return history, prompt.content
 
     def _check_blocked(self) -> None:
-        """A misspelt name would block nothing."""
+        """Check that the target has each tool in `blocked_tools`, since a misspelt name would block nothing.
+        """
         compiled = self.agent._compiled()
         if not compiled.varies_by_run and all(
             is_fixed(each) for part in compiled.parts for each in part.toolsets
@@ -219,7 +220,7 @@ def as_handoff(entry: HandoffEntry) -> Handoff:
 
 @dataclass
 class Handoffs(AbstractCapability[Any]):
-    """An agent's `handoffs`. Those with the same members are equal, so the agent is compiled once."""
+    """An agent's `handoffs` as a capability. It compares by its members, so the agent is compiled once."""
 
     members: tuple[HandoffEntry, ...]
 
@@ -268,7 +269,7 @@ async def _call(function: Callable[..., Any] | None, *args: Any) -> Any:
 
 
 def _slug(name: str) -> str:
-    """A name in the letters that every provider allows. Where that loses some, a digest keeps it apart."""
+    """Return `name` in characters that every provider allows. If that loses any, add a digest of the name."""
     plain = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
     slug = re.sub(r"[^a-z0-9]+", "_", plain.lower()).strip("_")
     if slug and len(slug) <= _MAX_SLUG and all(char.isascii() or not char.isalnum() for char in plain):

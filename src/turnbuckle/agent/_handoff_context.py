@@ -1,4 +1,4 @@
-"""What a handoff's target is shown of its caller's conversation. Calls and results always stay paired."""
+"""Selects the caller's messages that a handoff's target sees. Tool calls and results always stay paired."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ ContextPolicy: TypeAlias = Literal["full", "summary", "last_n", "none"]
 
 
 class HandoffInputData(Editable):
-    """What an `input_filter` is given. It returns this with other `messages`, or just the messages."""
+    """The argument of an `input_filter`, which returns it with other `messages`, or returns just the
+    messages.
+    """
 
     messages: Sequence[ModelMessage]
     handoff_chain: tuple[str | None, ...]
@@ -40,7 +42,7 @@ class HandoffInputData(Editable):
 
 
 def shared(messages: Sequence[ModelMessage], policy: ContextPolicy, limit: int) -> list[ModelMessage]:
-    """The messages that `policy` passes on. With "none" that is only the latest prompt."""
+    """Return the messages that `policy` shares with the target. With "none", that is the latest prompt."""
     if policy == "none":
         return _latest_prompt(messages)
     kept = [_portable(message, with_tools=policy != "summary") for message in messages]
@@ -48,12 +50,12 @@ def shared(messages: Sequence[ModelMessage], policy: ContextPolicy, limit: int) 
     if policy == "full" or len(kept) <= limit:
         return kept
     tail = paired(kept[-limit:])
-    # Providers refuse a conversation that the model opens.
+    # Providers refuse a conversation that starts with a response, so start with a prompt.
     return tail if _latest_prompt(tail[:1]) else _latest_prompt(kept[:-limit]) + tail
 
 
 def paired(messages: Iterable[ModelMessage]) -> list[ModelMessage]:
-    """Without any call or result whose other half is not next to it, nor any message that is left empty."""
+    """Drop each tool call or result whose partner is not in the adjacent message, and any emptied message."""
     given = MessageList(messages)
     kept: list[ModelMessage] = []
     for index, message in enumerate(given):
@@ -66,7 +68,7 @@ def paired(messages: Iterable[ModelMessage]) -> list[ModelMessage]:
 
 
 def split_prompt(messages: list[ModelMessage]) -> tuple[list[ModelMessage], UserPromptPart | None]:
-    """The history, and its latest prompt, which is taken out of it if nothing followed."""
+    """Return the history and its latest prompt. The prompt is removed from the history if it comes last."""
     found = _latest_prompt(messages)
     if not found or not isinstance(prompt := found[0].parts[0], UserPromptPart):
         return messages, None
@@ -80,7 +82,7 @@ def _latest_prompt(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
 
 
 def _portable(message: ModelMessage, *, with_tools: bool) -> ModelMessage:
-    """Without reasoning and provider state, which belong to the caller's model."""
+    """Return the message without reasoning or provider state, which only the caller's model can use."""
     if isinstance(message, ModelRequest):
         return message
     parts: list[TextPart | ToolCallPart] = []

@@ -1,6 +1,7 @@
-"""A handoff's child turn: started or carried on in its own session, under its caller's authority.
+"""Runs a handoff's target in a child session, under its caller's policy as well as its own.
 
-The tool that runs it is entered again after every wait and every crash, and finds the same session.
+The handoff tool is called again after every wait and every crash. It finds the same child session, and
+resumes the turn there.
 """
 
 from __future__ import annotations
@@ -31,10 +32,15 @@ if TYPE_CHECKING:
     from turnbuckle.agent._agent import Agent
 
 handed_off: ContextVar[ChildTurn | None] = ContextVar("handed_off", default=None)
-"""Set while a handoff calls its target's `achat`, so that a subclass's override of that runs too."""
+"""Set while a handoff calls its target's `achat`. Going through `achat` lets a subclass's override run."""
 
 
 class ChildTurn:
+    """The target's turn in one handoff.
+
+    It uses the caller's deps, usage, limits and principal. The target's `achat` may complete only one turn.
+    """
+
     def __init__(self, agent: Agent[Any, Any], caller: Turn, session: Session, options: TurnOptions) -> None:
         self.agent = agent
         self.state = session.state
@@ -64,7 +70,7 @@ class ChildTurn:
             await session.close()
 
     async def run(self, prompt: Prompt, history: Sequence[ModelMessage]) -> Any:
-        """The target's output. Raises `ChildWaiting` if it has questions, even if its `achat` hides that."""
+        """Return the target's output. Raises `ChildWaiting` if it has questions, even if `achat` hid them."""
         self._history = history
         token = handed_off.set(self)
         try:
@@ -82,7 +88,7 @@ class ChildTurn:
         return output
 
     async def achat(self, prompt: Prompt, given: TurnOptions) -> Any:
-        """What the target's `achat` does in place of adding to its own conversation."""
+        """Run the turn in the child session. `Agent.achat` calls this during a handoff."""
         check_options(given, TurnOptions)
         if self._answered:
             raise UserError("A handoff is one turn, but its target's achat asked for a second.")
@@ -122,7 +128,8 @@ def _under(caller: Turn, agent: Agent[Any, Any]) -> Snapshot:
 
 
 def _inheriting(own: Policy | None, caller: Policy) -> Policy:
-    """The target's policy, signing with its caller's key and keeping no approval open for longer."""
+    """Return the target's policy, with the caller's receipt key and the shorter of the two `approval_ttl`s.
+    """
     if own is None:
         return caller
     lifetime = min(filter(None, (own.approval_ttl, caller.approval_ttl)), default=None)

@@ -1,4 +1,4 @@
-"""`Agent.override`. The agent is never changed: each turn inside the block runs on an edited copy."""
+"""Implements `Agent.override`. The agent never changes: each turn in the block runs on an edited copy."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def overridden(agent: Agent[Any, Any]) -> Snapshot | None:
             parts |= overrides
     if not parts:
         return None
-    # These also win over what the run is given.
+    # These overrides also take precedence over the arguments of `run`.
     forced: dict[str, Any] = {key: parts[key] for key in ("deps", "model") if key in parts}
     forced |= {key: None for key in ("toolsets", "model_settings", "retries") if key in parts}
     parts.pop("deps", None)

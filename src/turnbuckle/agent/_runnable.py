@@ -1,4 +1,4 @@
-"""The ways to run an agent. Each takes a snapshot of the agent, and starts or resumes one turn with it."""
+"""The run methods of `Agent`. Each takes a snapshot of the agent, and starts or resumes one turn."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ from turnbuckle.usage import RunUsage
 
 
 class Runnable(ABC, Generic[DepsT, OutputT]):
-    """The half of `Agent` that runs turns.
+    """The base class that gives `Agent` its run methods.
 
-    Each method has two overloads, so that type checkers ask for `deps` unless None would do.
+    Each method has two overloads, so that type checkers require `deps` unless it may be None.
     """
 
     _history: MessageList
@@ -53,7 +53,8 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     async def run(
         self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
     ) -> AgentRunResult[OutputT]:
-        """Run one turn: by itself, after `message_history`, or in the stored session `session_id`."""
+        """Run one turn. It continues `message_history` or the stored session `session_id`, if one is given.
+        """
         check_options(options, RunOptions)
         return await send(self._snapshot(), user_prompt, options)
 
@@ -82,7 +83,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     def run_stream(
         self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
     ) -> StreamedRunResult[OutputT]:
-        """Use with `async with`. Leaving the block early cancels the turn."""
+        """Run one turn and stream it. Use it in `async with`; leaving the block early cancels the turn."""
         check_options(options, RunOptions)
         agent = replace(self._snapshot(), needs_deltas=True)
         return _streamed(partial(send, agent, user_prompt), options, agent)
@@ -124,7 +125,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
         self: Runnable[None, OutputT], user_prompt: Prompt | None = None, **options: Unpack[RunKeywords]
     ) -> AgentRun[OutputT]: ...
     def iter(self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> AgentRun[OutputT]:
-        """Use with `async with`, to take the turn one node at a time."""
+        """Run one turn a node at a time. Use it in `async with`."""
         check_options(options, RunOptions)
         agent = self._snapshot()
         usage = options["usage"] = options.get("usage") or RunUsage()
@@ -165,7 +166,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     async def resume(
         self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
     ) -> AgentRunResult[OutputT]:
-        """Carry on a turn that was suspended, crashed or failed. For a completed one, return its result."""
+        """Continue a turn that was suspended, crashed or failed. If it has completed, return its result."""
         check_options(options, TurnOptions)
         return await self._resume(self._snapshot(), session_id, answers, options)
 
@@ -202,7 +203,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     def resume_stream(
         self, session_id: str, answers: Answers | None = None, **options: Unpack[TurnOptions]
     ) -> StreamedRunResult[OutputT]:
-        """`resume`, in the form of `run_stream`. It streams only what happens from now on."""
+        """Resume a turn and stream it, as `run_stream` does. Earlier events are not sent again."""
         check_options(options, TurnOptions)
         agent = replace(self._snapshot(), needs_deltas=True)
         return _streamed(partial(self._resume, agent, session_id, answers), options, agent)
@@ -233,7 +234,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     async def achat(self, prompt: Prompt, **options: Unpack[TurnOptions]) -> OutputT:
         """Add a turn to the agent's own conversation and return its output, or raise `TurnSuspended`.
 
-        Handoffs call this too, and then the turn is in a session of its own.
+        Handoffs call this too. Their turn runs in a child session, and not in the agent's own conversation.
         """
         check_options(options, TurnOptions)
         if (child := handed_off.get()) and child.agent is self:
@@ -272,7 +273,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
 
 
 def _heard(run: Callable[[Any], Any], options: TurnOptions) -> Start:
-    """Starts `run(options)`, streaming, with one more listener."""
+    """Return a function that takes a listener, and starts `run(options)` streaming to it."""
 
     def start(listener: Emit) -> Any:
         given = options.get("delivery") or DeliveryChannels()

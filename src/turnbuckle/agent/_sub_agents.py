@@ -1,4 +1,4 @@
-"""`SubAgents`: delegating tasks, several at once. Each is a handoff that shares no conversation."""
+"""Defines `SubAgents`, which delegates several tasks at once. Each is a handoff that shares no history."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from turnbuckle.turn.run_context import RunContext, TurnServices
 
 
 class SubAgents(AbstractCapability[Any]):
-    """Gives the tool `delegate_task(agent, task)`. Calls in one response run at the same time.
+    """Adds the tool `delegate_task(agent, task)`. Calls in one response run at the same time.
 
-    A member sees only its task. Give a `Handoff` for callbacks, limits and blocked tools. A member with
-    no model and no runtime of its own uses its caller's.
+    A sub-agent sees only its task. Wrap it in a `Handoff` to set callbacks, limits and blocked tools. A
+    sub-agent with no model and no runtime of its own uses its caller's.
     """
 
     description = "Give tasks to other agents."
@@ -80,14 +80,17 @@ class SubAgents(AbstractCapability[Any]):
 
 
 def delegates(agent: Agent[Any, Any]) -> list[Agent[Any, Any]]:
-    """The agents that this one can delegate to: its handoffs, and the members of its `SubAgents`."""
+    """Return the agents that this one can delegate to: its handoffs, and the members of its `SubAgents`."""
     sources = (source for part in agent._compiled().parts for source in part.sources)
     members = [each for s in sources if isinstance(s, SubAgents) for each in s._members.values()]
     return [as_handoff(each).agent for each in (*agent.handoffs, *members)]
 
 
 def _like_the_caller(ctx: RunContext[Any]) -> TurnOptions:
-    """The caller's model, and its runtime if that has the model. A default could be another vendor's."""
+    """Return options that give a sub-agent its caller's model, or its runtime if that supplies the model.
+
+    Falling back to the default model could send the task to another vendor.
+    """
     if ctx.model is not None:
         return {"model": ctx.model}
     caller = Turn.running(ctx)

@@ -1,4 +1,4 @@
-"""Sending a prompt to a session whose turn may be running or waiting."""
+"""Sends a prompt to a session whose turn may be running or waiting."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _LONGEST_PAUSE = 0.25
 async def send(
     agent: Snapshot, prompt: Prompt | None, options: RunOptions, *, is_async: bool = True
 ) -> AgentRunResult[Any]:
-    """Start a turn, or do what `if_busy` and `if_waiting` say when the session has one already."""
+    """Start a turn. If the session already has one in progress, follow `if_busy` and `if_waiting`."""
     if "if_busy" not in options and "if_waiting" not in options:
         return await start_turn(agent, prompt, options, is_async=is_async)
     for name, choices in _CHOICES.items():
@@ -46,7 +46,10 @@ async def send(
 
 
 class Sending:
-    """One message on its way to an answer. If it starts a turn, that turn has the message's id."""
+    """Sends one message to a session, and waits for the result.
+
+    The message is queued at most once. If it starts a turn, that turn takes the message's id.
+    """
 
     def __init__(
         self, agent: Snapshot, prompt: Prompt, options: RunOptions, message_id: str, *, is_async: bool = True
@@ -73,12 +76,12 @@ class Sending:
         reply = await reply_beside(
             aside, self._agent, self._prompt, self._options, self._id, is_async=self._is_async
         )
-        if reply.status == "suspended":  # The runtime needs a person to carry each prompt.
+        if reply.status == "suspended":  # The runtime needs a person to paste each prompt into a model.
             raise TurnSuspended(self._session_id, waiting.pending)
         return replace(waiting, reply=reply.output, usage=reply.usage)
 
     async def _hold(self) -> Session:
-        """Become the session's writer. While another is, the message waits in the queue for that one."""
+        """Open the session for writing. While another writer has it, queue the message for that writer."""
         pause = 0.005
         while True:
             try:
@@ -86,7 +89,7 @@ class Sending:
             except SessionBusyError:
                 if not self._queues:
                     raise
-            # A first turn has no queue until it has stored its start.
+            # A new session has no queue until its first turn has stored its start.
             if not self._is_queued and (entries := await self._agent.store.entries(self._session_id)):
                 await self._enqueue(SessionState(entries))
             await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
@@ -97,7 +100,7 @@ class Sending:
         self._is_queued = True
 
     async def _take_a_turn(self, session: Session) -> AgentRunResult[Any] | None:
-        """None if the session's turn waits, and the message is to be answered beside it."""
+        """Get the message answered by a turn. Return None if the turn waits and a side reply is needed."""
         if await self._was_read(session):
             return await self._outcome(session)
         if self._replies and can_go_on(session.state):
@@ -120,7 +123,8 @@ class Sending:
         )
 
     async def _was_read(self, session: Session) -> bool:
-        """Whether a turn has taken the message from the queue. Raises `GuardrailBlocked` if it refused it."""
+        """Whether a turn has taken the message from the queue. Raises `GuardrailBlocked` if it was refused.
+        """
         if not self._is_queued:
             return False
         if reason := session.state.builtin_values.get(refusal_key(self._id)):
@@ -128,7 +132,7 @@ class Sending:
         return all(letter.envelope.id != self._id for letter in letters_in(await session.queued()))
 
     async def _outcome(self, session: Session) -> AgentRunResult[Any]:
-        """What became of the turn that read the message. One whose process died is carried on."""
+        """Return the result of the turn that read the message. If its process died, resume that turn."""
         state = session.state
         if state.ended and state.ended.status != "completed":
             fate = f"failed. {state.ended.reason}" if state.ended.status == "failed" else "was cancelled."
@@ -142,18 +146,19 @@ class Sending:
 
 
 def can_go_on(state: SessionState) -> bool:
-    """Whether the turn waits on a question that has expired, or only to be resumed."""
+    """Whether a waiting turn can be resumed: all of its questions are answered, or one has expired."""
     return state.waiting and (not state.pending or any(call.expired for call in state.pending))
 
 
 async def reply_beside(
     aside: Aside, agent: Snapshot, prompt: Prompt, options: Any, message_id: str, *, is_async: bool = True
 ) -> AgentRunResult[Any]:
-    """Answer in words, and queue the exchange for the waiting turn to read when it goes on."""
+    """Reply with text and no tools, and queue the exchange for the waiting turn to read when it resumes."""
     config = agent.compiled.config
-    if config.output_type is not str or options.get("output_type"):  # Its validators expect another type.
+    # The reply is text, and the output validators expect another type.
+    if config.output_type is not str or options.get("output_type"):
         agent = replace(agent, compiled=CompiledAgent(replace(config, validators=(), output_type=str)))
-    # Without grants, not even a hook can offer one of the provider's tools.
+    # Remove the grants, so that not even a hook can offer one of the provider's native tools.
     agent = replace(agent, policy=dataclasses.replace(agent.policy, grants=(), mode="enforce"))
     instructions = (*as_instructions(options.get("instructions")), INSTRUCTIONS)
     options = {**options, "tools": [], "output_type": None, "instructions": instructions}
@@ -163,7 +168,7 @@ async def reply_beside(
         metadata = {**context.runtime_metadata, "builtin_tools": False}
         context = dataclasses.replace(context, runtime_metadata=metadata)
     result = await run_turn(context, aside)
-    # A hook that answers in the prompt's place leaves no trace, as in any turn.
+    # If a hook replied without calling the model, nothing is stored, as in any other turn.
     if result.status == "completed" and (said := result.new_messages()) and result.response:
         reply = replace(result.response, parts=(TextPart(str(result.output)),))
         envelope = Envelope(message_id, reply=reply, labels=aside.state.labels)

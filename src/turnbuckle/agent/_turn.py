@@ -1,4 +1,4 @@
-"""Starting and resuming a turn in its session. Every entry point of `Agent` ends here."""
+"""Starts or resumes a turn in its session. Every run method of `Agent` leads here."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ async def resume_in(
         agent = replace(agent, begun_on=state.runtime)
     context = prepare(session, agent, None, options, is_async, state.turn.turn_id)
     compiled = Turn.of(context).setup.compiled
-    if not session.parent:  # a child's share is in its caller's total
+    if not session.parent:  # a child's usage is already in its caller's total
         catch_up(usage, session)
     if state.ended and state.ended.status == "completed":  # so resuming twice is harmless
         take_answers(state, answers)
@@ -122,7 +122,10 @@ async def _run(
 
 
 def _the_asker(agent: Snapshot, runtime: str) -> RuntimeParam:
-    """A pasted reply goes back to the runtime that asked for it, whose matrix governs its actions."""
+    """Return the runtime to resume with. A pasted reply must go to the runtime that asked for it.
+
+    That runtime's matrix governs the actions in the reply. None means that it would be selected anyway.
+    """
     return None if select(agent.runtime, reference_to(agent.model)).id == runtime else runtime
 
 

@@ -1,4 +1,4 @@
-"""Agents described in YAML or JSON, and the one way to load an agent by reference."""
+"""Loads agents from YAML or JSON specs, and from references such as `file.py:name`."""
 
 from turnbuckle.agent.spec._build import agent_from_spec as agent_from_spec
 from turnbuckle.agent.spec._build import load_agent

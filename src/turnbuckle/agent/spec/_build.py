@@ -1,4 +1,4 @@
-"""Building agents from specs and from references."""
+"""Builds agents from specs and from references."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _OVERRIDES = {
     "runtime": ("models", "providers"),
     "output_type": ("output_schema",),
 }
-"""The keys that a constructor keyword replaces, besides its own."""
+"""For each constructor keyword, the other spec keys that it overrides."""
 
 
 def agent_from_spec(
@@ -48,7 +48,7 @@ def agent_from_spec(
     custom_capability_types: Sequence[CapabilityType],
     overrides: Mapping[str, Any],
 ) -> AnyAgent:
-    """What `Agent.from_spec` does. A key that `overrides` replaces is not read at all."""
+    """Implement `Agent.from_spec`. A key that `overrides` replaces is not read at all."""
     if isinstance(spec, str | os.PathLike):
         raise UserError("from_spec takes an AgentSpec or a mapping. For a file, use Agent.from_file(path).")
     spec = spec if isinstance(spec, AgentSpec) else AgentSpec.from_dict(spec)
@@ -58,7 +58,7 @@ def agent_from_spec(
 def load_agent(
     reference: str | os.PathLike[str], *, model: str | None = None, runtime: str | None = None
 ) -> AnyAgent:
-    """The agent in a spec file, at `file.py:name` or `package.module:name`, or the only one in `file.py`.
+    """Load the agent in a spec file, at `file.py:name` or `package.module:name`, or alone in `file.py`.
 
     `model` and `runtime` replace the agent's own. A runtime named here keeps the agent's required features
     and metadata, and never falls back. Raises `SpecError`.
@@ -79,7 +79,7 @@ def load_agent(
 
 
 def switch(agent: AnyAgent, model: Model | str | None, runtime: str | None) -> None:
-    """Give the agent this model, and this runtime if one is named, on the terms of `load_agent`."""
+    """Give the agent this model, and this runtime if one is named, with the same rules as `load_agent`."""
     if model is not agent.model:
         _check_may_switch(agent)
     agent._reconfigure(model, normalise(_preferring(runtime, agent.runtime)) if runtime else agent.runtime)
@@ -120,12 +120,12 @@ def _python_agent(reference: str, folder: Path) -> AnyAgent:
 
 
 class _Builder:
-    """Builds one spec and those that it names. Each file gives one agent, so handoffs may form cycles."""
+    """Builds a spec and those that it refers to. Each file is built once, so handoffs may form cycles."""
 
     def __init__(self, custom_capability_types: Sequence[CapabilityType] = ()) -> None:
         self._reader = SpecReader(Catalogue(custom_capability_types), self._named_agent)
         self._by_file: dict[Path, AnyAgent | None] = {}
-        """None until the file's agent exists."""
+        """Each file's agent, or None while that agent is being built."""
 
     def build(self, spec: AgentSpec, cls: type[AnyAgent] = Agent, /, **overrides: Any) -> AnyAgent:
         place, takes = spec._place, parameters(SpecEntry)
@@ -171,7 +171,7 @@ class _Builder:
 
 
 def _keywords(values: dict[str, Any], place: Place) -> dict[str, Any]:
-    """A spec's checked values as the keywords of `Agent`."""
+    """Convert a spec's validated values to keywords for `Agent`."""
     with (place / "runtime").blamed():
         values["runtime"] = _runtime(
             values.get("runtime"), values.pop("models", {}), values.pop("providers", {})
@@ -200,7 +200,7 @@ def _runtime(given: Any, models: Mapping[str, Any], providers: Mapping[str, Any]
 
 
 def _located(metadata: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Start an agent CLI's workspace and program at the spec. The runtime refuses a bad value."""
+    """Resolve an agent CLI's `cwd` and `command` against the spec's folder. The runtime validates them."""
     located = dict(metadata)
     if isinstance(cwd := metadata.get("cwd"), str):
         located["cwd"] = str(_references.locate(cwd, folder))
@@ -224,7 +224,7 @@ def _tools(entries: Sequence[Any], place: Place) -> list[Tool]:
 
 
 def _retries(retries: Any, place: Place) -> Any:
-    retry_limits(retries)  # here, so that the error has a line
+    retry_limits(retries)  # validate here, so that the error names the spec's line
     return retries
 
 
@@ -258,7 +258,7 @@ def _policy(terms: dict[str, Any], place: Place) -> Policy:
 def _store(given: str | Store, place: Place) -> Store | None:
     if not isinstance(given, str):
         return given
-    if not (text := given.strip()):  # as `${STORE:-}` gives
+    if not (text := given.strip()):  # an unset `${STORE:-}` expands to nothing
         return None
     store = open_store(text)
     if isinstance(store, SQLiteStore):

@@ -1,4 +1,4 @@
-"""Finding a capability's class by the name that a spec gives it."""
+"""Finds a capability's class by the name that a spec gives it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ CapabilityType: TypeAlias = type[AbstractCapability[Any]]
 
 
 class Catalogue:
-    """Custom types come first, then built-ins, then installed ones. Each is imported when it is named."""
+    """Looks up capability types by name: custom, then built-in, then installed. Each is imported on use."""
 
     def __init__(self, custom: Iterable[CapabilityType] = ()) -> None:
         self._custom: dict[str, CapabilityType] = {}
@@ -71,7 +71,7 @@ class Catalogue:
 
 
 def signature_of(cls: CapabilityType) -> tuple[Parameters, str | None]:
-    """What `cls.from_spec` takes, and the parameter that a lone value goes to."""
+    """Return the parameters of `cls.from_spec`, and the name of the one that takes a bare value."""
     overridden = inspect.getattr_static(cls, "from_spec") is not vars(AbstractCapability)["from_spec"]
     maker = cls.from_spec if overridden else cls
     declared = inspect.signature(maker).parameters.values()

@@ -1,4 +1,4 @@
-"""The JSON Schema of spec files, made of the same hints that files are checked against."""
+"""Builds the JSON Schema of spec files, from the same type hints that validate those files."""
 
 from __future__ import annotations
 
@@ -69,7 +69,8 @@ def _object(takes: hints.Parameters, within: tuple[Any, ...] = ()) -> Schema:
 
 
 def _schema(hint: Any, within: tuple[Any, ...] = ()) -> Schema:
-    """`within` holds the types that are being described, so that one that holds itself comes to an end."""
+    """Return the schema of a hint. `within` holds the enclosing types, so that a recursive type terminates.
+    """
     forms: list[Schema] = []
     for option in hints.options(hint):
         forms += (form for form in _forms(option, (*within, option)) if form not in forms)

@@ -1,4 +1,4 @@
-"""A spec that is given to one run, as that run's other keywords."""
+"""Converts a spec that is given to one run into that run's keywords."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from turnbuckle.runtime._options import TurnOptions
 from turnbuckle.settings import merge_settings
 
 _LABELS = ("name", "description")
-"""These say which spec it is. The agent keeps its own."""
+"""These keys only identify the spec. The agent keeps its own name and description."""
 _ADDED = ("model", "llm", "instructions", "deps_schema", "tools", "capabilities", "model_settings", "retries")
 
 

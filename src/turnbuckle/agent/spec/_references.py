@@ -1,4 +1,4 @@
-"""From `file.py:name` or `package.module:name` to the object."""
+"""Imports the object that `file.py:name` or `package.module:name` refers to."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from turnbuckle.exceptions import UserError
 
 
 def split(reference: str) -> tuple[str, str]:
-    """The file or module, and the name in it, which may be empty. A drive's colon is not the divider."""
+    """Split a reference into its file or module and its name, which may be empty. `C:` does not split it."""
     home, colon, name = reference.strip().rpartition(":")
     if colon and all(part.isidentifier() for part in name.split(".")):
         return home, name
@@ -30,7 +30,7 @@ def is_python(home: str) -> bool:
 
 
 def locate(path: str | os.PathLike[str], folder: Path) -> Path:
-    """An absolute path, with links left as they are. A path that was written on Windows works anywhere."""
+    """Return `path` as an absolute path, without resolving links. Backslashes count as separators."""
     return Path(os.path.normpath(folder / Path(os.fspath(path).replace("\\", "/")).expanduser()))
 
 
@@ -55,13 +55,13 @@ def resolve(reference: str, folder: Path) -> Any:
 
 
 def module(home: str, folder: Path) -> ModuleType:
-    """Import a file or module, once in a process. What lies beside it becomes importable too."""
+    """Import a file or module, once per process. Its folder is added to `sys.path`."""
     file = locate(home, folder) if is_python(home) else None
     if file:
         require(file)
     elif not all(part.isidentifier() for part in home.split(".")):
         raise UserError(f"{home!r:.80} is neither a .py file nor the name of a module.")
-    # Last, so that a neighbour called email.py or json.py cannot replace the standard library's.
+    # Append it, so that a nearby email.py or json.py cannot shadow the standard library's.
     if (beside := str(file.parent if file else folder)) not in sys.path:
         sys.path.append(beside)
     importlib.invalidate_caches()
@@ -74,7 +74,10 @@ def module(home: str, folder: Path) -> ModuleType:
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Under its own name where that leads to it, so that its neighbours share it. Else under a unique one."""
+    """Import a file under its own name if that name resolves to it, and otherwise under a unique name.
+
+    Using its own name means that nearby files which import it get the same module.
+    """
     if file.stem in sys.modules:
         known = getattr(sys.modules[file.stem], "__file__", None)
     else:

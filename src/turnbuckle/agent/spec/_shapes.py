@@ -1,4 +1,4 @@
-"""The keys of a spec and their types. Both the checks on files and the JSON Schema are made of these."""
+"""The keys of a spec and their types. Validation and the JSON Schema are both derived from these."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict

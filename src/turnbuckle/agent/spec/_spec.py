@@ -20,15 +20,15 @@ from turnbuckle.agent.spec._shapes import SpecEntry
 class AgentSpec:
     """An agent as plain data. None is the same as leaving a key out.
 
-    It holds what was written. Values are checked, `${VARIABLES}` are read and files are imported only
-    when `Agent.from_spec` builds it.
+    A spec holds its values as they were written. They are validated, `${VARIABLES}` are expanded and files
+    are imported only when `Agent.from_spec` builds the agent.
     """
 
     model: str | None = None
     llm: str | None = None
     name: str | None = None
     description: str | None = None
-    """What another agent is told about this one when it may hand off to it."""
+    """The description that other agents see when they may hand off to this one."""
     instructions: str | Sequence[str] | None = None
     tools: Sequence[Any] | None = None
     capabilities: Sequence[Any] | None = None
@@ -68,7 +68,7 @@ class AgentSpec:
         refuse_unknown(keys, list(SpecEntry.__annotations__), place)
         return cls(**keys, _place=place)
 
-    def __repr__(self) -> str:  # its values may hold keys
+    def __repr__(self) -> str:  # the values may hold API keys, so show only their names
         return f"AgentSpec({', '.join(f'{key}=...' for key in self.to_dict())})"
 
     def to_dict(self) -> dict[str, Any]:
@@ -81,9 +81,10 @@ class AgentSpec:
         schema_path: str | os.PathLike[str] | None = "./{stem}_schema.json",
         custom_capability_types: Sequence[CapabilityType] = (),
     ) -> None:
-        """Write it as JSON if the name ends in `.json`, else as YAML, with its JSON Schema for editors.
+        """Write the spec, as JSON if the name ends in `.json` or else as YAML, and its schema for editors.
 
-        `schema_path` is relative to the file. Values are written as they are, so `${VARIABLES}` stay unread.
+        `schema_path` is relative to the file. Values are written as they are, so `${VARIABLES}` are not
+        expanded.
         """
         from turnbuckle.agent.spec._writing import write_spec
 

@@ -16,11 +16,11 @@ from turnbuckle.exceptions import MissingExtraError, TurnbuckleWarning, UserErro
 from turnbuckle.turn.run_context import RunContext
 
 _TEMPLATE = re.compile(r"(?<!\$)\{\{[{~]?\s*(?:[#@]|[^\W\d][\w.-]*\s*~?\}\})")
-"""A variable or a block, but not JSON with doubled braces or the `${{ name }}` of a CI file."""
+"""Matches a variable or a block, but not JSON with doubled braces or the `${{ name }}` of a CI file."""
 
 
 def apply_templates(given: Mapping[str, Any], values: dict[str, Any], place: Place) -> None:
-    """Take `deps_schema` out of `values`, which were read from `given`, and make its template."""
+    """Remove `deps_schema` from `values`, and compile the instructions in `given` as a template."""
     schema = values.pop("deps_schema", None)
     instructions = _texts(given.get("instructions"))
     if any(map(_TEMPLATE.search, _texts(given.get("description")))):
@@ -63,7 +63,7 @@ def _compile(source: str, schema: dict[str, Any]) -> Callable[[RunContext[Any]],
     for issue in handlebars.check_template_compatibility(source, schema).issues:
         hint = "" if "." in issue.field_path else did_you_mean(issue.field_path, declared)
         raise UserError(f"The template does not fit deps_schema: {issue.message}. {hint}".strip())
-    # Only these are read, since deps may also hold a connection or a key.
+    # Read only these fields, since deps may also hold a connection or a key.
     names = {*declared, *handlebars.extract_dependencies(source)}
     required = set(schema.get("required") or ())
 

@@ -1,4 +1,4 @@
-"""Reading the values that only a spec has: paths, references to code, agents and capabilities."""
+"""Reads the values that are special to specs: paths, references to code, agents and capabilities."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ class SpecReader(Reader):
         return self._reference(value, hint, place)
 
     def _reference(self, value: Any, hint: Any, place: Place) -> Any:
-        """An object that no spec can spell: named as `file.py:name`, or given as it is from Python."""
+        """Read a value that YAML cannot express: a `file.py:name` reference, or an object given from Python.
+        """
         wanted = get_origin(hint) or hint
         found = value
         if isinstance(value, str):
@@ -43,7 +44,8 @@ class SpecReader(Reader):
                 raise NotThis
             with place.blamed():
                 found = resolve(reference, place.folder)
-        with suppress(TypeError):  # a protocol cannot be checked, so its receiver must
+        # `isinstance` cannot check a protocol, so the code that uses the value must.
+        with suppress(TypeError):
             if not isinstance(found, wanted):
                 if found is value:
                     raise NotThis

@@ -1,4 +1,4 @@
-"""Writing a spec to a file."""
+"""Writes a spec to a file."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FilePath = str | os.PathLike[str]
 def write_spec(
     spec: dict[str, Any], path: FilePath, fmt: str | None, schema: tuple[FilePath, Any] | None
 ) -> None:
-    """Nothing is written unless all of `spec` is plain data."""
+    """Write the spec and its schema. Nothing is written unless all of `spec` is plain data."""
     path = Path(path)
     fmt = fmt or ("json" if path.suffix.lower() == ".json" else "yaml")
     if fmt not in ("yaml", "json"):
