@@ -1,4 +1,4 @@
-"""Finding the calls that dead processes left running. Until someone looks, nobody is asked about them."""
+"""Finds the calls that dead processes left running. Nobody is asked about one until its session is read."""
 
 from __future__ import annotations
 
@@ -31,5 +31,6 @@ class CrashFinder:
                     await self._ask(session.id)
                 except (StoreError, UserError) as error:
                     log.warning("The crashed session %r cannot be read: %s", session.id, error)
-                    await self._store.list_sessions(limit=1)  # If the whole store is away, try again later.
+                    # This raises if the whole store is down, so that the session is tried again later.
+                    await self._store.list_sessions(limit=1)
                 self._seen.add((session.id, session.updated_at))

@@ -1,4 +1,4 @@
-"""Taking events from a store's outbox to their destinations, and trying again until they arrive."""
+"""Delivers events from a store's outbox to their destinations, and retries until they arrive."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ _LONGEST_PAUSE = 3600
 
 
 class Undelivered(Exception):
-    """From `Destination.send`. The event is sent again, no sooner than `retry_after` seconds.
+    """Raised by `Destination.send` to have the event retried, no sooner than `retry_after` seconds.
 
-    With `give_up` this event is not, and with `unsubscribe` no event is until a notifier starts again.
+    With `give_up`, this event is not retried. With `unsubscribe`, the destination gets no more events until a
+    notifier starts again.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Undelivered(Exception):
 
 @runtime_checkable
 class Destination(Protocol):
-    """Somewhere that events go. The store keeps its deliveries under `name`."""
+    """A receiver of events, such as a `Webhook`. The store tracks its deliveries under `name`."""
 
     @property
     def name(self) -> str: ...
@@ -56,14 +57,14 @@ class Destination(Protocol):
     def tenant(self) -> str | None: ...
 
     async def send(self, event: OutboxEvent, outbox: OutboxStore) -> str:
-        """Deliver the event, and return a note to keep with it. After any exception it is sent again."""
+        """Deliver the event, and return a note to store with the delivery. Any exception causes a retry."""
 
 
 class Notifier:
     """Delivers a store's events for as long as its `async with` block lasts.
 
-    Starting it subscribes the destinations, and the subscriptions outlast it: what happens while no
-    notifier runs is delivered by the next. Any number may run on one store, and they share the work.
+    Starting a notifier subscribes its destinations. The subscriptions stay in the store, so events that occur
+    while no notifier runs are delivered by the next one. Any number of notifiers may share a store's work.
     """
 
     def __init__(self, store: Store | str | os.PathLike[str], destinations: Iterable[Destination]) -> None:
@@ -86,7 +87,7 @@ class Notifier:
         await self.stop()
 
     async def start(self) -> None:
-        """Does nothing if it is running."""
+        """Subscribe the destinations and start delivering. This does nothing if the notifier is running."""
         for each in self.destinations if not self._tasks else ():
             await self._outbox.subscribe(each.name, each.events, tenant=each.tenant)
         if self._tasks:
@@ -98,7 +99,7 @@ class Notifier:
         self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     async def stop(self) -> None:
-        """An event that was on its way is sent again by the next notifier."""
+        """Stop delivering. An event that was being sent is sent again by the next notifier."""
         tasks, self._tasks = self._tasks, []
         for task in tasks:
             task.cancel()
@@ -143,7 +144,7 @@ async def _repeat(work: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         try:
             await work()
-        except Exception as error:  # If this loop ended, nobody would be told of anything again.
+        except Exception as error:  # If this loop ended, all notifications would stop.
             log.warning("Notifications wait: %s", error, exc_info=not isinstance(error, StoreError))
             await asyncio.sleep(_CRASH_POLL_SECONDS)
         await asyncio.sleep(seconds)
@@ -158,7 +159,7 @@ def checked_events(events: Iterable[str]) -> tuple[str, ...]:
 
 
 def checked_url(what: str, given: str) -> URL:
-    """The message does not repeat the address, which may hold a secret."""
+    """Parse an HTTP address. The error does not quote the address, which may hold a secret."""
     try:
         url = URL(given.strip())
     except (ValueError, AttributeError):
@@ -169,7 +170,7 @@ def checked_url(what: str, given: str) -> URL:
 
 
 def link_to(console: URL | None, session_id: str) -> str | None:
-    """The session's page. Opening it changes nothing, so a scanner that follows links cannot approve."""
+    """Return the session's console link. Opening it changes nothing, so a link scanner cannot approve."""
     return f"{str(console).rstrip('/')}/#sessions/{quote(session_id, safe='')}" if console else None
 
 

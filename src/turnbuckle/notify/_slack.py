@@ -1,4 +1,4 @@
-"""Events as Slack messages, and clicks on their buttons as answers."""
+"""Posts events as Slack messages, and turns clicks on their buttons into answers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NEVER_ACCEPTED = ("invalid_blocks", "msg_too_long", "message_not_found", "cant_
 
 
 class Click(NamedTuple):
-    """A press of a button. `principal` is None for a Slack user who is nobody here."""
+    """A click on a button. `principal` is None if the Slack user is not mapped to one."""
 
     principal: Principal | None
     session_id: str
@@ -95,7 +95,7 @@ class Slack:
         self._client = AsyncWebClient(token, base_url=address, timeout=SEND_SECONDS, retry_handlers=[])
 
     async def send(self, event: OutboxEvent, outbox: OutboxStore) -> str:
-        """The note is the message's channel and timestamp, by which a later event finds it."""
+        """Post or update the message. A post returns its channel and timestamp, so later events find it."""
         from slack_sdk.errors import SlackApiError
 
         content = message(event, link_to(self._console, event.session_id), self._buttons_id)
@@ -125,7 +125,8 @@ class Slack:
         return bool(self._verifier and body.isascii() and self._verifier.is_valid_request(body, headers))
 
     async def _click(self, body: bytes) -> Click | None:
-        """From a request that Slack signed. None if it is not about a button of this destination's."""
+        """Parse a request that Slack signed. Return None if it is not a click on this destination's buttons.
+        """
         try:
             sent = msgspec.json.decode(parse_qs(body.decode())["payload"][0], type=_Interaction)
             [action] = sent.actions
@@ -134,7 +135,7 @@ class Slack:
             return None
         if action.block_id != self._buttons_id or action.action_id not in (APPROVE, DENY):
             return None
-        # A shared channel has other workspaces' people in it.
+        # A shared channel includes users from other workspaces, who may not answer.
         is_ours = (sent.user.team_id or (sent.team and sent.team.id)) == self._team
         principal = await self._principal(sent.user.id) if is_ours else None
         answer = ToolApproved() if action.action_id == APPROVE else ToolDenied()
@@ -145,7 +146,7 @@ class Slack:
         return await found if isawaitable(found) else found
 
     async def _tell(self, click: Click, text: str) -> None:
-        """Say something that only the person who clicked sees."""
+        """Post a message that only the person who clicked can see."""
         block = {"type": "section", "text": {"type": "plain_text", "text": text[:2000], "emoji": False}}
         await self._client.chat_postEphemeral(
             channel=click.channel, user=click.user, text="About your answer", blocks=[block]

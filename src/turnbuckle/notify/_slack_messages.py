@@ -1,4 +1,4 @@
-"""What Slack is shown. Everything that a model or a user wrote goes in `plain_text`, where it is inert."""
+"""Builds Slack messages. Text from a model or a user goes in `plain_text`, which Slack does not parse."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ Block: TypeAlias = dict[str, Any]
 APPROVE, DENY = "turnbuckle.approve", "turnbuckle.deny"
 
 _MAX_SECTION = 2900
-"""UTF-16 units. Slack takes 3,000 characters."""
+"""The longest section, in UTF-16 units. Slack's limit is 3,000 characters."""
 
 _ANSWERS = {ToolApproved: "Approved", ToolDenied: "Denied", ToolOutcome: "Reported"}
 
 
 def message(event: OutboxEvent, link: str | None, buttons_id: str | None) -> dict[str, Any]:
-    """The arguments of `chat.postMessage` or `chat.update`. It has buttons only if it hides nothing."""
+    """Return the arguments of `chat.postMessage` or `chat.update`.
+
+    The message has buttons only if it shows the whole call, with nothing cut or masked.
+    """
     call = event.question or event.receipt
     assert call is not None
     warnings = _warnings(event.question) if event.question else []
@@ -40,7 +43,7 @@ def message(event: OutboxEvent, link: str | None, buttons_id: str | None) -> dic
         blocks.append(
             {"type": "context", "elements": [{"type": "mrkdwn", "text": f"<{link}|Open the session>"}]}
         )
-    # Slack parses the top-level text for mentions and links, so it holds nobody's words but ours.
+    # Slack parses the top-level text for mentions and links, so it never holds a user's or a model's text.
     return {
         "text": "A call is settled." if event.kind in ("answered", "withdrawn") else heading,
         "blocks": blocks,
@@ -82,7 +85,8 @@ def _warnings(question: PendingCall) -> list[str]:
 
 
 def _visible(text: str) -> str:
-    """One line, on which nothing is hidden or runs backwards."""
+    """Escape line breaks, invisible characters and direction overrides, so that the reader sees all the text.
+    """
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 

@@ -1,4 +1,4 @@
-"""Events as signed HTTP requests, in the form that standardwebhooks.com specifies."""
+"""Sends events as signed HTTP requests, in the form that standardwebhooks.com specifies."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ _MIN_KEY_BYTES = 24
 
 
 class Webhook:
-    """An address that is sent each event as a signed POST.
+    """A URL that receives each event as a signed POST.
 
-    `secret` is "whsec_" and a key in base64. With a list of them, each signs, so a key can be replaced.
-    `tenant` limits it to one tenant's events. With `console_url`, an event links to its session's page.
+    `secret` is "whsec_" followed by a key in base64. To rotate keys, pass a list: each one signs the request.
+    `tenant` limits the webhook to one tenant's events. With `console_url`, an event links to its session's
+    page.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Webhook:
                 http.post(self._url, data=body, headers=headers, allow_redirects=False) as response,
             ):
                 status, retry_after = response.status, seconds_in(response.headers.get("retry-after"))
-        except aiohttp.ClientResponseError:  # Its text has the whole address.
+        except aiohttp.ClientResponseError:  # The error's text quotes the whole URL, which may be secret.
             raise Undelivered("The reply was not HTTP.") from None
         if status == 410:
             raise Undelivered("The receiver answered 410 Gone, so it is sent no more.", unsubscribe=True)
@@ -73,7 +74,7 @@ class Webhook:
         data = to_plain(event)
         del data["id"], data["kind"], data["created_at"]
         for part in data.keys() & {"question", "answer"}:
-            # Field by field, so that long arguments are cut without losing the fields after them.
+            # Redact each field separately, so that cutting long arguments does not lose later fields.
             data[part] = {name: redact(value) for name, value in data[part].items()}
         if event.title:
             data["title"] = redact_text(event.title)
