@@ -24,9 +24,7 @@ ContextPolicy: TypeAlias = Literal["full", "summary", "last_n", "none"]
 
 
 class HandoffInputData(Editable):
-    """The argument of an `input_filter`, which returns it with other `messages`, or returns just the
-    messages.
-    """
+    """The argument of an `input_filter`. The filter returns an edited copy, or just the messages."""
 
     messages: Sequence[ModelMessage]
     handoff_chain: tuple[str | None, ...]

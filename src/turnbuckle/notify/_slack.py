@@ -125,8 +125,7 @@ class Slack:
         return bool(self._verifier and body.isascii() and self._verifier.is_valid_request(body, headers))
 
     async def _click(self, body: bytes) -> Click | None:
-        """Parse a request that Slack signed. Return None if it is not a click on this destination's buttons.
-        """
+        """Parse a request that Slack signed. Return None unless it is a click on our buttons."""
         try:
             sent = msgspec.json.decode(parse_qs(body.decode())["payload"][0], type=_Interaction)
             [action] = sent.actions

@@ -85,8 +85,7 @@ def _warnings(question: PendingCall) -> list[str]:
 
 
 def _visible(text: str) -> str:
-    """Escape line breaks, invisible characters and direction overrides, so that the reader sees all the text.
-    """
+    """Escape line breaks, invisible characters and direction overrides, so that no text is hidden."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 

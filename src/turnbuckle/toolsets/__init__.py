@@ -1,4 +1,4 @@
-"""Groups of tools, which may change from one step to the next."""
+"""Defines toolsets: groups of tools that may change from one step to the next."""
 
 from functools import partial
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The base of toolsets, the one that holds functions, and the decorators that add those."""
+"""Defines `AbstractToolset`, `FunctionToolset` and the `@x.tool` decorators."""
 
 from __future__ import annotations
 
@@ -38,17 +38,18 @@ class AbstractToolset(ABC, Generic[AgentDepsT]):
     """A source of tools. It is entered once for each turn, and turns may overlap."""
 
     _granted_effects: tuple[str, ...] = ()
-    """Those that its tools bring a grant for, so that a plan can say so before the tools are listed."""
+    """The effects that its tools have their own grants for. A plan shows these before tools are listed."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name, advice in TOOLSET_METHODS.items():  # One that was silently left uncalled might be a guard.
+        # Refuse PydanticAI's methods that we never call, since an override might be a safety check.
+        for name, advice in TOOLSET_METHODS.items():
             if callable(method := vars(cls).get(name)) and "ctx" in signature(method).parameters:
                 raise UserError(f"{cls.__name__}.{name} would never be called. {advice}")
 
     @abstractmethod
     async def get_tools(self, ctx: RunContext[AgentDepsT]) -> Sequence[Tool]:
-        """The tools for this step. Return the same sequence object for as long as they are unchanged."""
+        """Return this step's tools. Return the same sequence object for as long as they are unchanged."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -101,7 +102,7 @@ AgentToolset: TypeAlias = (
         AbstractToolset[AgentDepsT] | Awaitable[AbstractToolset[AgentDepsT] | None] | None,
     ]
 )
-"""A toolset, or a function that gives one or None at each step."""
+"""A toolset, or a function that returns a toolset or None at each step."""
 
 
 class _Options(ToolOptions, total=False):
@@ -115,7 +116,7 @@ def _tool_of(function: Callable[..., Any], takes_ctx: bool | None, options: _Opt
 
 
 class ToolDecorators(ABC, Generic[DepsT]):
-    """Gives `@x.tool` and `@x.tool_plain` to a class that has `add_tool`. Both return the function."""
+    """Adds `@x.tool` and `@x.tool_plain` to a class that has `add_tool`. Both return the function."""
 
     __slots__ = ()
     _defaults: _Options = {}
@@ -151,19 +152,19 @@ class ToolDecorators(ABC, Generic[DepsT]):
 
 
 class FunctionToolset(AbstractToolset[AgentDepsT], ToolDecorators[AgentDepsT]):
-    """Tools made from functions. One that is added during a turn is offered from the next step."""
+    """Tools made from functions. A tool that is added during a turn is offered from the next step."""
 
     def __init__(
         self, tools: Iterable[Callable[..., Any]] = (), *, id: str | None = None, **options: Unpack[_Options]
     ) -> None:
-        """`options` are the defaults of the tools that it makes. A `Tool` that it is given keeps its own."""
+        """`options` are the defaults for tools made from functions. A `Tool` object keeps its own options."""
         if "instructions" in options:
             raise UserError(f"A toolset has no instructions. {TOOLSET_METHODS['get_instructions']}")
         self._defaults = options
         self.id = id
         self.tools: dict[str, Tool] = {}
         self.on_change: list[Callable[[], None]] = []
-        """Called after each addition."""
+        """Callbacks that run after each tool is added."""
         self._offered: tuple[Tool, ...] | None = None
         for each in tools:
             made = isinstance(each, Tool) or not options

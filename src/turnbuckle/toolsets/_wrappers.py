@@ -1,4 +1,4 @@
-"""Toolsets that are made of other toolsets. They choose and edit tools, and never run one."""
+"""Toolsets that wrap other toolsets. They filter and edit tools, and never run one."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class WrapperToolset(AbstractToolset[AgentDepsT]):
 
 
 class FilteredToolset(WrapperToolset[AgentDepsT]):
-    """Offers the tools of which `filter_func(ctx, tool_def)` is true at that step. No other can run."""
+    """Offers the tools for which `filter_func(ctx, tool_def)` is true at that step. No other can run."""
 
     def __init__(self, wrapped: AbstractToolset[AgentDepsT], filter_func: Filter) -> None:
         super().__init__(wrapped)
@@ -82,7 +82,7 @@ class FilteredToolset(WrapperToolset[AgentDepsT]):
     async def get_tools(self, ctx: RunContext[AgentDepsT]) -> Sequence[Tool]:
         tools = await super().get_tools(ctx)
         judged = (self.filter_func(ctx, tool.definition) for tool in tools)
-        # A plain function judges them all in one visit to a thread.
+        # A sync filter checks all the tools in a single call to a thread.
         verdicts: Iterable[Any] = (
             judged if iscoroutinefunction(self.filter_func) else await in_thread(list, judged)
         )
@@ -113,7 +113,7 @@ class PreparedToolset(WrapperToolset[AgentDepsT]):
 
 
 class _EditedToolset(WrapperToolset[AgentDepsT]):
-    """Edits each tool in a way that does not depend on the step, so only when the wrapped list changes."""
+    """Applies the same edit at every step, so the result is cached until the wrapped list changes."""
 
     _last: tuple[Sequence[Tool], Sequence[Tool]] = (), ()
 
@@ -141,7 +141,7 @@ class PrefixedToolset(_EditedToolset[AgentDepsT]):
 
 
 class RenamedToolset(_EditedToolset[AgentDepsT]):
-    """`name_map` maps each new name to the tool's own. Other tools keep theirs."""
+    """Renames tools. `name_map` maps each new name to the original name. Other tools keep their names."""
 
     def __init__(self, wrapped: AbstractToolset[AgentDepsT], name_map: Mapping[str, str]) -> None:
         super().__init__(wrapped)
@@ -154,7 +154,7 @@ class RenamedToolset(_EditedToolset[AgentDepsT]):
 
 
 class ApprovalRequiredToolset(_EditedToolset[AgentDepsT]):
-    """Asks before each call, or each of which `approval_required_func(ctx, tool_def, args)` is true."""
+    """Requires approval for every call, or where `approval_required_func(ctx, tool_def, args)` is true."""
 
     def __init__(
         self, wrapped: AbstractToolset[AgentDepsT], approval_required_func: Approves | None = None
@@ -186,7 +186,7 @@ class DeferredLoadingToolset(_EditedToolset[AgentDepsT]):
 
 
 class SetMetadataToolset(_EditedToolset[AgentDepsT]):
-    """Merges `metadata` into each tool's, for filters and hooks to read."""
+    """Merges `metadata` into each tool's metadata, for filters and hooks to read."""
 
     def __init__(self, wrapped: AbstractToolset[AgentDepsT], metadata: Mapping[str, Any]) -> None:
         super().__init__(wrapped)

@@ -35,8 +35,7 @@ class SpecReader(Reader):
         return self._reference(value, hint, place)
 
     def _reference(self, value: Any, hint: Any, place: Place) -> Any:
-        """Read a value that YAML cannot express: a `file.py:name` reference, or an object given from Python.
-        """
+        """Read an object that YAML cannot express, given as `file.py:name` or directly from Python."""
         wanted = get_origin(hint) or hint
         found = value
         if isinstance(value, str):
