@@ -92,7 +92,7 @@ _SETTABLE = _Parts.__optional_keys__ | {
 
 
 def _refuse_misspelt(attribute: str) -> None:
-    """Refuse a near miss of a real attribute, since a misspelt `policy` would leave the agent without limits."""
+    """Refuse a misspelt attribute, since a misspelt `policy` would leave the agent without its limits."""
     from difflib import get_close_matches
 
     if near := get_close_matches(attribute, _SETTABLE, n=1, cutoff=0.8):
@@ -290,7 +290,7 @@ class Agent(Runnable[DepsT, OutputT], ToolDecorators[DepsT]):
         self._instructions = as_instructions(value)
 
     def system_prompt(self, function: F | None = None, /, *, dynamic: bool = True) -> Any:
-        """PydanticAI's name for `@agent.instructions`. The function runs at each step; `dynamic` is ignored."""
+        """PydanticAI's name for `@agent.instructions`. It runs at each step, and `dynamic` is ignored."""
         return self.instructions(function)
 
     def add_tool(self, tool: Tool) -> None:

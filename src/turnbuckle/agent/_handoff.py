@@ -198,7 +198,7 @@ class Handoff:
         return history, prompt.content
 
     def _check_blocked(self) -> None:
-        """Check that the target has each tool in `blocked_tools`, since a misspelt name would block nothing."""
+        """Check that the target has each of `blocked_tools`, since a misspelt name would block nothing."""
         compiled = self.agent._compiled()
         if not compiled.varies_by_run and all(
             is_fixed(each) for part in compiled.parts for each in part.toolsets

@@ -128,7 +128,7 @@ def _under(caller: Turn, agent: Agent[Any, Any]) -> Snapshot:
 
 
 def _inheriting(own: Policy | None, caller: Policy) -> Policy:
-    """Return the target's policy, with the caller's receipt key and the shorter of the two `approval_ttl`s."""
+    """Return the target's policy, with the caller's receipt key and the shorter `approval_ttl` of the two."""
     if own is None:
         return caller
     lifetime = min(filter(None, (own.approval_ttl, caller.approval_ttl)), default=None)

@@ -53,7 +53,7 @@ class Runnable(ABC, Generic[DepsT, OutputT]):
     async def run(
         self, user_prompt: Prompt | None = None, **options: Unpack[RunOptions]
     ) -> AgentRunResult[OutputT]:
-        """Run one turn. It continues `message_history` or the stored session `session_id`, if one is given."""
+        """Run one turn, continuing `message_history` or the stored session `session_id` if given."""
         check_options(options, RunOptions)
         return await send(self._snapshot(), user_prompt, options)
 

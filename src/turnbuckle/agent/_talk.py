@@ -123,7 +123,7 @@ class Sending:
         )
 
     async def _was_read(self, session: Session) -> bool:
-        """Whether a turn has taken the message from the queue. Raises `GuardrailBlocked` if it was refused."""
+        """Whether a turn has read the queued message. Raises `GuardrailBlocked` if it was refused."""
         if not self._is_queued:
             return False
         if reason := session.state.builtin_values.get(refusal_key(self._id)):

@@ -1,4 +1,7 @@
-"""Capabilities: bundles of instructions, settings, tools and hooks. Each is imported when it is named."""
+"""Defines capabilities: bundles of instructions, settings, tools and hooks that extend an agent.
+
+`abstract.py` has the base class. Each built-in capability is imported when it is first used.
+"""
 
 from typing import TYPE_CHECKING
 

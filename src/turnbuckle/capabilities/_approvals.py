@@ -1,4 +1,4 @@
-"""Answering a turn's questions while it runs."""
+"""Defines `HandleDeferredToolCalls`, which answers a turn's questions while the turn runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
 @dataclass(eq=False)
 class HandleDeferredToolCalls(AbstractCapability[AgentDepsT]):
-    """`handler(ctx, requests)` answers some or all. The rest go to the next handler, or suspend the turn."""
+    """Calls `handler(ctx, requests)` to answer a turn's questions without suspending the turn.
+
+    Questions that it leaves unanswered go to the next handler. If there is none, the turn suspends.
+    """
 
     handler: Callable[
         [RunContext[AgentDepsT], DeferredToolRequests], Answers | Awaitable[Answers | None] | None

@@ -1,4 +1,4 @@
-"""Keeping what a tool hands the model within a size, and checking the limits that users set."""
+"""Limits the size of tool results, and validates the limits that users set."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from turnbuckle.exceptions import UserError
 
 MAX_OUTPUT = 50_000
-"""The default, in characters, for one result."""
+"""The default limit for one result, in characters."""
 
 
 class Excerpt:
@@ -39,7 +39,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def check_limits(owner: str, **limits: object) -> None:
-    """Each must be above zero, and whole unless it is a timeout."""
+    """Check that each limit is above zero, and is a whole number unless it is a timeout."""
     for name, value in limits.items():
         kinds, noun = ((int, float), "number of seconds") if "timeout" in name else ((int,), "whole number")
         if not (isinstance(value, int | float) and type(value) in kinds and 0 < value < math.inf):
@@ -47,7 +47,7 @@ def check_limits(owner: str, **limits: object) -> None:
 
 
 def check_lists(owner: str, **lists: Iterable[object] | None) -> None:
-    """A string is a sequence too, and would be taken letter by letter."""
+    """Refuse a string where a list is expected, since it would be read letter by letter."""
     for name, value in lists.items():
         if isinstance(value, str):
             raise UserError(f"{owner}({name}=) takes a list, not one string. Write {name}=[...].")

@@ -1,4 +1,4 @@
-"""Calling users' functions, which may be sync or async and may or may not want the `RunContext`."""
+"""Calls users' functions, which may be sync or async and may or may not take the `RunContext`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from turnbuckle.exceptions import UserError
 
 
 async def value_of(source: Any, *args: Any) -> Any:
-    """`source` itself, or what it gives if it is a function."""
+    """Return `source`, or its result if it is a function."""
     return await call_off_loop(source, *args) if callable(source) else source
 
 
 def given_context(function: Callable[..., Any], *names: str) -> Callable[..., Awaitable[Any]]:
-    """`function` as an async one of `(ctx, *names)`, whether or not it takes `ctx`."""
+    """Wrap `function` as an async function of `(ctx, *names)`, whether or not it takes `ctx`."""
     try:
         found = signature_of(function)
     except (TypeError, ValueError):

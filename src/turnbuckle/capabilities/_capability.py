@@ -48,7 +48,7 @@ class Capability(AbstractCapability[AgentDepsT], ToolDecorators[AgentDepsT]):
     @overload
     def instructions(self, /) -> Callable[[F], F]: ...
     def instructions(self, function: Any = None, /) -> Any:
-        """Add instructions that are worked out at each step."""
+        """Add a function that returns instructions at each step."""
         if function is None:
             return self.instructions
         self._instructions.append(function)

@@ -1,7 +1,7 @@
-"""A child process in a group of its own, no member of which outlives it. POSIX only.
+"""Runs a child process in its own process group, and kills the whole group when it ends. POSIX only.
 
-Our own process may be killed before it can clean up. So each group has a warden: a shell that waits on a
-pipe from us, and kills the group when that pipe closes.
+Our own process may be killed before it can clean up. So each group has a watchdog: a shell that reads a pipe
+from us, and kills the group when that pipe closes.
 """
 
 from __future__ import annotations
@@ -16,29 +16,34 @@ from pathlib import Path
 from typing import Any
 
 _GRACE = 2.0
-_WARDEN = ("/bin/sh", "-c", 'read -r group && { read -r _; kill -s KILL -- "-$group"; }')
+_WATCHDOG = ("/bin/sh", "-c", 'read -r group && { read -r _; kill -s KILL -- "-$group"; }')
 
 
 class Child(asyncio.SubprocessProtocol):
-    """Unlike `asyncio.subprocess.Process`, this sees an exit while a grandchild still holds the pipes."""
+    """A running child process. `exited` is set when it ends, and `drained` when its pipes close too.
+
+    Unlike `asyncio.subprocess.Process`, this notices an exit while a grandchild still holds the pipes.
+    """
 
     _transport: asyncio.SubprocessTransport
 
-    def __init__(self, on_output: Callable[[int, bytes], None], tell_warden: Callable[[bytes], Any]) -> None:
+    def __init__(
+        self, on_output: Callable[[int, bytes], None], tell_watchdog: Callable[[bytes], Any]
+    ) -> None:
         self._on_output = on_output
-        self._tell_warden = tell_warden
+        self._tell_watchdog = tell_watchdog
         self.exited = asyncio.Event()
         self.drained = asyncio.Event()
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
-        self._tell_warden(b"%d\n" % transport.get_pid())
+        self._tell_watchdog(b"%d\n" % transport.get_pid())
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._on_output(fd, data)
 
     def process_exited(self) -> None:
-        self._signal(signal.SIGKILL)  # whatever it left running
+        self._signal(signal.SIGKILL)  # kill any processes that the child left running
         self.exited.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -46,7 +51,7 @@ class Child(asyncio.SubprocessProtocol):
 
     @property
     def ending(self) -> str:
-        """How it ended, as in "exit code 3"."""
+        """How the process ended, such as "exit code 3"."""
         code = self._transport.get_returncode() or 0
         return f"signal {-code}" if code < 0 else f"exit code {code}"
 
@@ -93,11 +98,11 @@ async def child_process(
     stdin: int = subprocess.DEVNULL,
     stderr: int = subprocess.STDOUT,
 ) -> AsyncIterator[Child]:
-    """Run `argv` with exactly `env`. On the way out its group gets TERM, then KILL."""
+    """Run `argv` with exactly `env`. When the block ends, its group gets SIGTERM and then SIGKILL."""
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": {}}
-    with subprocess.Popen(_WARDEN, 0, stdin=subprocess.PIPE, start_new_session=True, **quiet) as warden:
-        assert warden.stdin is not None
-        child = Child(on_output, warden.stdin.write)
+    with subprocess.Popen(_WATCHDOG, 0, stdin=subprocess.PIPE, start_new_session=True, **quiet) as watchdog:
+        assert watchdog.stdin is not None
+        child = Child(on_output, watchdog.stdin.write)
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: child, *argv, env=env, cwd=cwd, stdin=stdin, stderr=stderr, start_new_session=True
@@ -107,4 +112,4 @@ async def child_process(
             finally:
                 await child._stop()
         finally:
-            warden.kill()  # the group is gone, and its id may become another's
+            watchdog.kill()  # the group is gone, and its id may be reused

@@ -1,4 +1,4 @@
-"""`CodeExecution`: the model's Python, run in pydantic-monty, with the agent's tools as its only way out."""
+"""Defines `CodeExecution`, which runs the model's Python in pydantic-monty. Only tools give it I/O."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ _ABOUT_TOOLS = (
 
 
 class CodeExecution(AbstractCapability[AgentDepsT]):
-    """Adds the tool `run_code`, and brings its grant. A limit that is hit becomes the tool's result.
+    """Adds the tool `run_code`, with its grant. If the code hits a limit, the tool's result says so.
 
-    The code may call `allowed_tools`, by default all that are on offer, each through the hooks and the
-    gate. `timeout` does not count the time that those calls take.
+    The code may call `allowed_tools`, which by default are all the tools on offer. Each call goes through the
+    hooks and the gate. `timeout` does not count the time that those calls take.
     """
 
     description = "Run Python in a sandbox, to calculate or to combine tools."
@@ -81,7 +81,8 @@ class CodeExecution(AbstractCapability[AgentDepsT]):
 
         if len(code) > MAX_CODE:
             raise ToolFailed(f"The code is longer than the limit of {MAX_CODE:,} characters.")
-        # A load is read back from the transcript, which calls from inside a tool never reach.
+        # Leave out the tools that load and search. Their results must be in the transcript to take effect,
+        # and calls made from code never get there.
         offered = (tool for tool in ctx.turn.tools if tool.name not in (ctx.tool_name, LOADER, SEARCHER))
         tools = [tool for tool in offered if self._allowed is None or tool.name in self._allowed]
         tools.sort(key=lambda tool: tool.name.isidentifier())  # `a_b` keeps its name if there is an `a-b`

@@ -1,6 +1,6 @@
-"""Stepping one script through a Monty worker, and making the tool calls that it asks for.
+"""Steps one script through a Monty worker, and makes the tool calls that it asks for.
 
-This uses Monty's blocking interface, on a thread. The async one calls into Python from threads of its own,
+This uses Monty's blocking interface, on a thread. The async interface calls into Python from its own threads,
 which can abort a process that exits just after a script has ended.
 """
 
@@ -39,7 +39,7 @@ _FORKED = (
 )
 
 _first_process: int | None = None
-"""Monty starts its threads once. A forked child has none of them, and would wait for them for ever."""
+"""The process that started Monty's threads. A forked child lacks them, and would wait for ever."""
 
 
 def _refuse_in_a_forked_child() -> None:
@@ -51,7 +51,11 @@ def _refuse_in_a_forked_child() -> None:
 
 
 class Script:
-    """It can catch what the model would be told about a call, but no fault that would end the turn."""
+    """One run of a script, and the tool calls that it has in progress.
+
+    The script can catch the errors that the model would be told about. It cannot catch an error that would
+    end the turn.
+    """
 
     def __init__(self, ctx: RunContext[Any], tools: Mapping[str, ToolDefinition]) -> None:
         self._ctx = ctx
@@ -60,12 +64,12 @@ class Script:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="turnbuckle-code")
         self._worker: int | None = None
         self._room = 0
-        """The memory limit, less the size of the arguments sent so far, which the turn keeps."""
+        """The bytes left of the memory limit. Tool arguments count against it, since the turn keeps them."""
 
     async def run(self, code: str, limits: monty.ResourceLimits, on_print: Callable[[str], None]) -> Any:
-        """The value of its last expression, or a note in its place if that is too large to serialise.
+        """Return the value of the script's last expression, or a note if that is too large to serialise.
 
-        Raises `MontyError` for a fault of the script's own.
+        Raises `MontyError` if the script itself fails.
         """
         _refuse_in_a_forked_child()
         self._room = memory = limits["max_memory"] or 0
@@ -106,7 +110,7 @@ class Script:
         try:
             return await asyncio.wrap_future(running)
         except asyncio.CancelledError:
-            if self._worker and running.running():  # it would compute on until its time limit
+            if self._worker and running.running():  # otherwise the worker would run until its time limit
                 with suppress(OSError):
                     os.kill(self._worker, signal.SIGTERM)
             raise
@@ -114,7 +118,7 @@ class Script:
     async def _answer(
         self, step: monty.FunctionSnapshot | monty.NameLookupSnapshot | monty.FutureSnapshot
     ) -> Callable[[], monty.SyncSnapshot]:
-        """How to go on from a step at which the script needs something of us."""
+        """Handle the request at which the script paused, and return the function that resumes it."""
         self._raise_any_fault()
         if isinstance(step, monty.NameLookupSnapshot):
             if step.variable_name in self._tools:
@@ -126,7 +130,8 @@ class Script:
                 return partial(
                     step.resume, {id: call.result() for id, call in awaited.items() if call.done()}
                 )
-        elif step.function_name == "system.async_sleep":  # Monty has already charged it to the limit
+        # Monty has already counted the sleep against the time limit.
+        elif step.function_name == "system.async_sleep":
             self._calls[step.call_id] = asyncio.create_task(_sleep(step.args[0]))
             return partial(step.resume, {"future": ...})
         elif not step.is_os_function and (tool := self._tools.get(step.function_name)):
@@ -160,7 +165,7 @@ class Script:
         return {"return_value": result.content}
 
     async def _finish_calls(self) -> None:
-        """Stopping those that the script left running would leave their outcomes unknown."""
+        """Wait for the calls that the script left running. Cancelling would leave their outcomes unknown."""
         if self._calls:
             await asyncio.wait(self._calls.values())
         self._raise_any_fault()
@@ -181,7 +186,7 @@ async def _sleep(seconds: float) -> monty.ExternalSettledResult:
 
 
 def _stand_in(name: str) -> Callable[..., None]:
-    """For a tool that is passed around before it is called. Monty reports the call under this name."""
+    """Return a placeholder for a tool that the script uses as a value. Monty reports calls by its name."""
 
     def function() -> None: ...
 

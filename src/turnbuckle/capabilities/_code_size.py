@@ -19,7 +19,7 @@ _PIECE = 2**16
 
 
 def expanded_size(value: Any) -> int:
-    """About how many bytes a copy of `value` takes that shares nothing. Raises as `to_json` would."""
+    """Estimate the bytes in a copy of `value` that shares no objects. Raises what `to_json` would."""
     known: dict[int, tuple[int, Any]] = {}  # It keeps each object alive, so that no id is reused.
 
     def measure(item: Any) -> int:

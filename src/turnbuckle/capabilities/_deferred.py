@@ -1,7 +1,7 @@
-"""Deferred loading: the catalogue, the tool that loads from it, and reading loads back from history.
+"""Implements deferred loading: the catalogue, its loader tool, and finding past loads in the history.
 
-A load changes nothing that was already sent. The catalogue stays as it is, the instructions arrive
-as the tool's result, and the new tools go at the end of the list.
+A load changes nothing that was already sent, so the prompt cache stays valid. The catalogue stays as it is,
+the instructions arrive as the tool's result, and the new tools go at the end of the list.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ Load: TypeAlias = tuple[str, str]
 
 
 def catalogue(deferred: Sequence[Contribution]) -> Instruction:
-    """Text, or a function that gives it at each step if one of the descriptions is a function."""
+    """Return the catalogue as text, or as a function of the step if any description is a function."""
     descriptions = [part.description or "" for part in deferred]
     if not any(map(callable, descriptions)):
         return _listed(deferred, descriptions)
@@ -53,7 +53,7 @@ def renderable(instructions: Iterable[Instruction]) -> list[Instruction]:
 
 
 async def render(instructions: Iterable[Instruction], ctx: RunContext[Any]) -> list[str]:
-    """The texts of `renderable` instructions."""
+    """Return the texts of instructions that have been through `renderable`."""
     return [str(text) for each in instructions if (text := await value_of(each, ctx))]
 
 
@@ -81,7 +81,7 @@ def loader(parts: Sequence[Contribution]) -> Tool:
 
 
 def loads_in(messages: MessageList) -> tuple[Load, ...]:
-    """What was loaded or found, in order. A session's next step or turn reads only the new messages."""
+    """Return what was loaded or found, in order. The scan is cached, so only new messages are read."""
     return messages.fold(_add_loads, _Scan()).loads
 
 
@@ -104,7 +104,7 @@ def _add_loads(scan: _Scan, messages: list[ModelMessage]) -> _Scan:
 
 
 def _loaded_by(result: ToolReturnPart, message: ModelMessage, asking: ModelMessage | None) -> str | None:
-    # The result says what happened and the call does not, since a hook may have skipped or changed it.
+    # Read the result and not the call, since a hook may have skipped or changed the call.
     if said := _LOADED.search(result.model_response_str()):
         return said[1]
     if message.run_id is None and type(asking) is ModelResponse:  # a history written by hand

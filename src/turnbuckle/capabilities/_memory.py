@@ -22,12 +22,14 @@ _UNTRUSTED_NOTE = "a note that was written after untrusted text"
 
 
 class Memory(AbstractCapability[Any]):
-    """Gives the tools `search_memory` (effect `memory.read`), `remember` and `forget` (`memory.write`).
+    """Adds the tools `search_memory` (effect `memory.read`), `remember` and `forget` (`memory.write`).
 
-    Their target is the namespace, which the model can neither see nor choose. A function gives it once for
-    each run, and each tenant has notes of its own in it. Attaching this brings no grant.
+    The tools' target is the namespace, which the model can neither see nor choose. If the namespace is a
+    function, it is called once for each run. Each tenant has its own notes within a namespace. This
+    capability adds no grant.
 
-    A note that was written after untrusted text labels each session that finds it.
+    If a session had read untrusted text when it wrote a note, each session that finds the note is labelled as
+    having read untrusted text too.
     """
 
     description = "Search, add to and correct notes that are kept between conversations."
@@ -52,7 +54,7 @@ class Memory(AbstractCapability[Any]):
 
     @staticmethod
     def stored_namespace(namespace: str, tenant: str | None) -> str:
-        """What to pass to a store's `remember`, `search` and `forget` to reach a tenant's notes."""
+        """Return the namespace that a store's `remember`, `search` and `forget` use for a tenant's notes."""
         return tenant_namespace(namespace, tenant)
 
     def _stored_for(self, ctx: RunContext[Any]) -> str:
@@ -109,7 +111,8 @@ class Memory(AbstractCapability[Any]):
             raise ModelRetry(f"A note is 1 to {MAX_NOTE} characters, and this has {len(text)}.")
         note = next((note for note in await store.search(namespace, text) if note.text == text), None)
         if note is None:
-            if ctx.turn.labels:  # The mark goes first, so that a crash cannot leave the note without it.
+            # Store the untrusted mark first, so that a crash cannot leave the note unmarked.
+            if ctx.turn.labels:
                 await store.remember(marks_namespace(namespace), mark(text))
             note = await store.remember(namespace, text)
         return f"Remembered as {note.id}."

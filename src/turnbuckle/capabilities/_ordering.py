@@ -1,4 +1,4 @@
-"""Putting capabilities in the order that they ask for."""
+"""Sorts capabilities by the orderings that they declare."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class CapabilityOrdering(Record, frozen=True):
 
     position: Literal["outermost", "innermost"] | None = None
     wraps: Sequence[Reference] = ()
-    """Types or instances that this goes before, if the agent has them."""
+    """Capability types or instances that this one goes before, if the agent has them."""
     wrapped_by: Sequence[Reference] = ()
     requires: Sequence[Reference] = ()
-    """What the agent must also have, in any place."""
+    """Capabilities that the agent must also have, in any position."""
 
     def __post_init__(self) -> None:
         if self.position not in _RANKS:
@@ -34,7 +34,7 @@ class CapabilityOrdering(Record, frozen=True):
 
 
 def in_order(parts: list[Contribution]) -> list[Contribution]:
-    """The parts, outermost first, in the listed order wherever their orderings allow it."""
+    """Sort the parts, outermost first. They keep their listed order wherever their orderings allow."""
     everything = [source for part in parts for source in part.sources]
     if not _orderings(everything):
         return parts
@@ -63,7 +63,7 @@ def _orderings(sources: Iterable[AbstractCapability[Any]]) -> list[CapabilityOrd
 
 
 def _encloses(outer: Contribution, inner: Contribution) -> bool:
-    # A capability that holds both has no say in their order.
+    # Ignore the ordering of a capability that contains both parts.
     outers, inners = _only_in(outer, inner), _only_in(inner, outer)
     return (
         _rank(outer) < _rank(inner)

@@ -1,4 +1,4 @@
-"""Renaming a capability's tools."""
+"""Defines `PrefixTools`, which renames a capability's tools."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.hooks._hook import Hook
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
-# A plain word such as "search" may be prose, so it counts only in backticks. No part of a path counts.
+# Matches a tool's name in text. A plain word such as "search" may be prose, so it matches only in backticks.
+# No part of a path matches.
 _MENTION = re.compile(r"(?<=`)[\w-]+(?=[`(])|(?<![\w./-])(?=[\w-]*_)[\w-]++(?!/|\.\w)")
 
 
 @dataclass(eq=False)
 class PrefixTools(WrapperCapability[AgentDepsT]):
-    """Offers the tools of `wrapped` as `<prefix>_<name>`. Its hooks' `tools=` filters follow them.
+    """Offers the tools of `wrapped` as `<prefix>_<name>`.
 
-    So do its instructions, where a name has an underscore in it or stands in backticks.
+    The `tools=` filters of its hooks are renamed to match. So are names in its instructions, if they contain
+    an underscore or are in backticks.
     """
 
     prefix: str
@@ -60,7 +62,8 @@ class PrefixTools(WrapperCapability[AgentDepsT]):
         def following(hook: Hook) -> Hook:
             if hook.tools is None:
                 return hook
-            # A name that is not known yet may be the agent's tool or a toolset's, so it guards both.
+            # An unknown name may be the agent's tool or one that a toolset adds later, so the hook matches
+            # both the plain and the prefixed name.
             renamed = hook.tools if more_to_come else hook.tools & own
             return replace(hook, tools=(hook.tools - own) | {prefix + name for name in renamed})
 
@@ -77,7 +80,7 @@ class PrefixTools(WrapperCapability[AgentDepsT]):
 
 
 def noting(prefix: str, text: str) -> str:
-    """For instructions about tools whose names are not known yet."""
+    """Append a note about the prefix, for instructions about tools whose names are not known yet."""
     return f"{text}\n(Put `{prefix}` before the name of each of those tools.)"
 
 

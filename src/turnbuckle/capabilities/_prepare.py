@@ -1,4 +1,4 @@
-"""Editing or dropping tool definitions at each step."""
+"""Capabilities that edit or drop tool definitions at each step."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def chooses(choice: ToolChoice, definition: ToolDefinition) -> bool:
 
 @dataclass(eq=False)
 class PrepareTools(AbstractCapability[AgentDepsT]):
-    """`prepare_func(ctx, tool_defs)` returns the function tools to offer. One that it drops cannot run."""
+    """`prepare_func(ctx, tool_defs)` returns the function tools to offer. A dropped tool cannot run."""
 
     prepare_func: ToolsPrepareFunc
 

@@ -1,4 +1,4 @@
-"""Watching or changing a turn's events."""
+"""Defines `ProcessEventStream`, which watches or changes a turn's events."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ EventStreamHandler: TypeAlias = Callable[
 
 @dataclass(eq=False)
 class ProcessEventStream(AbstractCapability[AgentDepsT]):
-    """`handler(ctx, events)` is an async function that watches, or an async generator that transforms.
+    """Passes a turn's events to `handler(ctx, events)`.
 
-    Either way the turn waits for it at each step and fails if it raises. A watcher may return early,
-    or close `events` and work on; the turn then waits for it only at its end.
+    An async function only watches the events, and an async generator transforms them. The turn waits for the
+    handler at each step, and fails if it raises. A watcher may return early. It may also close `events` and
+    keep working, and then the turn waits for it only when the turn ends.
     """
 
     handler: EventStreamHandler
@@ -76,7 +77,7 @@ class ProcessEventStream(AbstractCapability[AgentDepsT]):
 
 
 class _Closable(AsyncIterator[AgentStreamEvent]):
-    """Events that tell when their reader has closed them, even if it read none."""
+    """An event iterator that sets `closed` when its reader closes it, even before the first event."""
 
     def __init__(self, events: AsyncGenerator[AgentStreamEvent, None]) -> None:
         self._events = events

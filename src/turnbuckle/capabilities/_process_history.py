@@ -1,4 +1,4 @@
-"""Editing the history that a request carries. The stored transcript stays as it is."""
+"""Capabilities that edit the history sent with a request. The stored transcript does not change."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
 @dataclass(eq=False)
 class ProcessHistory(AbstractCapability[AgentDepsT]):
-    """`processor([ctx,] messages)` gets its own list and returns what to send. A sync one runs in a thread.
+    """Calls `processor([ctx,] messages)` with a copy of the history, and sends what it returns.
 
-    Raises `UserError` if it separates a tool call from its result.
+    A sync processor runs in a thread. Raises `UserError` if it separates a tool call from its result.
     """
 
     processor: Callable[..., Sequence[ModelMessage] | Awaitable[Sequence[ModelMessage]]]
@@ -47,7 +47,7 @@ class ProcessHistory(AbstractCapability[AgentDepsT]):
 
 @dataclass(eq=False)
 class ReinjectSystemPrompt(AbstractCapability[AgentDepsT]):
-    """Puts back the system prompt at the head of the transcript when an edit has cut it from a request.
+    """Restores the transcript's opening system prompt if a history processor cut it from a request.
 
     The agent's instructions go with every request anyway. With `replace_existing=True` they are the only
     system prompt: those in the history, which a client may have written, are left out.

@@ -18,10 +18,10 @@ MAX_FILE_BYTES = 2**20
 
 
 class ProjectInstructions(AbstractCapability[AgentDepsT]):
-    """The instruction files of `folder`, and of each folder above it in its Git repository.
+    """Adds the instruction files of `folder`, and of each folder above it in its Git repository.
 
-    In each folder, the first of `names` that has any text is used. Files are read once, now, so an agent
-    that edits one does not change its own instructions.
+    In each folder, the first of `names` that has any text is used. Files are read once, by the constructor,
+    so an agent that edits one does not change its own instructions.
     """
 
     description = "This project's own conventions and instructions."
@@ -63,7 +63,10 @@ class ProjectInstructions(AbstractCapability[AgentDepsT]):
 
 
 def _from_the_root_to(folder: Path) -> list[Path]:
-    """Outside a repository, the folders above may be anyone's, so they do not count."""
+    """Return the folders from the repository's root down to `folder`, or just `folder` outside one.
+
+    Outside a repository, the folders above may belong to anyone.
+    """
     above = [folder, *folder.parents]
     root = next((at for at, each in enumerate(above) if os.path.lexists(each / ".git")), 0)
     return above[root::-1]

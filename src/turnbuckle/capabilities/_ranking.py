@@ -1,4 +1,4 @@
-"""Ranking tools against a query, with BM25 over their names, descriptions and parameters."""
+"""Ranks tools against a query, with BM25 over their names, descriptions and parameters."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FILLER = re.compile(r"an?|and|are|by|for|from|i|in|is|it|me|my|of|on|or|that|th
 
 
 def _terms(text: str) -> list[str]:
-    """The words of a text or identifier, cut so that "invoices" meets "invoice"."""
+    """Split a text or identifier into words, stemmed so that "invoices" matches "invoice"."""
     words = _WORD.findall(_CASE_CHANGE.sub(" ", text).casefold())
     return [_ENDING.sub("", _ENDING.sub("", word)) for word in words if not _FILLER.fullmatch(word)]
 
@@ -34,6 +34,8 @@ def _schema_texts(schema: Schema) -> Iterator[str]:
 
 
 class Index:
+    """A search index over a fixed list of tools."""
+
     def __init__(self, definitions: Sequence[ToolDefinition]) -> None:
         self._places = {each.name: place for place, each in enumerate(definitions)}
         self._names = list(self._places)
@@ -50,7 +52,7 @@ class Index:
                 self._weights[term][place] = count / (count + damping)
 
     def best(self, query: str, limit: int) -> list[str]:
-        """The names that share a word with the query, best first. A tool's exact name always wins."""
+        """Return the tools that share a word with the query, best first. An exact name ranks highest."""
         scores: dict[int, float] = defaultdict(float)
         for term in dict.fromkeys(_terms(query)):
             weights = self._weights.get(term, {})

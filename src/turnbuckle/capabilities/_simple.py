@@ -28,7 +28,7 @@ class Toolset(AbstractCapability[AgentDepsT]):
 
 @dataclass(eq=False)
 class SelectModel(AbstractCapability[AgentDepsT]):
-    """`selector(ctx)` gives the model or its name at each step. `ctx.model` is the one that it replaces."""
+    """Calls `selector(ctx)` at each step for a model or its name. `ctx.model` is the one it replaces."""
 
     selector: ModelSource
 
@@ -42,7 +42,7 @@ class SelectModel(AbstractCapability[AgentDepsT]):
 
 @dataclass(eq=False)
 class Caching(AbstractCapability[Any]):
-    """Sets `cache` on each request. It is on by default, so only `Caching(False)` changes anything alone."""
+    """Sets `cache` on each request. Caching is on by default, and `Caching(False)` turns it off."""
 
     retention: bool | str = True
     _: KW_ONLY

@@ -31,7 +31,7 @@ _MAX_LISTED = 200
 _SKIPPED = ("node_modules", "__pycache__", "__MACOSX")
 _NEVER_SEARCHED = (*_SKIPPED, ".git", "site-packages")
 _MAX_SEARCHED = 10_000
-"""The folders of one path in which to look for skills that were passed over. It only bounds a warning."""
+"""The most folders to scan in one path when looking for missed skills to warn about."""
 
 
 class Skill(Record, frozen=True):
@@ -42,10 +42,10 @@ class Skill(Record, frozen=True):
 
 
 class Skills(CombinedCapability[AgentDepsT]):
-    """The skills in `paths`, each a skill's folder or a folder of them. They are read once, now.
+    """Offers the skills in `paths`. Each path is a skill's folder, or a folder of such folders.
 
-    The model sees each name and description, and gets a skill's instructions when it loads it. Of two
-    skills with one name, the first is used.
+    The constructor reads the skills once. The model sees each name and description, and gets a skill's
+    instructions when it loads that skill. If two skills have the same name, the first is used.
     """
 
     def __init__(
@@ -161,7 +161,7 @@ def _skill_files(folder: Path, depth: int) -> list[Path]:
 
 
 def _passed_over(folder: Path, known: set[str]) -> str | None:
-    """What to say of the skills that the search missed. One with a `known` folder name is a copy."""
+    """Return a warning about skills that the search missed. Folders with a `known` name are copies."""
     missed = []
     for place, inner, files in islice(os.walk(folder), _MAX_SEARCHED):
         inner[:] = sorted(name for name in inner if name not in _NEVER_SEARCHED)
@@ -185,7 +185,7 @@ def _holds_a_skill_file(folder: Path) -> bool:
 
 
 def _read_collection(files: Sequence[Path]) -> list[Skill]:
-    """A skill that cannot be read is left out, unless that leaves none."""
+    """Read a folder's skills. One that cannot be read is left out, unless that would leave none."""
     skills, problems = [], []
     for file in files:
         if not (file.is_file() and file.resolve().is_relative_to(file.parent)):
@@ -217,7 +217,7 @@ def _read_skill(file: Path) -> Skill:
         raise UserError(f"{file} needs a `description:` of plain text, by which the model chooses it.")
     if not (isinstance(name, str) and name.isprintable() and len(name) <= MAX_NAME):
         raise UserError(f"{file} needs a `name:` of at most {MAX_NAME} characters on one line.")
-    # Other agents load skills that bend these rules, so people have them.
+    # Only warn, since other agents load skills that break these rules and such skills are common.
     if name != file.parent.name or name != name.lower() or not all(map(str.isalnum, name.split("-"))):
         _warn(f"{file}: the name {name!r} should be its folder's, in lower-case letters, digits and hyphens.")
     if len(description) > MAX_DESCRIPTION:

@@ -1,4 +1,4 @@
-"""Text files as people save them, read in a way that lets them be written back byte for byte."""
+"""Reads text files in their own encodings and line endings, so they can be written back byte for byte."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 class TextFile(Record, frozen=True):
     raw: str = ""
-    """With its own line endings, and a surrogate for each byte that is not of its encoding."""
+    """The text with its original line endings, and a surrogate for each byte that could not be decoded."""
     encoding: str = "utf-8"
     mark: bytes = b""
 
     @classmethod
     def decode(cls, data: bytes) -> TextFile | None:
-        """None if the bytes are not text."""
+        """Decode a file's bytes, or return None if they are not text."""
         mark, encoding = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", None))
         encoding = encoding or _guess_encoding(data)
         with suppress(UnicodeDecodeError):
@@ -49,7 +49,7 @@ class TextFile(Record, frozen=True):
 
     @property
     def text(self) -> str:
-        """What a reader sees. Every line ends in a line feed alone."""
+        """The text for display. Every line ends in a line feed, and undecodable bytes are replaced."""
         return _STRAY_BYTE.sub("\ufffd", unix_lines(self.raw))
 
     @property
@@ -58,12 +58,12 @@ class TextFile(Record, frozen=True):
         return max(counts, key=counts.__getitem__, default=None)
 
     def rewritten(self, text: str) -> TextFile:
-        """`text` in this file's encoding and line endings."""
+        """Return a file that holds `text`, with this file's encoding and line endings."""
         ending = self._usual_ending
         return replace(self, raw=unix_lines(text).replace("\n", ending) if ending else text)
 
     def substituted(self, old: str, new: str) -> TextFile:
-        """With each `old` in `text` replaced. All else stays as it was, mixed line endings included."""
+        """Replace each `old` in `self.text`. Everything else is kept, including mixed line endings."""
         usual = self._usual_ending or "\n"
         endings, lines = iter(_LINE_END.findall(self.raw)), unix_lines(self.raw)
         pieces, start = [], 0
@@ -76,7 +76,7 @@ class TextFile(Record, frozen=True):
 
 
 def read_text(file: Path, max_bytes: int) -> str:
-    """The text of a file that configures a capability. Raises `UserError`."""
+    """Read a file that configures a capability. Raises `UserError` if it is not text, or is too large."""
     try:
         with file.open("rb") as stream:
             data = stream.read(max_bytes + 1)
@@ -88,7 +88,7 @@ def read_text(file: Path, max_bytes: int) -> str:
 
 
 def _guess_encoding(data: bytes) -> str:
-    if b"\0" in data:  # UTF-16 has a zero in every other byte, for as long as its text is Latin
+    if b"\0" in data:  # in UTF-16, every other byte of Latin text is zero
         even, odd = data[0:2000:2], data[1:2000:2]
         for encoding, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
             if high.count(0) > len(high) * 0.7 and not re.search(b"[\0-\x08]", low):

@@ -1,4 +1,4 @@
-"""`Thinking`: how hard the model reasons. Each wire format has its own words for it."""
+"""Defines `Thinking`, which sets how much the model reasons. Each wire format translates it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Choosing the threads that sync tools run on."""
+"""Defines `ThreadExecutor`, which chooses the threads that sync tools run on."""
 
 from __future__ import annotations
 

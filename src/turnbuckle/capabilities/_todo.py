@@ -53,10 +53,10 @@ Tasks: TypeAlias = Mapping[str, TodoItem]
 
 
 class Todo(AbstractCapability[Any]):
-    """Gives the tools `read_todos`, `write_todos` and `remove_todos`, which have no effect and never ask.
+    """Adds the tools `read_todos`, `write_todos` and `remove_todos`, which need no grant or approval.
 
-    A task starts once those that it or a parent depends on are closed, and completes after its subtasks.
-    A call that would break this, or make a cycle, changes nothing.
+    A task can start only when its own and its parents' dependencies are closed. It can complete only after
+    its subtasks. A call that would break these rules, or make a cycle, changes nothing.
     """
 
     description = "Plan a long task as a list, with subtasks and dependencies."
@@ -69,7 +69,7 @@ class Todo(AbstractCapability[Any]):
 
     @staticmethod
     def items(source: RunContext[Any] | SessionState) -> list[TodoItem]:
-        """The list of a running turn, or of a session that `turnbuckle.sessions.read` gave."""
+        """Return the tasks of a running turn, or of a session from `turnbuckle.sessions.read`."""
         if isinstance(source, RunContext):
             saved = source.turn.get_value(_KEY, builtin=True)
         else:
@@ -173,7 +173,8 @@ def _check_shape(tasks: Tasks) -> None:
     for task in tasks.values():
         _check_known(tasks, [*task.depends_on, *filter(None, [task.parent])])
     try:
-        TopologicalSorter({id: _subtasks(tasks, id) for id in tasks}).prepare()  # so that lineages end
+        # Check for cycles of parents first, since `_needs` follows parents.
+        TopologicalSorter({id: _subtasks(tasks, id) for id in tasks}).prepare()
         TopologicalSorter({id: _needs(tasks, id) + _subtasks(tasks, id) for id in tasks}).prepare()
     except CycleError as error:
         raise _refusal(f"That makes a cycle: {' waits for '.join(reversed(error.args[1]))}.") from None

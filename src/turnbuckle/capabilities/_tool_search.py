@@ -1,4 +1,4 @@
-"""Keeping tools out of the request until the model has searched for them."""
+"""Defines `ToolSearch`, which keeps tools out of the request until the model has searched for them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class ToolSearch(AbstractCapability[AgentDepsT]):
     """Configures `search_tools`, which an agent has whenever one of its tools has `defer_loading=True`."""
 
     strategy: Literal["bm25", "keywords"] | SearchFunc | None = None
-    """`strategy(ctx, queries, tool_defs)` gives names, best first. Both words mean the built-in ranking."""
+    """A function `(ctx, queries, tool_defs)` that returns names, best first. Both strings select BM25."""
     max_results: int = 10
     tool_description: str | None = None
     parameter_description: str | None = None
@@ -46,7 +46,7 @@ class ToolSearch(AbstractCapability[AgentDepsT]):
     tools: ToolChoice = ()
     """More tools to hide, as if they had `defer_loading=True`."""
 
-    _latest: _Shelf | None = field(default=None, init=False, repr=False)
+    _latest: _HiddenTools | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not callable(self.strategy) and self.strategy not in (None, "bm25", "keywords"):
@@ -67,13 +67,13 @@ class ToolSearch(AbstractCapability[AgentDepsT]):
         return bool(self.tools) and chooses(self.tools, definition)
 
     def _tool_over(self, definitions: list[ToolDefinition]) -> Tool:
-        shelf = self._latest  # kept so that the index is built once while the tools stay the same
-        if shelf is None or shelf.definitions != definitions:
-            shelf = self._latest = _Shelf(self, definitions)
-        return shelf.tool
+        hidden = self._latest  # kept so that the index is built once while the tools stay the same
+        if hidden is None or hidden.definitions != definitions:
+            hidden = self._latest = _HiddenTools(self, definitions)
+        return hidden.tool
 
 
-class _Shelf:
+class _HiddenTools:
     """The hidden tools of one step, and the tool that searches them."""
 
     def __init__(self, options: ToolSearch[Any], definitions: list[ToolDefinition]) -> None:
@@ -101,7 +101,7 @@ class _Shelf:
         strategy, limit = self._options.strategy, self._options.max_results
         if callable(strategy):
             names = await value_of(strategy, ctx, queries, tuple(self.definitions))
-        else:  # each query's best first, so that a broad one cannot crowd out the others
+        else:  # interleave the queries' results, so that a broad query cannot crowd out the others
             names = chain.from_iterable(zip_longest(*(self._index.best(query, limit) for query in queries)))
         known = {each.name: each.description or "" for each in self.definitions}
         found = [name for name in dict.fromkeys(names) if name in known][:limit]

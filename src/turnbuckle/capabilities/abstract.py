@@ -1,4 +1,4 @@
-"""The base class of capabilities, and the flat form in which the host takes them."""
+"""Defines the base class of capabilities, and `Contribution`, the flattened form that the host uses."""
 
 from __future__ import annotations
 
@@ -28,42 +28,42 @@ if TYPE_CHECKING:
 __all__ = ["AbstractCapability"]
 
 Instruction: TypeAlias = str | Callable[..., str | Awaitable[str | None] | None]
-"""Text, or a function that gives it at each step, with or without a `RunContext`."""
+"""Text, or a function that returns it at each step, with or without a `RunContext`."""
 Instructions: TypeAlias = Instruction | Sequence[Instruction] | None
 Description: TypeAlias = Instruction | None
 ModelSource: TypeAlias = Model | str | Callable[[RunContext[Any]], Model | str | Awaitable[Model | str]]
-"""A model or its name, or a function that gives one at each step."""
+"""A model or its name, or a function that returns one at each step."""
 SettingsSource: TypeAlias = ModelSettings | Callable[[RunContext[Any]], ModelSettings]
 NativeToolSource: TypeAlias = AbstractNativeTool | Callable[[RunContext[Any]], Any]
 
 
 class Contribution(Record, frozen=True, kw_only=True):
-    """What one capability adds, once wrappers and combinations are taken apart."""
+    """What one capability adds to an agent, after wrappers and combinations are flattened."""
 
     name: str
     id: str | None = None
     description: Description = None
     deferred: bool = False
     within: tuple[str, ...] = ()
-    """The deferred capabilities that hold this one."""
+    """The ids of the deferred capabilities that contain this one."""
     instructions: tuple[Instruction, ...] = ()
     model: ModelSource | None = None
     settings: SettingsSource | None = None
     toolsets: tuple[AgentToolset[Any], ...] = ()
     prefix: str = ""
-    """Goes before the name of each of its tools."""
+    """The prefix for the names of its tools."""
     search: ToolSearch[Any] | None = None
     native_tools: tuple[NativeToolSource, ...] = ()
     hooks: tuple[Hook, ...] = ()
     features: tuple[RuntimeCapability, ...] = ()
     sources: tuple[AbstractCapability[Any], ...] = ()
-    """The capability and those that hold it, whose orderings place it."""
+    """The capability and those that contain it. Their orderings decide its position."""
     mask: Callable[[str], str] | None = None
-    """Hides what must not be stored in the reason that a turn failed."""
+    """Masks the reason that a turn failed, before that reason is stored."""
     growing: tuple[Sized, ...] = ()
     """Collections that decorators may still add to. When one grows, the agent compiles again."""
     needed_to_resume: bool = True
-    """False for one that belongs to whoever runs the turn now, as the command's questions do."""
+    """False if a turn can resume without it, such as the command line's approval prompt."""
 
     @property
     def waits_for(self) -> tuple[str, ...]:
@@ -102,7 +102,7 @@ class AbstractCapability(HookMethods[AgentDepsT]):
     def __init__(
         self, *, id: str | None = None, description: Description = None, defer_loading: bool | None = None
     ) -> None:
-        # Only what is given is set, so that a subclass's class attributes stand.
+        # Set only the values that were given, so that a subclass's class attributes still apply.
         for name, value in (("id", id), ("description", description), ("defer_loading", defer_loading)):
             if value is not None:
                 setattr(self, name, value)
@@ -118,18 +118,18 @@ class AbstractCapability(HookMethods[AgentDepsT]):
         return cls(*args, **kwargs)
 
     async def for_run(self, ctx: RunContext[AgentDepsT]) -> AbstractCapability[AgentDepsT]:
-        """The instance to use for one run. Called again when a turn is resumed."""
+        """Return the instance to use for one run. This is called again when a turn is resumed."""
         return self
 
     def get_description(self) -> Description:
-        """Text, or a function that gives it at each step, with or without a `RunContext`."""
+        """Return text, or a function that returns it at each step, with or without a `RunContext`."""
         return self.description
 
     def get_instructions(self) -> Instructions:
         return None
 
     def get_model(self) -> ModelSource | None:
-        """A model in place of the agent's. The last capability's wins, and a run's own `model=` over all."""
+        """Return a model to replace the agent's. The last capability wins, unless the run has `model=`."""
         return None
 
     def get_model_settings(self) -> SettingsSource | None:
@@ -139,11 +139,11 @@ class AbstractCapability(HookMethods[AgentDepsT]):
         return None
 
     def get_native_tools(self) -> Sequence[NativeToolSource]:
-        """Provider-side tools, or functions that give one or None at each step."""
+        """Return provider-side tools, or functions that return one or None at each step."""
         return ()
 
     def get_required_features(self) -> Iterable[RuntimeCapability | str]:
-        """Runtime features that this needs, beyond those that its hooks and tools imply."""
+        """Return the runtime features that this needs, beyond those that its hooks and tools imply."""
         return ()
 
     def get_ordering(self) -> CapabilityOrdering | None:

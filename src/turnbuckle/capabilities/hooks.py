@@ -1,4 +1,4 @@
-"""Hooks by decorator."""
+"""Defines `Hooks`, a capability whose hooks are registered with decorators."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ __all__ = ["HookTimeoutError", "Hooks"]
 class Hooks(AbstractCapability[AgentDepsT]):
     """Register functions with `@hooks.on.<point>`, or pass them as keywords of the same names.
 
-    With `observes_only=True` you promise that none changes or rejects a response, and they no longer
-    hold back streaming.
+    With `observes_only=True` you promise that no hook changes or rejects a response, so streaming does not
+    wait for them.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Tools that the provider runs, alone or with a local tool for the models that lack them."""
+"""Capabilities for native tools, which the provider runs, with an optional local fallback."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Local: TypeAlias = Callable[..., Any] | AbstractToolset[Any]
 
 @dataclass(eq=False)
 class NativeTool(AbstractCapability[AgentDepsT]):
-    """Attaches a provider-side tool, or a function of `ctx` that gives one or None at each step."""
+    """Adds a provider-side tool, or a function of `ctx` that returns one or None at each step."""
 
     tool: NativeToolSource
 
@@ -43,7 +43,7 @@ class NativeTool(AbstractCapability[AgentDepsT]):
         defer_loading: bool = False,
         **fields: Any,
     ) -> Self:
-        """Takes a tool's kind, or its `kind` and fields, by themselves or under `tool`."""
+        """Build from a tool's kind, or from its `kind` and fields, given directly or under `tool`."""
         if fields.get("kind") == MCPServerTool.kind and id:
             fields["id"] = id
         given = {**({"kind": tool} if isinstance(tool, str) else tool or {}), **fields}
@@ -57,10 +57,10 @@ class NativeTool(AbstractCapability[AgentDepsT]):
 
 
 class NativeOrLocalTool(AbstractCapability[AgentDepsT]):
-    """Offers `native` to a model that has it and `local` to any other, choosing again at each step.
+    """Offers `native` to a model that supports it and `local` to any other, choosing at each step.
 
-    A runtime that talks to its model itself gets `local`. With no `local`, a model or runtime that lacks
-    the native tool is refused.
+    A runtime that calls its model itself, such as an agent CLI, gets `local`. With no `local`, a model or
+    runtime that lacks the native tool is refused.
     """
 
     def __init__(
@@ -107,14 +107,17 @@ class NativeOrLocalTool(AbstractCapability[AgentDepsT]):
         return None if self.local is None else FunctionToolset([self._standby(Tool.of(self.local))])
 
     async def _chosen(self, ctx: RunContext[Any]) -> AbstractNativeTool | None:
-        """The native tool, if this step's model has it. Only the local one can ask after untrusted text."""
+        """Return the native tool if this step should use it.
+
+        After untrusted text the local tool is used, since only its calls can be held for approval.
+        """
         if ctx.model is None or ctx.turn.after_untrusted:
             return None
         tool = await _settled(self.native(ctx)) if callable(self.native) else self.native
         return tool if tool is not None and ctx.model.supports_native_tool(tool) else None
 
     def _standby(self, tool: Tool) -> Tool:
-        """A local tool as the agent gets it: left out of each step that has the native one."""
+        """Wrap a local tool so that it is left out of each step that uses the native tool."""
 
         async def prepare(ctx: RunContext[Any], definition: ToolDefinition) -> Any:
             if await self._chosen(ctx) is not None:
@@ -141,7 +144,7 @@ class _Standby(AbstractToolset[Any]):
 
 
 def _features(source: NativeToolSource | None) -> tuple[RuntimeCapability, ...]:
-    """The host infers this for a fixed tool, but cannot know what a function will give."""
+    """Return the features that a function source needs. For a fixed tool, the host infers them."""
     return (RuntimeCapability.NATIVE_HOOKS,) if callable(source) else ()
 
 

@@ -36,7 +36,8 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
 
     wrapped: AbstractCapability[AgentDepsT]
 
-    # What `super()` reaches, as the agent last compiled it, so that a call does not take it apart again.
+    # The wrapped capability's parts from the last compile, cached so that `super()` calls need not flatten it
+    # again.
     _compiled = None
 
     def __post_init__(self) -> None:
@@ -107,7 +108,7 @@ class WrapperCapability(AbstractCapability[AgentDepsT]):
 
 
 def _delegate(point: Point) -> Callable[..., Any]:
-    """The wrapper's method for `point`: it fires what the wrapped capability has there."""
+    """Build the wrapper's method for `point`, which runs the wrapped capability's hooks there."""
     default = getattr(HookMethods, point.method)
 
     async def method(self: WrapperCapability[Any], ctx: RunContext[Any], *given: Any, **values: Any) -> Any:

@@ -69,7 +69,7 @@ def _object(takes: hints.Parameters, within: tuple[Any, ...] = ()) -> Schema:
 
 
 def _schema(hint: Any, within: tuple[Any, ...] = ()) -> Schema:
-    """Return the schema of a hint. `within` holds the enclosing types, so that a recursive type terminates."""
+    """Return the schema of a hint. `within` holds the enclosing types, to stop a recursive one."""
     forms: list[Schema] = []
     for option in hints.options(hint):
         forms += (form for form in _forms(option, (*within, option)) if form not in forms)

@@ -27,11 +27,11 @@ _SHORTEST_CLIP = 200
 
 
 class Compaction(AbstractCapability[Any]):
-    """Shortens what is sent, never what is stored, once it fills `threshold` of the room in the window.
+    """Shortens the history that is sent once it fills `threshold` of the room in the context window.
 
-    Old tool results are cleared first. If that frees too little, `model` (by default the agent's) summarises
-    all but the latest `keep` of the room. A provider's overflow error does the same, and the request is
-    made again.
+    The stored transcript never changes. Old tool results are cleared first. If that frees too little, `model`
+    (by default the agent's) summarises all but the latest messages, which fill `keep` of the room. A
+    provider's context overflow error also triggers compaction, and the request is then retried.
     """
 
     description = "Shorten the conversation when it grows too long."
@@ -92,7 +92,7 @@ class Compaction(AbstractCapability[Any]):
                     raise
 
     async def _room(self, request: ModelRequestContext, window: Window) -> int | None:
-        """How many tokens the messages may take, as `Window.tokens` counts them."""
+        """Return how many tokens the messages may take, as `Window.tokens` counts them."""
         model, size = request.model, self._context_window
         if size is None:
             known, size = self._looked_up
@@ -103,20 +103,21 @@ class Compaction(AbstractCapability[Any]):
             return None
         answer = min(request.model_settings.get("max_tokens") or 0, size // 2)
         fixed, (estimated, counted) = request.model_request_parameters.derive(fixed_tokens), window.measured
-        # Bounded, since a count may include what the provider added itself, such as search results.
+        # Cap the correction, since the provider's count may include what it added, such as search results.
         scale = min(max(counted / (estimated + fixed), 1), _MAX_SCALE)
         return max(int((size - answer) / scale) - fixed, size // 10)
 
     async def _compact(
         self, ctx: RunContext[Any], request: ModelRequestContext, window: Window, room: int
     ) -> Window:
-        """Go well below the threshold, so that the prefix then stays as it is for many steps."""
+        """Compact to well below the threshold, so that the cached prefix stays valid for many steps."""
         history, before = window.history, window.plan
         recent = window.recent_start(self._keep * room)
         plan = replace(before, cleared=max(recent, before.cleared), made_at=len(history))
         shorter = Window(history, plan)
         older = shorter.messages[: len(shorter.messages) - (len(history) - recent)]
-        worthwhile = recent > plan.cut and sum(older.derive(tokens)) > room / 5  # more than a summary takes
+        # Summarise only if that saves more than the summary takes.
+        worthwhile = recent > plan.cut and sum(older.derive(tokens)) > room / 5
         if worthwhile and shorter.tokens > (self._keep + self._threshold) / 2 * room:
             model = self._model or request.model
             old = history[plan.cut : recent]

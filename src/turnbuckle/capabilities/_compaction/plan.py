@@ -1,7 +1,7 @@
-"""What has been compacted, and the messages that follow from it.
+"""Records what has been compacted (`Plan`), and derives the messages to send from it (`Window`).
 
-A plan is plain data that is kept with the session. One plan and one history always give the same
-messages, so a provider's prompt cache holds from one compaction to the next, in any process.
+A plan is plain data that is stored with the session. The same plan and history always give the same messages,
+so a provider's prompt cache stays valid until the next compaction, in any process.
 """
 
 from __future__ import annotations
@@ -28,28 +28,28 @@ from turnbuckle.messages import (
 
 
 class Plan(Record, frozen=True, kw_only=True):
-    """Positions count messages of the whole history."""
+    """How to shorten a history. Each position is an index into the whole, uncompacted history."""
 
     cut: int = 0
-    """`summary` stands for the messages before this."""
+    """`summary` replaces the messages before this position."""
     summary: str = ""
     anchor: str = ""
     """A digest of the last message that the summary covers."""
     standing: tuple[int, ...] = ()
-    """Summarised messages whose system prompts and loaded instructions still apply."""
+    """The positions of summarised messages whose system prompts or loaded instructions still apply."""
     task: int | None = None
-    """The latest prompt, if it was summarised. It is repeated word for word."""
+    """The position of the latest prompt, if it was summarised. That prompt is repeated word for word."""
     cleared: int = 0
-    """Tool results before this are cleared."""
+    """Tool results before this position are cleared."""
     clipped: int = 0
-    """Texts before this are cut to `clip` characters."""
+    """Texts before this position are cut to `clip` characters."""
     clip: int = 0
     made_at: int = 0
-    """Responses from here on answered the messages that this plan gives."""
+    """The history's length when the plan was made. Later responses saw the compacted messages."""
 
     @classmethod
     def restore(cls, saved: Any, history: MessageList) -> Plan:
-        """The saved plan, unless a hook has since edited the history under it."""
+        """Return the saved plan, or an empty one if a hook has since edited the history that it covers."""
         plan = msgspec.convert(saved or {}, cls)
         fits = plan.made_at <= len(history) and (
             not plan.cut or plan.anchor == _digest(history[plan.cut - 1])
@@ -83,20 +83,23 @@ class Plan(Record, frozen=True, kw_only=True):
 
 
 class Window:
-    """The messages to send for a history under a plan, and their size. Both grow a message at a time."""
+    """The messages to send for a history under a plan, and their size.
+
+    The plan is fixed. `extend` only appends, so a step costs only its new messages.
+    """
 
     def __init__(self, history: MessageList, plan: Plan) -> None:
         self.plan = plan
         self.history = history
         self.messages = MessageList([plan.head(history)] if plan.cut else [])
         self.tokens = sum(self.messages.derive(tokens))
-        """An estimate."""
+        """The estimated size of `messages`."""
         self.measured = 0, 0
-        """The latest request that a provider counted: our estimate of its messages, and its whole count."""
+        """For the latest request that a provider counted: our estimate of its messages, and that count."""
         self._add(plan.cut)
 
     def extend(self, history: MessageList) -> bool:
-        """Take in the new messages. False if `history` does not carry on from the one seen last."""
+        """Append the new messages. Return False if `history` does not continue the previous one."""
         seen = len(self.history)
         if len(history) < seen or not seen or history[seen - 1] is not self.history[-1]:
             return False
@@ -117,7 +120,7 @@ class Window:
             self.messages = self.history
 
     def recent_start(self, budget: float) -> int:
-        """Where the latest whole exchanges that fit in `budget` tokens begin. The last one always counts."""
+        """Return where the latest whole exchanges that fit in `budget` tokens begin. At least one is kept."""
         start = None
         for index, size in self._boundaries():
             if start is not None and size > budget:
@@ -126,7 +129,7 @@ class Window:
         return self.plan.cut if start is None else start
 
     def _boundaries(self) -> Iterator[tuple[int, int]]:
-        """Each place where a cut parts no call from its result, latest first, and the tokens after it."""
+        """Yield each position that separates no call from its result, latest first, and the tokens after."""
         size, history = 0, self.history
         for index in range(len(history) - 1, self.plan.cut - 1, -1):
             message = history[index]

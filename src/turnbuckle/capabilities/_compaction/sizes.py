@@ -1,4 +1,4 @@
-"""Guessing how many tokens a message takes, and making one smaller."""
+"""Estimates how many tokens a message takes, and shortens messages."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _part_tokens(part: Any) -> int:
     if type(part) is UserPromptPart:
         return _content_tokens(*part.items)
     if type(part) is FilePart:
-        return _PART_TOKENS  # it goes back as a mention
+        return _PART_TOKENS  # only a mention of the file is sent back to the model
     said = part.args if hasattr(part, "args") else part.content
     return _json_tokens(said) + _content_tokens(*getattr(part, "files", ()))
 
@@ -103,6 +103,6 @@ def clip(text: str, limit: int) -> str:
 
 
 def _with_parts(message: ModelMessage, parts: list[Any]) -> ModelMessage:
-    """The same object if nothing changed, since it carries its encoded form."""
+    """Replace a message's parts. An unchanged message is returned itself, to keep its cached encoding."""
     same = all(new is old for new, old in zip(parts, message.parts, strict=True))
     return message if same else replace(message, parts=tuple(parts))

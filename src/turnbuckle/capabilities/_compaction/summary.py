@@ -1,4 +1,4 @@
-"""Having a model summarise messages, in as many pieces as its window needs."""
+"""Has a model summarise messages, in as many pieces as its context window needs."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ async def summarise(
     messages: Iterable[ModelMessage],
     room: int,
 ) -> str:
-    """`summary`, brought up to date with `messages`. It takes about a seventh of `room` at most."""
+    """Return `summary`, updated with `messages`. The result takes at most about a seventh of `room`."""
     record = "\n".join(_lines(messages)).encode("utf-8", "replace")
     size = max(room * BYTES_PER_TOKEN * 3 // 4, _SMALLEST_PIECE)
     limit = min(max(room * BYTES_PER_TOKEN // 7, _SMALLEST_PIECE), _LONGEST_SUMMARY)
@@ -63,7 +63,8 @@ async def summarise(
                 raise
             continue
         text = (response.text or "").strip()
-        if response.finish_reason == "content_filter":  # it would be withheld again at every later turn
+        # Do not fail, since every later turn would be filtered in the same way.
+        if response.finish_reason == "content_filter":
             message = f"{model.model_name} withheld a summary, so a note stands for those messages."
             warnings.warn(message, TurnbuckleWarning, stacklevel=2)
             text = f"{summary}\n{_WITHHELD}".strip()
@@ -77,7 +78,7 @@ async def summarise(
 
 
 def _lines(messages: Iterable[ModelMessage]) -> Iterator[str]:
-    """Plain text, which any model takes without the agent's tools. What is sent on anyway is left out."""
+    """Yield the messages as plain text, which needs no tools. Parts that are resent anyway are skipped."""
     for part in (part for message in messages for part in message.parts):
         if isinstance(part, UserPromptPart):
             yield "User: " + "\n".join(i if isinstance(i, str) else "[a file]" for i in readable(part.items))

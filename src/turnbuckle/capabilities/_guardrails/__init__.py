@@ -30,6 +30,8 @@ Place: TypeAlias = Literal["prompts", "tool_results", "output"]
 
 
 class _Checks:
+    """The blocked patterns and check functions of one stage: input, output or tool arguments."""
+
     def __init__(self, stage: str, patterns: str | Sequence[str], functions: Check | Sequence[Check]) -> None:
         self.patterns = compile_patterns(f"block_{stage}", patterns)
         functions = [functions] if callable(functions) else functions
@@ -39,10 +41,10 @@ class _Checks:
         return bool(self.patterns or self._functions)
 
     async def objection(self, ctx: RunContext[Any], value: Any, searched: Any) -> str | None:
-        """Why `value` is blocked, if it is. Patterns are looked for in each text of `searched`."""
+        """Return why `value` is blocked, or None. Patterns are matched against each text in `searched`."""
         for text in _texts(to_plain(searched)) if self.patterns else ():
             for number, pattern in enumerate(self.patterns, 1):
-                if pattern.search(text):  # neither is quoted, since either may be the secret
+                if pattern.search(text):  # quote neither the pattern nor the text, since either may be secret
                     return f"It matches blocked pattern number {number}."
         for function, call in self._functions:
             verdict, name = await call(ctx, value), getattr(function, "__name__", repr(function))
@@ -96,7 +98,8 @@ class Guardrails(AbstractCapability[Any]):
             if place not in get_args(Place):
                 raise UserError(f"mask_in has {place!r}. {did_you_mean(place, get_args(Place))}")
         self._masked = frozenset(_listed(mask_in) if self._mask else ())
-        # What the model says on its way to a tool call is no output, so a check never sees it. Listeners do.
+        # Text that comes before a tool call is not output, so no check sees it. It is streamed to listeners,
+        # though, so mask the blocked patterns there.
         hidden = self._output.patterns
         self._stream_mask = Mask(kinds, patterns + hidden) if "output" in self._masked else Mask((), hidden)
         limited = max_turn_cost is not None or max_session_cost is not None
@@ -106,7 +109,7 @@ class Guardrails(AbstractCapability[Any]):
         hooks = super()._hooks(base)
 
         def add(point: str, function: Callable[..., Any], *, goes_first: bool = False) -> None:
-            """With `goes_first`, what the hook is given must reach no listener or model before it."""
+            """Register a hook. With `goes_first`, listeners and the model must wait until it has run."""
             hook = register(POINTS[point], function, observes_only=not goes_first)
             hooks.append(replace(hook, prompt_only=point == "before_node_run"))
 
@@ -114,7 +117,8 @@ class Guardrails(AbstractCapability[Any]):
             add("before_node_run", self._guard_prompt)
         if self._budget:
             add("run", self._budget.around_run)
-            add("prepare_tools", self._check_budget)  # the one point before each request on every runtime
+            # The only hook that runs before each request on every runtime.
+            add("prepare_tools", self._check_budget)
         if self._blocked_tools:
             hooks.append(register(POINTS["before_tool_execute"], _block_tools, tools=self._blocked_tools))
         if self._budget or self._tool:
@@ -134,7 +138,7 @@ class Guardrails(AbstractCapability[Any]):
     async def _guard_prompt(self, ctx: RunContext[Any], *, node: AgentNode) -> AgentNode:
         if not isinstance(node, UserPromptNode):
             return node
-        given = node.user_prompt or ctx.prompt  # with no prompt of its own, a history ends in one
+        given = node.user_prompt or ctx.prompt  # with no new prompt, use the one that ends the history
         prompt = self._mask.content(given) if "prompts" in self._masked else given
         if prompt is not given and node.user_prompt is None:
             raise GuardrailBlocked(
@@ -169,7 +173,7 @@ class Guardrails(AbstractCapability[Any]):
     async def _mask_the_rest(
         self, ctx: RunContext[Any], *, args: Any, handler: WrapToolExecuteHandler, **_: Any
     ) -> Any:
-        """Failures, and results that an inner wrap makes up, pass no after hook."""
+        """Mask failures, and results that an inner wrap hook made up. No after hook runs on those."""
         outer = reason_masks.set((*reason_masks.get(), self._mask.text))
         try:
             return self._mask.content(await handler(args))

@@ -1,4 +1,4 @@
-"""What a turn and its session have cost, kept with the session so that it holds across resumes."""
+"""Tracks what a turn and its session have cost. The totals are stored, so they survive a resume."""
 
 from __future__ import annotations
 
@@ -19,16 +19,20 @@ _KEY = "cost"
 
 
 class _Meter:
+    """The cost so far of one turn and of its session, in dollars."""
+
     def __init__(self, ctx: RunContext[Any], counted: int) -> None:
         saved = ctx.turn.get_value(_KEY, {}, builtin=True)
         self.session = Decimal(saved.get("session", 0))
         self.turn = Decimal(saved["turn"] if saved.get("run_id") == ctx.run_id else 0)
         self.counted = counted
-        """How many of the usage's requests are in these sums, or came before this run."""
+        """How many of the usage's requests are already in these sums, or came before this run."""
         self.unpriced: str | None = None
 
 
 class Budget:
+    """Enforces the cost limits. It keeps one `_Meter` for each running turn, so turns may overlap."""
+
     def __init__(
         self, turn: float | None, session: float | None, prices: Mapping[str, Sequence[float]]
     ) -> None:
@@ -68,7 +72,7 @@ class Budget:
                 )
 
     def _replies(self, ctx: RunContext[Any]) -> Decimal:
-        """The cost of what was said while a call waited. Those runs store nothing but their messages."""
+        """Return the cost of replies given while a call waited. Those runs store only their messages."""
         return ctx.messages.fold(self._add_replies, Decimal(0))
 
     def _add_replies(self, total: Decimal, messages: list[ModelMessage]) -> Decimal:

@@ -1,4 +1,4 @@
-"""Finding personal data and secrets in text and values, and putting a label in their place.
+"""Finds personal data and secrets in text and values, and replaces each with a label.
 
 The built-in patterns run in linear time: repeats are bounded, or possessive and tried once for each word.
 """
@@ -39,7 +39,7 @@ def _passes_mod_97(text: str) -> bool:
     return int("".join(str(int(char, 36)) for char in code[4:] + code[:4])) % 97 == 1
 
 
-_LETTER = r"A-Za-z\u00c0-\u052f"  # of scripts that put spaces between words
+_LETTER = r"A-Za-z\u00c0-\u052f"  # letters of scripts that put spaces between words
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
 _SHAPES = {
     "email": _Shape(
@@ -75,6 +75,8 @@ def compile_patterns(option: str, patterns: str | Sequence[str]) -> list[re.Patt
 
 
 class Mask:
+    """Masks the chosen kinds of data and the user's patterns. It keeps no state between calls."""
+
     def __init__(self, kinds: Sequence[str], patterns: Sequence[re.Pattern[str]]) -> None:
         for kind in kinds:
             if kind not in (known := ("secrets", "pii", *_SHAPES)):
@@ -88,7 +90,7 @@ class Mask:
             if name in kinds or "pii" in kinds
         ]
         self.is_local = not patterns
-        """Whether a short look ahead shows if a match goes on. Of a user's pattern that is not known."""
+        """Whether a short lookahead shows where any match ends. That is unknown for a user's pattern."""
 
     def __bool__(self) -> bool:
         return bool(self._steps)
@@ -99,7 +101,7 @@ class Mask:
         return text
 
     def text(self, text: str) -> str:
-        """JSON is masked value by value, so that it stays JSON and its escapes hide nothing."""
+        """Mask a text. JSON is masked value by value, so that it stays valid and escapes hide nothing."""
         if may_be_json(text):
             with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
                 value = msgspec.json.decode(text)
@@ -107,7 +109,7 @@ class Mask:
         return self.plain(text)
 
     def content(self, value: Any) -> Any:
-        """A prompt or a tool's result: the same object if it holds nothing to mask."""
+        """Mask a prompt or a tool's result. Return the same object if it holds nothing to mask."""
         if isinstance(value, str):
             return value if (masked := self.text(value)) == value else masked
         if isinstance(value, ToolReturn):
@@ -129,7 +131,7 @@ class Mask:
             masked: dict[str, Any] = {}
             for key, item in value.items():
                 shown = self.plain(key)
-                while shown in masked:  # two addresses are both "[email]"
+                while shown in masked:  # keep keys distinct, since two addresses both become "[email]"
                     shown += "'"
                 masked[shown] = self._json(item, key)
             return masked
@@ -145,7 +147,7 @@ def may_be_json(text: str) -> bool:
 
 
 def _without_secrets(text: str) -> str:
-    # "-u name:password" counts only in text that mentions curl, which an earlier chunk may have done.
+    # "-u name:password" is masked only in text that mentions curl, and an earlier chunk may have done so.
     return redact_text(f"curl\n{text}").removeprefix("curl\n")
 
 
@@ -153,7 +155,7 @@ def _labelled(label: str, pattern: re.Pattern[str], is_valid: Callable[[str], bo
     pieces: list[str] = []
     copied = position = 0
     while match := pattern.search(text, position):
-        position = match.start() + 1  # a true one may begin inside a false one
+        position = match.start() + 1  # a valid match may begin inside an invalid one
         if is_valid(match[0]):
             pieces += text[copied : match.start()], label
             copied = position = match.end()

@@ -1,4 +1,4 @@
-"""Masking a turn's events, so that a listener hears the same text however the model's was split."""
+"""Masks a turn's events, so that listeners get the same text however the model's stream was split."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ _BREAKS = " \n\t\u3002"
 
 
 class TextMasker:
-    """Gives out text up to a space once masking the two sides apart is the same as masking them together."""
+    """Masks streamed text, holding back the end in case a match continues in the next chunk.
+
+    Text is released up to a space, and only if masking the two sides separately gives the same result as
+    masking them together.
+    """
 
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
@@ -45,10 +49,11 @@ class TextMasker:
         text, plain = "".join(self._held), self._mask.plain
         cut = 1 + max(text.rfind(char, 0, len(text) - LOOKAHEAD) for char in _BREAKS)
         ready, rest = plain(text[:cut]), text[cut:]
-        # JSON is masked whole, so it is not cut, and what is left must not pass for it.
+        # JSON must be masked whole, so never cut it, or leave a remainder that looks like JSON.
         whole = may_be_json(text) or may_be_json(rest) or rest.isspace()
         if whole or not cut or ready + plain(rest) != plain(text):
-            self._due = self._size * 5 // 4  # waiting longer each time keeps the whole linear
+            # Wait longer before each retry, so that the total time stays linear.
+            self._due = self._size * 5 // 4
             return ""
         self._held, self._size, self._due = [rest], len(rest), len(rest) + _BATCH
         return ready
@@ -57,8 +62,8 @@ class TextMasker:
         return self._mask.text("".join(self._held))
 
 
-class _Words:
-    """A part of text or reasoning that has begun."""
+class _OpenPart:
+    """A text or reasoning part that is being streamed."""
 
     def __init__(self, part: TextPart | ThinkingPart, masker: TextMasker) -> None:
         self.part = part
@@ -77,11 +82,13 @@ class _Words:
 
 
 class EventMasker:
+    """Masks one stream of events, with a `TextMasker` for each part that is still open."""
+
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
-        self._open: dict[int, _Words] = {}
+        self._open: dict[int, _OpenPart] = {}
         self._ended: int | None = None
-        """A part whose end is put off, since the next part may carry on in the middle of a word."""
+        """A part whose end event is delayed, since the next part may continue in the middle of a word."""
 
     def feed(self, event: AgentStreamEvent) -> Iterator[AgentStreamEvent]:
         carried = None
@@ -98,17 +105,18 @@ class EventMasker:
                 yield from self._close(index)
         match event:
             case PartStartEvent(index, TextPart() | ThinkingPart() as part):
-                words = self._open[index] = _Words(part, carried or TextMasker(self._mask))
+                words = self._open[index] = _OpenPart(part, carried or TextMasker(self._mask))
                 yield PartStartEvent(index, replace(part, content=""))
                 yield from words.deltas(index, words.masker.feed(part.content))
             case PartDeltaEvent(index, TextPartDelta(text) | ThinkingPartDelta(text)):
                 if index not in self._open:
-                    self._open[index] = _Words(TextPart(""), TextMasker(self._mask))
+                    self._open[index] = _OpenPart(TextPart(""), TextMasker(self._mask))
                 yield from self._open[index].deltas(index, self._open[index].masker.feed(text))
             case PartEndEvent(index, TextPart() | ThinkingPart() as part):
                 if index in self._open:
                     self._open[index].part, self._ended = part, index
-            case PartStartEvent(index, ToolCallPart() as call):  # its arguments come whole, at its end
+            # Its arguments are sent whole in its end event.
+            case PartStartEvent(index, ToolCallPart() as call):
                 yield PartStartEvent(index, replace(call, args=""))
             case PartDeltaEvent():
                 pass

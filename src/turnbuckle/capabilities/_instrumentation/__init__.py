@@ -16,8 +16,8 @@ from turnbuckle.turn.run_context import RunContext
 class Instrumentation(AbstractCapability[Any]):
     """Traces runs, model requests, tool calls and gate decisions, on any runtime.
 
-    The providers default to OpenTelemetry's global ones. With `otlp=True` it makes its own, which export
-    over HTTP as the standard `OTEL_*` variables say. What was said is left out unless `include_content`.
+    The providers default to OpenTelemetry's global ones. With `otlp=True` it makes its own, which export over
+    HTTP as the standard `OTEL_*` variables say. Message content is recorded only with `include_content`.
     """
 
     description = "Record traces and metrics."

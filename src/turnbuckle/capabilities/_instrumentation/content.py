@@ -38,7 +38,7 @@ def text_part(text: str, kind: str = "text") -> dict[str, Any]:
 
 
 def input_messages(messages: Sequence[ModelMessage]) -> str:
-    """The latest `MAX_MESSAGES`."""
+    """Return the latest `MAX_MESSAGES` messages as JSON."""
     return as_json([entry for message in messages[-MAX_MESSAGES:] for entry in _entries(message)])
 
 
@@ -76,7 +76,7 @@ def _part(part: Any) -> dict[str, Any]:
         return text_part(part.content, "text" if isinstance(part, TextPart) else "reasoning")
     if isinstance(part, FilePart):
         return _part(part.content)
-    if isinstance(part, Media):  # never its bytes, nor an address that may be signed
+    if isinstance(part, Media):  # leave out the bytes, and the URL, which may be signed
         media_type = part.media_type if isinstance(part, BinaryContent) else part.guess_media_type()
         return {"type": "attachment", "mime_type": media_type}
     if isinstance(part, ToolCallPart | NativeToolCallPart):

@@ -1,4 +1,4 @@
-"""The spans and measurements themselves. Only this module imports OpenTelemetry."""
+"""Records the spans and metrics. Only this module imports OpenTelemetry."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _MAX_ERROR = 1000
 
 @cache
 def exporting_providers() -> tuple[Any, Any]:
-    """One pair for the process, since each has a thread. They send what is left when it exits."""
+    """Return the process's OTLP tracer and meter providers. They are shared, since each has a thread."""
     from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.metrics import MeterProvider
@@ -53,6 +53,8 @@ def exporting_providers() -> tuple[Any, Any]:
 
 
 class Telemetry:
+    """The tracer and the metric instruments, shared by all runs of one `Instrumentation`."""
+
     def __init__(self, tracer_provider: Any, meter_provider: Any, include_content: bool) -> None:
         self.tracer = trace.get_tracer("turnbuckle", tracer_provider=tracer_provider)
         self.include_content = include_content
@@ -77,14 +79,14 @@ class Telemetry:
     def operation(
         self, subject: str | None, labels: Attributes, details: Attributes, *, began: int | None = None
     ) -> Iterator[Span]:
-        """A current span, and its duration. `labels` go on both, as they stand at the end."""
+        """Open a span and record its duration. The final values of `labels` go on both."""
         name, began = labels["gen_ai.operation.name"], began or time.time_ns()
         with self.tracer.start_as_current_span(
             f"{name} {subject}" if subject else name,
             kind=SpanKind.CLIENT if name == "chat" else SpanKind.INTERNAL,
             attributes=_present(labels | details),
             start_time=began,
-            record_exception=False,  # a traceback shows source, and every chained message
+            record_exception=False,  # a traceback would expose source code and every chained error's message
             set_status_on_exception=False,
         ) as span:
             try:
@@ -93,7 +95,7 @@ class Telemetry:
                 raise
             except (Exception, asyncio.CancelledError) as error:
                 labels["error.type"] = type(error).__name__
-                # Other messages may quote anything that a tool, a hook or the model had in hand.
+                # Other errors' messages may quote any data that a tool, a hook or the model had.
                 shown = self.include_content or isinstance(error, ModelAPIError | UsageLimitExceeded)
                 span.set_status(
                     StatusCode.ERROR, redact_text(str(error), limit=_MAX_ERROR) if shown else None
@@ -120,7 +122,7 @@ class Telemetry:
                 span.set_attributes(_usage(watcher.usage))
             labels["turnbuckle.turn.status"] = result.status
             if self.include_content and span.is_recording():
-                # The stored prompt, and not ctx.prompt, which is from before any masking.
+                # Use the stored prompt, since `ctx.prompt` has not been masked.
                 span.set_attribute("gen_ai.input.messages", content.input_messages(result.new_messages()[:1]))
                 if result.status == "completed":
                     span.set_attribute("gen_ai.output.messages", content.answer(result.output))
@@ -149,7 +151,7 @@ class _Watcher:
         self._details = {"gen_ai.conversation.id": session_id}
         self._began = time.time_ns()
         self.usage = RunUsage()
-        """This agent's own. The turn's includes its handoffs', which have their own spans."""
+        """This agent's own usage. The turn's usage includes handoffs, which have their own spans."""
 
     async def requesting(
         self, request: ModelRequestContext, send: Callable[[], Awaitable[ModelResponse]]
@@ -170,7 +172,7 @@ class _Watcher:
             return response
 
     def recorded(self, ctx: RunContext[Any], response: ModelResponse) -> None:
-        """The request was not seen, so it is taken to have begun when there was a message to answer."""
+        """Trace a response whose request we did not see. The span starts at the message that it answers."""
         began = max(self._began, int(ctx.messages[-1].timestamp.timestamp() * 1e9))
         labels = _chat(response.provider_name or ctx.runtime, response.model_name)
         with self._telemetry.operation(response.model_name, labels, self._details, began=began) as span:
@@ -199,7 +201,7 @@ class _Watcher:
             "gen_ai.tool.call.id": event.tool_call_id,
             "turnbuckle.gate.effects": event.effects,
         }
-        if self._telemetry.include_content:  # it names the targets, which come from the arguments
+        if self._telemetry.include_content:  # the reason names the targets, which come from the arguments
             details["turnbuckle.gate.reason"] = content.value_text(event.reason)
         self._telemetry.tracer.start_span(
             f"gate_decision {event.tool_name}", attributes=labels | details

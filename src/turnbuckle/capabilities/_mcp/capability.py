@@ -29,13 +29,14 @@ from turnbuckle.turn.run_context import AgentDepsT, RunContext
 
 
 class MCP(AbstractCapability[AgentDepsT]):
-    """The server at `url`, the one that `command` starts, or those in the `mcpServers` file `config`.
+    """Adds the tools of the server at `url`, started by `command`, or listed in the file `config`.
 
-    A call has the effect `mcp.call` on the target `server/tool`, where `server` is `id` or its key in the
-    file. Attaching this brings the grant, except for a tool that its server calls destructive.
+    `config` is an `mcpServers` file. A call has the effect `mcp.call` on the target `server/tool`, where
+    `server` is `id` or its key in the file. This capability grants that effect, except for tools that their
+    server marks destructive.
 
-    A server is connected while a turn uses it. To keep it between turns, use `with` or `async with`.
-    Entries are counted, from any task or thread, and a server that dies meanwhile is started again.
+    A server is connected while a turn uses it. To stay connected between turns, use `with` or `async with`.
+    These blocks may nest or overlap, in any task or thread. A server that dies meanwhile is started again.
 
     A server that uses OAuth gets the token of a stored `login`, or of the service that `oauth` describes.
     """
@@ -138,7 +139,8 @@ class MCP(AbstractCapability[AgentDepsT]):
         await self._tools.__aenter__()
         try:
             if not (self._native or self.defer_loading):
-                with suppress(MCPLoginRequiredError):  # Tenants may have logins. A turn without one raises.
+                # Only tenants may have logins. A turn that lacks one raises later.
+                with suppress(MCPLoginRequiredError):
                     await self._tools.list_tools()
         except BaseException:
             await self.__aexit__()
@@ -221,7 +223,8 @@ class MCP(AbstractCapability[AgentDepsT]):
     async def _instructions(self, ctx: RunContext[Any]) -> str | None:
         if self._provider_side(ctx):
             return None
-        await ctx.turn.enter(self._tools)  # a deferred one is asked for these before its tools
+        # A deferred capability is asked for instructions before tools, so connect now.
+        await ctx.turn.enter(self._tools)
         texts = []
         for link, prefix in (await self._tools.links_for(ctx)).prefixes.items():
             if text := clip(await link.instructions() or "", self._tools.max_output):
@@ -230,7 +233,7 @@ class MCP(AbstractCapability[AgentDepsT]):
         return "\n\n".join(texts)
 
     def _provider_side(self, ctx: RunContext[Any]) -> MCPServerTool | None:
-        """The tool that has the provider call the server, if that was asked for and it can."""
+        """Return the native tool that lets the provider call the server, if it was requested and can work."""
         if not self._native:
             return None
         server = next(iter(self._connectors.values())).server.resolved()
@@ -280,7 +283,7 @@ def _texts(values: Mapping[str, object] | None) -> dict[str, str]:
 
 
 def _prefixes(servers: Sequence[Server], given: str | bool | None) -> Sequence[str | None]:
-    """The servers of a file are told apart by their names, however many it has today."""
+    """Return each server's tool prefix. A file's servers are prefixed by name, even if it has only one."""
     named = given is True or (given is not False and any(server.file for server in servers))
     own = prefixes([server.name for server in servers]) if named else [""] * len(servers)
     if given is False and len(servers) > 1:

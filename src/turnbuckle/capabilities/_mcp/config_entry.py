@@ -1,7 +1,7 @@
-"""Reading one server's entry in a file of MCP settings.
+"""Reads one server's entry in a file of MCP settings.
 
-Editors spell the same setting in several ways, so keys are compared without case, hyphens or underscores.
-A key that nothing reads gets a warning, since it may have been meant to limit the server.
+Editors spell the same setting in several ways, so keys are compared without case, hyphens or underscores. An
+unknown key gets a warning, since it may have been meant to restrict the server.
 """
 
 from __future__ import annotations
@@ -36,11 +36,11 @@ _FOR_THE_EDITOR = (
     *("autoApprove", "alwaysAllow", "trust", "dev", "watchPaths"),
     *("timeout", "startup_timeout_sec", "startup_timeout_ms", "tool_timeout_sec"),
 )
-"""Keys that are ignored without a warning. Here the policy approves calls, and `MCP` sets the timeouts."""
+"""Keys that are ignored without a warning. Our policy approves calls, and `MCP` sets the timeouts."""
 
 
 class NoAddress(UserError):
-    """The entry is a note, a blank to fill in, or a server that only its editor can start."""
+    """The entry is a comment, an unfilled template, or a server that only its editor can start."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class _Fields:
     def __init__(self, values: Mapping[str, Any], where: str, file: ConfigFile) -> None:
         self.where, self._file = where, file
         self._values = values
-        self._asked = ["disabled", "enabled"]  # by `is_off`
+        self._asked = ["disabled", "enabled"]  # `is_off` reads these
 
     def get(self, key: str) -> Any:
         self._asked.append(key)
@@ -154,7 +154,7 @@ def read_server(name: str, entry: object, file: ConfigFile) -> Server:
 
 
 def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
-    """Zed has had a program's details under `command`, and other clients have them under `transport`."""
+    """Flatten an entry. Zed nests a program's details under `command`, and others under `transport`."""
     flat = dict(entry)
     for key in ("command", "transport"):
         if isinstance(flat.get(key), dict):

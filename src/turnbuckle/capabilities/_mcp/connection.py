@@ -1,7 +1,7 @@
-"""One connection to a server, from its start to its end.
+"""Manages one connection to a server, from opening to closing.
 
-The SDK's client must be closed by the task that opened it. So a task of its own holds it open, and any
-other may use it or ask for it to be closed.
+The SDK's client must be closed by the task that opened it. So a dedicated task holds it open, and any other
+task may use it or ask for it to be closed.
 """
 
 from __future__ import annotations
@@ -29,13 +29,14 @@ MAX_TOOLS = 10_000
 _MAX_PAGES = 1000
 _CLOSING_TIMEOUT = 10
 
-# The SDK also reports a dropped stream, an unreadable reply and a gateway's failure with these.
+# These codes do not prove that the server refused a call. The SDK also uses them for a dropped stream, an
+# unreadable reply and a gateway's failure.
 _INCONCLUSIVE = frozenset(
     {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT}
     | {types.PARSE_ERROR, types.INVALID_REQUEST, types.INTERNAL_ERROR}
 )
 _UNUSED_FIELDS = ("outputSchema", "icons")
-"""We never read these, so a mistake in them must not cost a tool."""
+"""We never read these fields, so they are dropped in case a mistake in one invalidates its tool."""
 
 
 class Listing(NamedTuple):
@@ -45,6 +46,11 @@ class Listing(NamedTuple):
 
 
 class Connection:
+    """One connection, used on one event loop. It never reconnects: `Link` replaces it when it ends.
+
+    The tool list is cached until the server reports a change or the list's time to live passes.
+    """
+
     _client: Client
 
     def __init__(
@@ -81,7 +87,8 @@ class Connection:
                     client_info=types.Implementation(name="turnbuckle", version=__version__),
                     message_handler=self._on_message,
                     elicitation_callback=self._on_elicitation if self._elicit else None,
-                    validate_tool_results=False,  # by then the tool has run, and its result is all there is
+                    # The tool has already run by then, so an invalid result is better than none.
+                    validate_tool_results=False,
                     cache=None,
                     middleware=[self._on_request],
                 )
@@ -108,7 +115,8 @@ class Connection:
     async def ready(self) -> None:
         await self._settled.wait()
         if self._failure:
-            raise copy.copy(self._failure)  # Each turn that waited adds its own traceback and notes.
+            # Copy it, since each waiting turn adds its own traceback and notes.
+            raise copy.copy(self._failure)
 
     async def aclose(self) -> None:
         self.transport.closed.set()
@@ -125,7 +133,7 @@ class Connection:
         return result
 
     def _without_invalid_tools(self, page: dict[str, Any]) -> dict[str, Any]:
-        """The SDK would refuse the whole page for one of them."""
+        """Drop the invalid tools from a page, since the SDK would refuse the whole page because of one."""
         valid, version = [], self._client.protocol_version
         validate_server_result("tools/list", version, {**page, "tools": []})
         for given in page["tools"]:
@@ -160,7 +168,7 @@ class Connection:
         return types.ElicitResult(action="accept", content={**defaults, **answer})
 
     async def tools(self) -> Listing:
-        """The same list for as long as the server's is unchanged."""
+        """Return the server's tools. The same object is returned for as long as they are unchanged."""
         async with self._listing:
             if time.monotonic() >= self._fresh_until and self._client.server_capabilities.tools:
                 try:
@@ -174,14 +182,15 @@ class Connection:
             return self._listed
 
     async def _list(self) -> Listing:
-        self._fresh_until = inf  # first, so that a notice of change during the listing is not lost
+        # Set this first, so that a change notification during the listing is not lost.
+        self._fresh_until = inf
         tools: list[types.Tool] = []
         cursor, self._invalid = None, {}
         try:
             for _ in range(_MAX_PAGES):
                 page = await self._client.list_tools(cursor=cursor)
                 tools += page.tools
-                # Newer servers say how long a list holds, and send no notice of a change unasked.
+                # Newer servers give a list a time to live, and send change notifications only on request.
                 if "ttl_ms" in page.model_fields_set:
                     self._fresh_until = min(self._fresh_until, time.monotonic() + (page.ttl_ms or 0) / 1000)
                 if len(tools) + len(self._invalid) > MAX_TOOLS:
@@ -221,4 +230,5 @@ class Connection:
             raise OutcomeUnknown(reason) from None
         finally:
             if not self.is_over and (tools := self._client.server_capabilities.tools) and tools.list_changed:
-                self._fresh_until = -inf  # the notice of a change that this call made may still be on its way
+                # The call may have changed the tools, and that notification may not have arrived yet.
+                self._fresh_until = -inf

@@ -37,7 +37,10 @@ class Server(Record, frozen=True, kw_only=True):
     blocked: tuple[str, ...] = ()
     required: bool = True
     file: str | None = None
-    """In a file, every value may hold a `${VARIABLE}`. Elsewhere only `headers`, `env` and `oauth` do."""
+    """The file that defined the server. In a file, any value may hold a `${VARIABLE}`.
+
+    Without a file, only `headers`, `env` and `oauth` may.
+    """
     inputs: Mapping[str, str] = {}
     """The default of each `${input:id}` in its file."""
     secrets: tuple[str, ...] = ()
@@ -50,7 +53,7 @@ class Server(Record, frozen=True, kw_only=True):
         return tool not in self.blocked and (self.allowed is None or tool in self.allowed)
 
     def resolved(self) -> Server:
-        """With its variables filled in as they are now, and checked."""
+        """Return the server with its variables expanded to their current values, and validated."""
         secrets: list[str] = []
 
         def value_of(variable: re.Match[str]) -> str:
@@ -142,7 +145,7 @@ def digest(*parts: object) -> str:
 
 
 def default_name(url: str | None, command: str | None, args: tuple[str, ...]) -> str:
-    """Stable, and different for different servers, without showing a key that their address may hold."""
+    """Return a stable name for a server. It uses a digest, since the address may contain a key."""
     if url:
         address = urlsplit(url)
         return f"{address.hostname}-{digest(address.port, address.path)}"

@@ -1,7 +1,7 @@
-"""Sharing a server between the turns of one tenant.
+"""Shares a server's connection between the turns of one tenant.
 
-Turns overlap and run on different event loops, while a connection belongs to one. So every connection
-lives on one loop of its own thread, and is open for as long as anything holds its link.
+Turns overlap and run on different event loops, while a connection belongs to one loop. So all connections
+live on one background loop, and each stays open for as long as anything holds its `Link`.
 """
 
 from __future__ import annotations
@@ -35,11 +35,11 @@ T = TypeVar("T")
 Elicit = Callable[[str, dict[str, Any]], Mapping[str, Any] | None]
 
 
-_REST_FACTOR = 20
-"""A server that is left out is not tried again for this many times as long as it took to fail."""
+_BACKOFF_FACTOR = 20
+"""An optional server that fails is skipped for this many times as long as it took to fail."""
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
-"""By process id, since a fork has none of its parent's threads."""
+"""The background loop for each process id, since a forked child has none of its parent's threads."""
 _starting = threading.Lock()
 
 
@@ -48,7 +48,7 @@ class CallNotDelivered(ToolFailed):
 
 
 class CallRefused(ToolFailed):
-    """The server answered the call with this error of the protocol."""
+    """The server answered the call with a JSON-RPC error."""
 
     def __init__(self, error: types.ErrorData) -> None:
         super().__init__(f"The server refused the call: {error.message:.2000}")
@@ -105,7 +105,11 @@ class Connector:
 
 
 class Link:
-    """Connects when it is first needed, and again if the connection is lost. Use it only while it is held."""
+    """One tenant's connection to one server. It connects on first use, and again if disconnected.
+
+    Use a link only between `hold` and `release`. Those are counted, from any thread, and the connection
+    closes when the count reaches zero.
+    """
 
     def __init__(self, connector: Connector, tenant: str | None) -> None:
         self.server = connector.server
@@ -124,15 +128,16 @@ class Link:
             self._holders += 1
 
     async def release(self) -> None:
-        """The last to let go waits until the server has gone. Cancelling that does not keep it alive."""
+        """Release the link. The last holder waits for the server to stop, which it does even if cancelled."""
         with self._counting:
             self._holders -= 1
         await asyncio.shield(_on_own_loop(self._close_if_idle()))
 
     async def tools(self) -> Listing | None:
-        """None for a server that is not required and has not been reached.
+        """Return the server's tools, or None if it is optional and has never been reached.
 
-        If the server goes down, the last list stands: a turn goes on, and its calls say what is wrong.
+        If the server goes down, the last list is reused. The turn continues, and its calls report the
+        failure.
         """
         started = time.monotonic()
         if self._listed is None and started < (self._left_out_until or started):
@@ -147,10 +152,10 @@ class Link:
         return self._listed
 
     def _leave_out(self, error: Exception, took: float) -> None:
-        """A server that hangs must not cost every step its whole `startup_timeout`."""
+        """Skip the server for a while, so that a hung one does not cost every step a `startup_timeout`."""
         if self._left_out_until is None:
             warnings.warn(f"Going on without {self.server.name!r}. {error}", TurnbuckleWarning, stacklevel=2)
-        self._left_out_until = time.monotonic() + _REST_FACTOR * took
+        self._left_out_until = time.monotonic() + _BACKOFF_FACTOR * took
 
     async def instructions(self) -> str | None:
         return self._instructions if self._listed or await self.tools() else None
@@ -177,12 +182,12 @@ class Link:
         except MCPConnectionError:
             if connection is not before:
                 raise
-        return await (await self._connected()).tools()  # it had gone stale, and asking again does no harm
+        return await (await self._connected()).tools()  # the connection was stale, and listing again is safe
 
     async def _call(
         self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT | None
     ) -> types.CallToolResult:
-        with suppress(CallNotDelivered):  # A server that is held for hours restarts, or ends idle sessions.
+        with suppress(CallNotDelivered):  # Retry once, since a server may restart or end an idle session.
             return await self._send(name, arguments, on_progress)
         return await self._send(name, arguments, on_progress)
 

@@ -1,4 +1,4 @@
-"""Getting, keeping and dropping the OAuth tokens of one server, with the SDK's `mcp.client.oauth`.
+"""Gets, stores and deletes the OAuth tokens of one server, with the SDK's `mcp.client.oauth`.
 
 A person's tokens are kept in the login store, and a service's in memory. Both are keyed by tenant, and no
 tenant falls back on another's. Only `log_in` opens a browser; a turn never does.
@@ -30,7 +30,7 @@ _ASSERTION_LIFETIME = 300
 
 
 class Logins:
-    """Each method takes the server as it was last resolved, since its variables may change."""
+    """One server's logins. Each method takes the resolved server, since its variables may change."""
 
     def __init__(self, store: Path | LoginStore | None) -> None:
         self._is_default_store = store is None
@@ -39,7 +39,7 @@ class Logins:
         self._services = oauth.InMemoryOAuthStore()
 
     def auth(self, server: Server, tenant: str | None) -> oauth.UserAuth | None:
-        """What adds the tenant's token to each request, and renews it."""
+        """Return the auth object that adds the tenant's token to each request, and refreshes it."""
         return self._auth(server, server.oauth, tenant) if server.oauth else None
 
     def _auth(self, server: Server, options: MCPOAuth, tenant: str | None) -> oauth.UserAuth:
@@ -64,9 +64,9 @@ class Logins:
         scopes: Sequence[str],
         open_url: Callable[[str], object] | None,
     ) -> None:
-        """`challenge` is the server's answer to a request without a token, which says where to log in."""
+        """Log in. `challenge` is the server's reply to a request without a token, and says where to go."""
         options = login_options(server)
-        if scopes:  # Asked for as a server asks for more, so the scopes that were granted before are kept.
+        if scopes:  # Imitate a server's step-up challenge, so that the scopes already granted are kept.
             asked = challenge.params if challenge else {}
             wanted = " ".join([asked.get("scope", ""), *scopes])
             params = {**asked, "error": "insufficient_scope", "scope": wanted}
@@ -81,7 +81,7 @@ class Logins:
             )
 
     async def _with_issuer(self, server: Server, options: MCPOAuth, tenant: str | None) -> MCPOAuth:
-        """The MCP server may name the issuer for a public client, but never where a secret is sent."""
+        """Discover the issuer. A client with credentials is refused, so a server cannot redirect them."""
         issuer = (await self._auth(server, options, tenant).discover()).authorization_server.issuer
         if options.has_credentials:
             raise UserError(
@@ -99,7 +99,7 @@ class Logins:
             return "revoked" if await auth.delete_tokens() else "deleted"
 
     def command(self, server: Server, tenant: str | None, scopes: Sequence[str]) -> str:
-        """The command that logs in. It has a placeholder for an address that may hold a key."""
+        """Return the command that logs in. An address that may contain a key is shown as a placeholder."""
         url = server.url or ""
         if server.file and self._is_default_store:
             words = [server.name, "--config", server.file]
@@ -171,7 +171,7 @@ async def _assertion(options: MCPOAuth, audience: str) -> str:
 
 
 class _PrivateFolder:
-    """The SDK's file store, which is made only by a login and used only while it is its owner's alone."""
+    """The SDK's file store. Only a login creates the folder, and only its owner may have access."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""The OAuth settings of an MCP server, as plain data. `logins` puts them to use."""
+"""The OAuth settings of an MCP server, as plain data. `logins.py` uses them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class LoginStore(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class MCPOAuth:
-    """How to get tokens for an MCP server. A server that lets clients register themselves needs none of it.
+    """How to get tokens for an MCP server. A server with dynamic client registration needs no settings.
 
     A `${NAME}` in the client's details is read from the environment on connecting.
     """
@@ -45,7 +45,7 @@ class MCPOAuth:
     redirect_uri: str | None = None
     """The loopback address that is registered for `client_id`, such as `http://localhost:8080/callback`."""
     resource: str | None = None
-    """What to ask a token for, if that is not the server's own URL."""
+    """The resource to request a token for, if it is not the server's own URL."""
     allow_insecure_http: bool = False
 
     def __post_init__(self) -> None:
@@ -66,7 +66,7 @@ class MCPOAuth:
 
     @property
     def needs_login(self) -> bool:
-        """Whether a person has to log in, which a service does not."""
+        """Whether a person has to log in. A service does not."""
         return self.grant == "authorization_code"
 
     @property

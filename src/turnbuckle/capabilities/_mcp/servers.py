@@ -1,4 +1,4 @@
-"""Finding the servers in a file of MCP settings, as any of the common editors and agent CLIs writes it."""
+"""Finds the servers in a file of MCP settings, as any of the common editors and agent CLIs writes it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SERVER_KEYS = ("mcpServers", "servers", "mcp_servers", "context_servers", "mcp.
 
 
 def read_servers(path: Path, *, required: bool = True) -> list[Server]:
-    """A server with no address is left out with a warning. Unless `required`, so is any faulty one."""
+    """Read a file's servers. Skip one with no address, or an invalid one that is optional, and warn."""
     document = _parse(path)
     entries = _entries(document, path)
     settings = document["mcp"] if isinstance(document.get("mcp"), dict) else {}
@@ -71,14 +71,14 @@ def _entries(document: Any, path: Path) -> dict[str, Any]:
 
 
 def _is_allowed(name: str, settings: dict[str, Any]) -> bool:
-    """Gemini CLI switches servers on and off by name, apart from their entries."""
+    """Apply Gemini CLI's `allowed` and `excluded` lists, which are separate from the servers' entries."""
     allowed, excluded = settings.get("allowed"), settings.get("excluded")
     is_excluded = isinstance(excluded, list) and name in excluded
     return not is_excluded and not (allowed and isinstance(allowed, list) and name not in allowed)
 
 
 def _input_defaults(inputs: object) -> dict[str, str]:
-    """VS Code asks its user for each `${input:id}`, and suggests the default."""
+    """Return the default of each `${input:id}`, which VS Code would suggest when it asks its user."""
     described = (each for each in (inputs if isinstance(inputs, list) else ()) if isinstance(each, dict))
     return {
         str(each.get("id")): each["default"] for each in described if isinstance(each.get("default"), str)
@@ -111,9 +111,10 @@ def _parse(path: Path) -> Any:
 
 
 def _parse_json(text: str, path: Path) -> Any:
-    """JSON as editors save their settings: with comments and trailing commas. Numbers stay as spelled."""
+    """Parse JSON that may have comments and trailing commas, as editors write. Numbers stay as text."""
 
-    def blanked(found: re.Match[str]) -> str:  # so that an error's line and column stay true
+    # Replace with spaces, so that an error's line and column stay correct.
+    def blanked(found: re.Match[str]) -> str:
         return found[1] or re.sub(r"[^\n]", " ", found[0])
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""The tools of one or more MCP servers, as a toolset.
+"""Offers the tools of one or more MCP servers as a toolset.
 
-Each tenant has connections of its own, so that no two share a login or a server's session. A turn holds
-its tenant's. While the toolset is entered, it also holds those of the tenants that used it last.
+Each tenant has its own connections, so that no two share a login or a server's session. A turn keeps its
+tenant's connections open. While the toolset is entered, it also keeps open those of the most recent tenants.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class TenantLinks:
 @dataclass(eq=False, kw_only=True)
 class ServerTools(AbstractToolset[Any]):
     connectors: dict[Connector, str | None]
-    """Each with its tools' prefix."""
+    """Each server's connector, with the prefix for its tools."""
     allowed: Sequence[str] | None
     blocked: Sequence[str]
     timeout: float
@@ -70,7 +70,7 @@ class ServerTools(AbstractToolset[Any]):
         self._no_tenant = TenantLinks(self.connectors, None)
         self._in_use: WeakValueDictionary[str, TenantLinks] = WeakValueDictionary()
         self._kept: dict[str, TenantLinks] = {}
-        """Held until the toolset's last exit. The one that was used longest ago comes first."""
+        """Recent tenants' links, least recently used first. They are held until the toolset's last exit."""
 
     async def __aenter__(self) -> Self:
         with self._lock:
@@ -100,7 +100,7 @@ class ServerTools(AbstractToolset[Any]):
         return links
 
     def _keep_at_most(self, count: int) -> list[TenantLinks]:
-        """Returns those that no longer fit, for the caller to release."""
+        """Evict the oldest tenants beyond `count`, and return their links for the caller to release."""
         return [self._kept.pop(tenant) for tenant in list(self._kept)[: max(0, len(self._kept) - count)]]
 
     async def get_tools(self, ctx: RunContext[Any]) -> Sequence[Tool]:
@@ -121,7 +121,8 @@ class ServerTools(AbstractToolset[Any]):
         return tools
 
     def _convert(self, links: TenantLinks, listings: Sequence[Listing | None]) -> Iterator[Tool]:
-        if all(listings):  # A filter may name a tool of a server that is left out.
+        # Check only if all servers answered, since a filter may name a missing server's tool.
+        if all(listings):
             _check_filters("MCP", self, {tool.name for each in listings if each for tool in each.tools})
         all_prefixes = [prefix for prefix in links.prefixes.values() if prefix]
         names = set()
@@ -139,7 +140,7 @@ class ServerTools(AbstractToolset[Any]):
                         raise UserError("Another tool has its name.")
                     names.add(name)
                     yield self._tool(link, tool, name)
-                except UserError as error:  # one bad tool must not cost the others
+                except UserError as error:  # skip an invalid tool, and keep the others
                     problems[tool.name] = str(error)
             for name, problem in problems.items():
                 if self._is_wanted(link, name):
@@ -165,7 +166,7 @@ class ServerTools(AbstractToolset[Any]):
             timeout=self.timeout,
             metadata={"mcp_server": server, "mcp_tool": listed.name},
         )
-        # A hint is the server's own word, so the only one that counts is the one against itself.
+        # A server's hints are unverified, so only `destructiveHint`, which removes the grant, is believed.
         return tool.replace(brings_grant=not (listed.annotations and listed.annotations.destructive_hint))
 
 

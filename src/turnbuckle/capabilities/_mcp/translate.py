@@ -1,4 +1,4 @@
-"""From a server's terms to ours: the names of its tools, and their results."""
+"""Converts a server's tool names and results to ours."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ if TYPE_CHECKING:
 
 MAX_NAME = 64
 MAX_IMAGE_BYTES = 20 * 2**20
-"""For all the images of one result."""
+"""The limit for all the images of one result together."""
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-"""What every provider that takes images takes."""
+"""The image types that every provider with image input accepts."""
 
 
 def legal(name: str) -> str:
-    """In the characters that every provider allows. Gemini does not take a digit first."""
+    """Return `name` in characters that every provider allows. Gemini refuses a leading digit."""
     return re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-])|^$", "_", name)
 
 
 def prefixes(servers: Sequence[str]) -> list[str]:
-    """A different one for each server."""
+    """Return a distinct tool prefix for each server."""
     plain = [legal(name)[: MAX_NAME // 2] for name in servers]
     return [
         prefix if prefix == name or plain.count(prefix) == 1 else f"{prefix}_{digest(name)}"
@@ -42,7 +42,7 @@ def prefixes(servers: Sequence[str]) -> list[str]:
 
 
 def tool_name(prefix: str | None, name: str, all_prefixes: Collection[str]) -> str:
-    """It depends on no other tool, so it stays the same whatever the servers add or drop."""
+    """Return a tool's name. It does not depend on other tools, so it is stable as servers change."""
     wanted = f"{prefix}_{name}" if prefix else name
     # The server "a" with the tool "b_c" must not take the name of the server "a_b" with the tool "c".
     taken = any(len(other) > len(prefix or "") and wanted.startswith(f"{other}_") for other in all_prefixes)
@@ -67,7 +67,7 @@ def tool_result(result: types.CallToolResult, max_output: int, server: Server) -
         said = value or (structured and to_json(structured).decode())
         said = said and server.resolved().scrubbed(said)  # it may quote the request, with its credentials
         raise ToolFailed(clip(said or "The tool failed, and its server did not say why.", max_output))
-    # With other blocks, the structured form repeats their bytes in base64.
+    # If there are non-text blocks, the structured form repeats their bytes in base64, so leave it out.
     if structured is not None and all(block.type == "text" for block in result.content):
         value = _with_structure(structured, texts)
     text = value if isinstance(value, str) else to_json(value).decode()
@@ -77,7 +77,7 @@ def tool_result(result: types.CallToolResult, max_output: int, server: Server) -
 
 
 def _with_structure(structured: Any, texts: list[str]) -> Any:
-    """The structured value, and any text that says more than it does."""
+    """Return the structured value, along with any text that does not just repeat it."""
     # Servers must send an object, so they wrap any other value.
     wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
     value = structured["result"] if wrapped else structured

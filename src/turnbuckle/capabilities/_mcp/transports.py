@@ -1,6 +1,6 @@
-"""The SDK's transports, each with a note of what went wrong, since the SDK says only "Connection closed".
+"""Wraps the SDK's transports to record why one failed, since the SDK says only "Connection closed".
 
-On POSIX the stdio one is our own: the SDK's hides the exit code, and leaves a wrapper script's children
+On POSIX the stdio transport is our own. The SDK's hides the exit code, and leaves a wrapper script's children
 running if the wrapper itself exits.
 """
 
@@ -43,18 +43,18 @@ _UNREADABLE = "Its reply breaks the protocol, or is nested too deeply"
 
 
 class Transport:
-    """For one connection, to a server whose variables are resolved."""
+    """The transport of one connection. The server's variables must already be resolved."""
 
     def __init__(self, server: Server, logins: Logins, tenant: str | None) -> None:
         self.server = server
         self.challenge: Challenge | None = None
-        """The server's last demand for a token."""
+        """The server's latest OAuth challenge."""
         self.closed = asyncio.Event()
         """Set when the connection is over, by either side."""
         self._auth = logins.auth(server, tenant)
         self._login_command = partial(logins.command, server, tenant)
         self._tokens: deque[str] = deque(maxlen=_KEPT_TOKENS)
-        """The latest OAuth tokens that were sent, which the server could therefore send back."""
+        """The latest OAuth tokens that were sent, which are removed from whatever the server sends back."""
         self.calls_written: int | None = None
         """How many tool calls a program's pipe has accepted. None on any other transport."""
         self._stderr = b""
@@ -72,7 +72,7 @@ class Transport:
         return result if masked == text else json.loads(masked)
 
     def never_sent(self, error: BaseException, written_before: int | None) -> bool:
-        """Whether a failed call certainly never left. `written_before` is `calls_written` at its start."""
+        """Whether a failed call was certainly not sent. `written_before` is `calls_written` at its start."""
         if written_before is not None:
             return self.closed.is_set() and self.calls_written == written_before
         cause = error.__cause__
@@ -81,7 +81,7 @@ class Transport:
         return cause.request.method == "POST"  # A GET resumes the reply to a call that was sent.
 
     def needs_login(self, error: BaseException) -> bool:
-        """A bare 401 does not count, since that server may want a key and know nothing of OAuth."""
+        """Whether the error calls for an OAuth login. A bare 401 does not, since it may mean an API key."""
         error = _first(error)
         if not isinstance(error, AuthorizationRequiredError):
             return False
@@ -111,7 +111,7 @@ class Transport:
         )
 
     def on_unreadable_event(self, error: ValidationError) -> None:
-        """The SDK's SSE transport drops a reply that it cannot read, so its call would wait for ever."""
+        """Close the connection on an unreadable reply. The SDK's SSE transport drops it, and would hang."""
         for detail in error.errors():
             event = detail["input"]
             if _failure_for(event if isinstance(event, str) else json.dumps(event)):
@@ -189,7 +189,7 @@ class Transport:
                 message = types.jsonrpc_message_adapter.validate_json(line, by_name=False)
             except ValueError:
                 message = _failure_for(line.decode("utf-8", "replace"))
-            if message is None:  # servers do log to the wrong stream
+            if message is None:  # some servers log to stdout
                 on_output(2, line + b"\n")
             elif isinstance(message, types.JSONRPCError) and message.id == _UNKNOWN_ID:
                 hang_up(f"{_UNREADABLE}.")
@@ -249,7 +249,7 @@ def _first(error: BaseException) -> BaseException:
 
 
 def _failure_for(text: str) -> types.JSONRPCError | None:
-    """The error that stands for a reply that the SDK cannot read. None if `text` is no reply at all."""
+    """Return an error in place of a reply that the SDK cannot parse, or None if `text` is not a reply."""
     try:
         reply = json.loads(text)
     except RecursionError:

@@ -1,1 +1,1 @@
-"""Capabilities that reach the network: on the side of the provider where it can, and from here if not."""
+"""Capabilities that reach the web: through the provider where it can, and otherwise from this process."""

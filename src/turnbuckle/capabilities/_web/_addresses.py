@@ -1,4 +1,4 @@
-"""Which addresses a fetch may connect to. This does no I/O."""
+"""Decides which addresses a fetch may connect to. This does no I/O."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Networks: TypeAlias = tuple[IPv4Network | IPv6Network, ...]
 
 _NAT64 = IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
-# `is_global` admits these on some Python releases. The last is a cloud's service to its own machines.
+# `is_global` accepts these on some Python releases. The last is Azure's internal platform address.
 _NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "2001::/23", "2002::/16", "168.63.129.16/32")))
 
 

@@ -24,7 +24,7 @@ NETWORK = "network.access"
 
 
 class WebCapability(NativeOrLocalTool[Any]):
-    """Its local tools have the effect `network.access`, and it grants that to those that have no other."""
+    """The base of the web capabilities. It grants `network.access` to local tools with no other effect."""
 
     # Specs give the constructor's own arguments.
     from_spec = vars(AbstractCapability)["from_spec"]
@@ -36,7 +36,7 @@ class WebCapability(NativeOrLocalTool[Any]):
 
 
 def native_tool(native: NativeToolSource | bool, kind: type[N], **options: Any) -> NativeToolSource | bool:
-    """`native=`, with True made into a tool that has these options."""
+    """Return the value of `native=`, with True replaced by a tool that has these options."""
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     for name, value in given.items():
         if isinstance(value, list | tuple) and not value and name.startswith("allowed_"):
@@ -58,7 +58,7 @@ def check_positive(name: str, value: Any) -> None:
 
 
 def check_unlimited(local: Any, **limits: Any) -> None:
-    """A limit that the author's own tool would not keep is refused, not dropped."""
+    """Refuse limits that are given with the user's own local tool, since we could not enforce them."""
     if local and (names := [name for name, value in limits.items() if value]):
         raise UserError(f"{', '.join(names)} cannot be enforced on your own local tool. Drop one of the two.")
 
@@ -69,7 +69,7 @@ def check_extra(feature: str, module: str) -> None:
 
 
 def check_uses(ctx: RunContext[Any], max_uses: int | None) -> None:
-    """Counted from the transcript, so that the limit holds for calls made at once and across a resume."""
+    """Enforce `max_uses`. Calls are counted in the transcript, to cover parallel calls and resumes."""
     if max_uses is not None:
         parts = (part for message in ctx.messages if message.run_id == ctx.run_id for part in message.parts)
         calls = [p.tool_call_id for p in parts if type(p) is ToolCallPart and p.tool_name == ctx.tool_name]
@@ -78,7 +78,7 @@ def check_uses(ctx: RunContext[Any], max_uses: int | None) -> None:
 
 
 def domain_scope(allowed: Domains, blocked: Domains) -> HostScope:
-    """Each domain stands for itself and its subdomains."""
+    """Return the hosts that these lists allow. Each domain includes its subdomains."""
 
     def patterns(domains: Sequence[str]) -> list[str]:
         if odd := next((domain for domain in domains if "/" in domain), None):

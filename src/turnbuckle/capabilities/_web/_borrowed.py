@@ -1,4 +1,4 @@
-"""`ImageGeneration` and `XSearch`: only providers have these, so a model without one borrows another's."""
+"""`ImageGeneration` and `XSearch`. Only providers have these tools, so the fallback is another model."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class ImageGeneration(WebCapability):
             "aspect_ratio": aspect_ratio,
         }
         if fallback_model is not None:
-            self._lender = _Lender(
+            self._helper = _HelperModel(
                 fallback_model, local, native_tool(native or True, ImageGenerationTool, **options)
             )
             local = Tool(self._generate, name="generate_image")
@@ -74,7 +74,7 @@ class ImageGeneration(WebCapability):
         Args:
             prompt: A full description of the image.
         """
-        response = await self._lender.ask(ctx, "Generate the image that the user describes.", prompt)
+        response = await self._helper.ask(ctx, "Generate the image that the user describes.", prompt)
         if not response.images:
             raise ToolFailed(f"No image was made. {response.text or '':.500}".strip())
         return response.images[:_MAX_IMAGES]
@@ -118,7 +118,9 @@ class XSearch(WebCapability):
         }
         check_unlimited(local, **limits)
         if fallback_model is not None:
-            self._lender = _Lender(fallback_model, local, native_tool(native or True, XSearchTool, **options))
+            self._helper = _HelperModel(
+                fallback_model, local, native_tool(native or True, XSearchTool, **options)
+            )
             local = Tool(self._search, name="x_search", idempotent=True)
         source = native_tool(native, XSearchTool, **options)
         super().__init__(
@@ -131,14 +133,14 @@ class XSearch(WebCapability):
         Args:
             query: What to find out.
         """
-        response = await self._lender.ask(ctx, "Search X and report what you find, with links.", query)
+        response = await self._helper.ask(ctx, "Search X and report what you find, with links.", query)
         if response.finish_reason == "content_filter":
             raise ToolFailed("The provider withheld the results.")
         return clipped(response.text or "There are no results.", _MAX_ANSWER)
 
 
-class _Lender:
-    """Another model, asked once for each call, with the native tool and nothing of the conversation."""
+class _HelperModel:
+    """A fallback model that has the native tool. Each call is one request, without the conversation."""
 
     def __init__(self, model: str | Model, local: object, tool: NativeToolSource | bool) -> None:
         if local:
@@ -150,7 +152,7 @@ class _Lender:
             raise UserError(f"The fallback_model {model!r} has no provider-side {tool.kind}.")
 
     def _current(self) -> Model:
-        """A name is looked up afresh, so that its key is the one that is set now."""
+        """Return the model. A name is resolved on each call, so that it uses the current API key."""
         return self._model if isinstance(self._model, Model) else LLM(self._model)
 
     async def ask(self, ctx: RunContext[Any], instructions: str, prompt: str) -> ModelResponse:

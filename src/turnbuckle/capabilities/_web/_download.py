@@ -1,4 +1,4 @@
-"""One GET of an address that a model chose. It follows no redirect, and sends no cookie or login."""
+"""Makes one GET to a URL that a model chose. It follows no redirect, and sends no cookie or login."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ class Page(NamedTuple):
 
 
 async def download(url: URL, allowed: Networks, max_bytes: int) -> Page | URL:
-    """The page, or where it redirects to. Raises `ToolFailed` with words for the model."""
+    """Return the page, or the URL that it redirects to. Raises `ToolFailed` with a message for the model."""
     refused = False
 
     def checked_socket(info: Any) -> socket.socket:
-        # The check is on the very address that is dialled, so no second lookup can change the answer.
+        # Check the address that is actually connected to, so that a second DNS lookup cannot change it.
         nonlocal refused
         family, kind, protocol, _, address = info
         if not may_connect(address[0], allowed):

@@ -37,7 +37,7 @@ _DEFAULT_TOKENS = 12_500
 _CHARACTERS_PER_TOKEN = 4
 
 _redirects: ContextVar[int] = ContextVar("redirects", default=0)
-"""How many were followed on the way to this call."""
+"""How many redirects were followed on the way to this call."""
 
 
 class WebFetch(WebCapability):
@@ -92,7 +92,7 @@ class WebFetch(WebCapability):
         return str(self._checked(args["url"]))
 
     def _checked(self, address: str) -> URL:
-        """The URL as it will be sent, which is what the policy decides on."""
+        """Validate and normalise the URL, so that the policy decides on exactly what will be sent."""
         from yarl import URL
 
         address = address.strip()

@@ -1,4 +1,4 @@
-"""From a page's bytes to text that a model can read."""
+"""Converts a page's bytes to text that a model can read."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "undefined", "unicode
 _TEXT = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|toml|javascript|x-ndjson)")
 _HTML = ("text/html", "application/xhtml+xml")
 _UNSTATED = "application/octet-stream"
-_MAX_ELEMENTS = 20_000  # a timeout cannot stop the thread that reads them
+_MAX_ELEMENTS = 20_000  # limit the work, since a timeout cannot stop the parsing thread
 
 
 def readable(body: bytes, media_type: str, charset: str | None, url: str) -> str:
@@ -42,10 +42,11 @@ def readable(body: bytes, media_type: str, charset: str | None, url: str) -> str
 
 
 def decoded(body: bytes, charset: str | None) -> str:
-    """By the byte-order mark, else the header, else the page's own word, else UTF-8 if that fits."""
+    """Decode by the byte-order mark, else the header, else the page's declaration, else try UTF-8."""
     marked = next((name for mark, name in _MARKS if body.startswith(mark)), None)
     own = (found := _DECLARED.search(body[:4096])) and found[1].decode()
-    if own and own.lower().startswith("utf-16"):  # it was just read as ASCII, so it is not
+    # The declaration was readable as ASCII, so the page is not UTF-16.
+    if own and own.lower().startswith("utf-16"):
         own = "utf-8"
     for label in filter(None, (marked, charset, own)):
         with suppress(LookupError, ValueError):
@@ -62,7 +63,7 @@ def _markdown(html: str, url: str) -> str:
         warnings.filterwarnings("ignore", "SOCKS support in urllib3")
     import trafilatura
 
-    html = re.sub(r"^\s*<\?xml[^>]*>", "", html)  # its encoding no longer holds
+    html = re.sub(r"^\s*<\?xml[^>]*>", "", html)  # the text is already decoded, so drop its declared encoding
     if excess := next(islice(re.finditer(r"<[A-Za-z]", html), _MAX_ELEMENTS, None), None):
         return f"{_markdown(html[: excess.start()], url)}\n\n[Cut off after {_MAX_ELEMENTS} elements.]"
     tree = trafilatura.load_html(html if re.search(r"(?i)<html", html[:4096]) else f"<html><body>{html}")

@@ -31,9 +31,9 @@ _MAX_URL = 2048
 
 
 class WebSearch(WebCapability):
-    """Lets the model search the web. `local` is for models that cannot: a service, or your own tool.
+    """Lets the model search the web. For models that cannot, `local` names a service or your own tool.
 
-    A service gives the tool `duckduckgo_search`, `tavily_search` or `exa_search`. True means DuckDuckGo.
+    A service adds the tool `duckduckgo_search`, `tavily_search` or `exa_search`. True means DuckDuckGo.
     """
 
     description = "Search the web."

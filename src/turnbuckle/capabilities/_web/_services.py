@@ -1,4 +1,4 @@
-"""The search services. Each takes a `Query` and gives its hits in one shape."""
+"""The search services. Each takes a `Query` and returns a list of `Hit`s."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ async def _duckduckgo(query: Query) -> list[Hit]:
 
         sites = " OR ".join(f"site:{domain}" for domain in query.allowed_domains)
         client = DDGS(timeout=max(1, round(query.timeout)))
-        try:  # left to itself, ddgs sends the query to other engines too
+        try:  # without `backend`, ddgs sends the query to other engines too
             found = client.text(f"{query.text} {sites}".strip(), backend="duckduckgo", max_results=None)
         except DDGSException as error:
             if str(error) != "No results found.":
@@ -84,7 +84,7 @@ def _key(variable: str, query: Query) -> str:
 
 
 async def _post(name: str, query: Query, login: Mapping[str, str], body: Mapping[str, Any]) -> list[Hit]:
-    """What the service says about a failure is left out, since it may quote the key."""
+    """Post a search. An error leaves out the service's own message, since that may quote the key."""
     import aiohttp
     from yarl import URL
 

@@ -1,1 +1,1 @@
-"""What an agent works with on this machine: files, the shell, and the sandboxes around it."""
+"""Capabilities for working on this machine: files, the shell, and the sandboxes around it."""

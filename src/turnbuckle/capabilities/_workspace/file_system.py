@@ -35,11 +35,11 @@ _MAX_ALTERNATIVES = 64
 _NOT_ENTERED = frozenset({".git", ".hg", ".svn", ".venv", "node_modules", "__pycache__"})
 
 _writing = threading.Lock()
-"""An edit reads and then writes, and overlapping turns must not undo each other's."""
+"""Serialises edits. An edit reads and then writes, so overlapping turns could undo each other's."""
 
 
 class FileSystem(AbstractCapability[AgentDepsT]):
-    """Gives the model the files under `root`, and no others. It brings no grant for writes.
+    """Lets the model use the files under `root`, and no others. Writes need a grant or an approval.
 
     `exclude` hides what its globs match from every tool. `timeout` bounds a listing or a search.
     """
@@ -140,7 +140,7 @@ class FileSystem(AbstractCapability[AgentDepsT]):
         return f"Replaced {count} occurrence{'s' * (count > 1)} in {shown(place)}."
 
     def _unlinked(self, path: str) -> Place:
-        """A write goes to the very path that was approved, and a link may have changed since."""
+        """Refuse a path that goes through a link, which could have changed since the write was approved."""
         place, followed = self._root.place(path), self._root.followed(path)
         if followed != place:
             raise ToolFailed(f"{path!r} goes through a link. Write to {shown(followed)!r} directly.")
@@ -218,7 +218,7 @@ class FileSystem(AbstractCapability[AgentDepsT]):
 
 
 def _alternatives(glob: str) -> list[str]:
-    """`*.{js,ts}` as `*.js` and `*.ts`."""
+    """Expand braces, so that `*.{js,ts}` gives `*.js` and `*.ts`."""
     if len(glob) > MAX_PATTERN:
         raise UserError(f"A glob is at most {MAX_PATTERN} characters.")
     pieces = re.split(r"\{([^{}]*)\}", glob)

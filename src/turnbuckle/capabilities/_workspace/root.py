@@ -1,7 +1,7 @@
-"""A folder that cannot be left.
+"""Reads and writes files under one folder, and never outside it.
 
-Checking a path and then opening it leaves time to swap a link in. So a path is opened one name at a
-time, each relative to the folder before it and none through a link. Every failure is a `ToolFailed`.
+Checking a path and then opening it leaves time to swap a link in. So a path is opened one name at a time,
+each relative to the folder before it and none through a link. Every failure is a `ToolFailed`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def existing_folder(path: Path | str, role: str) -> Path:
 
 
 def path_pattern(pattern: str) -> Glob:
-    """A glob for `shown` places with a slash in front. One without a slash fits a name at any depth."""
+    """Compile a glob to match `"/" + shown(place)`. A pattern without a slash matches at any depth."""
     pattern = pattern.rstrip("/")
     anchored = f"/{pattern.removeprefix('./').lstrip('/')}" if "/" in pattern else f"/**/{pattern}"
     return Glob(anchored, stops="/", deep=True)
@@ -46,13 +46,15 @@ def shown(place: Place) -> str:
 
 
 class Root:
+    """A folder, without the paths that match `exclude`. It keeps no file open between calls."""
+
     def __init__(self, path: Path, exclude: Sequence[str] = ()) -> None:
         self.path = path
         # Some file systems ignore case.
         self._exclude = [path_pattern(pattern.lower().removesuffix("/**")) for pattern in exclude]
 
     def place(self, path: str) -> Place:
-        """Where `path` is by its spelling alone."""
+        """Return the place that `path` names, without following links."""
         if len(path) > MAX_PATH or re.search("[\0-\x1f\ud800-\udfff]", path):
             raise ToolFailed(f"A path is at most {MAX_PATH} printable characters.")
         return self._inside(os.path.normpath(self.path / path), path)
@@ -61,7 +63,7 @@ class Root:
         return str(self.path.joinpath(*self.place(path)))
 
     def followed(self, path: str) -> Place:
-        """Where `path` is, once its links are followed."""
+        """Return the place that `path` names, after following links."""
         return self._inside(os.path.realpath(self.absolute(path)), path)
 
     def _inside(self, absolute: str, path: str) -> Place:
@@ -78,7 +80,7 @@ class Root:
         return any(glob.matches(f"/{shown(place).lower()}") for glob in self._exclude)
 
     def read(self, place: Place) -> bytes | None:
-        """None if there is no such file."""
+        """Return the file's bytes, or None if there is no such file."""
         with _reported(place), suppress(FileNotFoundError), self._folder(place[:-1]) as folder:
             # Opening a named pipe would otherwise wait for a writer.
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -96,7 +98,7 @@ class Root:
         return file
 
     def write(self, place: Place, data: bytes) -> None:
-        """Replace the file in one step: a failure loses nothing, and no hard link is written through."""
+        """Replace the file atomically, so that a failure loses nothing and other hard links are unchanged."""
         if len(data) > MAX_FILE_BYTES:
             raise ToolFailed(f"The file would be larger than the limit of {MAX_FILE_BYTES >> 20} MB.")
         name, draft = place[-1] if place else ".", new_id(".draft")
@@ -179,7 +181,7 @@ def _reported(place: Place) -> Iterator[None]:
 
 
 def page(text: str, offset: int, limit: int | None, max_output: int) -> str:
-    """Whole lines from number `offset`, with a last line that says how to go on if there are more."""
+    """Return whole lines from line `offset`. If more remain, a last line says how to continue."""
     lines = text.removesuffix("\n").split("\n")
     if not 1 <= offset <= len(lines) or (limit is not None and limit < 1):
         raise ToolFailed(f"offset must be from 1 to {len(lines)}, and limit at least 1.")

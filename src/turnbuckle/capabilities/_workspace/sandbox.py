@@ -1,4 +1,4 @@
-"""The command lines that confine a command, and finding out which of them works on this machine."""
+"""Builds the command lines that sandbox a command, and finds which sandbox works on this machine."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SETTINGS = (
     *("java*", "hosts", "resolv.conf", "nsswitch.conf", "protocols", "services", "ca-certificates"),
     *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/ca-trust", "pki/tls/certs", "crypto-policies"),
 )
-"""What programs need from /etc. The rest of it holds secrets, which the superuser could read."""
+"""The files that programs need from /etc. The rest is hidden, since root could read its secrets."""
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 
@@ -32,7 +32,7 @@ class Access(Record, frozen=True):
     write: tuple[Path, ...] = ()
     network: bool = False
     links: tuple[tuple[Path, Path], ...] = ()
-    """Other names by which those paths were given, each with where it led."""
+    """Paths that were given through links, each with the real path that it led to."""
 
 
 @cache
@@ -75,7 +75,10 @@ class Landlock(Record, frozen=True):
 
 @cache
 def _launcher() -> tuple[str, ...]:
-    """Fixed before any command runs, since a virtual environment is often in the folder that it may write."""
+    """Return the command that runs `landlock.py`, with its source inline.
+
+    The source is read before any command runs, since commands can often write the virtual environment.
+    """
     source = Path(__file__).with_name("landlock.py").read_text(encoding="utf-8")
     return os.path.realpath(sys.executable), "-I", "-S", "-c", source
 
@@ -84,14 +87,14 @@ Sandbox = Bubblewrap | Landlock
 
 
 def find_sandbox(name: SandboxName, writable: Sequence[Path]) -> Sandbox:
-    """The first that runs a command here. Raises `UserError` with the reason for each that does not."""
+    """Return the first sandbox that works here. If none does, raise `UserError` with each one's reason."""
     faults = []
     if sys.platform != "linux":
         faults.append("Both sandboxes need Linux.")
     else:
         candidates: list[Sandbox] = []
         if name in ("auto", "bubblewrap"):
-            # A command could have put a program of its own in a folder that it may write.
+            # Skip writable folders, where a command could have planted its own `bwrap`.
             folders = (folder for folder in os.get_exec_path() if not is_under(folder, writable))
             if program := shutil.which("bwrap", path=os.pathsep.join(folders)):
                 candidates.append(Bubblewrap(os.path.realpath(program)))

@@ -1,7 +1,7 @@
-"""Searching with a model's regular expression.
+"""Searches files with a regular expression that a model wrote.
 
-Such a pattern can backtrack for ever, and `re` cannot be interrupted from another thread. So it runs in
-a child process, which is sent the texts, opens no file, and sets an alarm that kills it.
+Such a pattern can backtrack for ever, and `re` cannot be interrupted from another thread. So it runs in a
+child process, which is sent the texts, opens no file, and sets an alarm that kills it.
 """
 
 from __future__ import annotations
@@ -41,14 +41,14 @@ while room >= 0 and (file := read()):
 def matching_lines(
     pattern: str, files: Iterable[tuple[str, str]], seconds: float, max_output: int
 ) -> tuple[list[str], bool]:
-    """Matches as `name:number:line`, until they pass `max_output`, and whether the time ran out."""
+    """Return matches as `name:number:line`, up to `max_output`, and whether the time ran out."""
     argv = [sys.executable, "-I", "-S", "-X", "utf8", "-W", "ignore", "-c", _MATCHER]
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=subprocess.DEVNULL) as child,
     ):
         assert child.stdin is not None
-        with suppress(BrokenPipeError), child.stdin as pipe:  # it leaves once it has enough
+        with suppress(BrokenPipeError), child.stdin as pipe:  # the child exits once it has enough matches
             marshal.dump((pattern, seconds, max_output), pipe)
             for file in files:
                 marshal.dump(file, pipe)

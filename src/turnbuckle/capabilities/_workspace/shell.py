@@ -30,16 +30,16 @@ from turnbuckle.toolsets import AbstractToolset, FunctionToolset
 from turnbuckle.turn.run_context import AgentDepsT
 
 MAX_COMMAND = 100_000
-"""In bytes. Linux takes no longer an argument than 128 KB."""
+"""The longest command, in bytes. Linux limits one argument to 128 KB."""
 
 _ONLINE = ("shell.execute", "network.access")
 
 
 class Shell(AbstractCapability[AgentDepsT]):
-    """Runs commands in `root`. It brings no grant, so by default each one asks.
+    """Runs commands in `root`. It adds no grant, so by default each command needs approval.
 
-    A command can write `root` and `write_paths`, and read those, `read_paths` and the system's programs.
-    It inherits no variable but `PATH`. Raises `UserError` if no sandbox works, unless `sandbox="none"`.
+    A command can write `root` and `write_paths`, and read those, `read_paths` and the system's programs. It
+    inherits no variable but `PATH`. Raises `UserError` if no sandbox works, unless `sandbox="none"`.
     """
 
     description = "Run shell commands."
@@ -71,13 +71,14 @@ class Shell(AbstractCapability[AgentDepsT]):
         self._write = (self.root, *map(_existing, write_paths))
         self._read = tuple(path for path in map(_existing, read_paths) if not is_under(path, self._write))
         if nested := [path for path in self._write if is_under(path, set(self._write) - {path})]:
-            # A command could swap such a path for a link, and the next one would be given where that leads.
+            # A command could replace the inner folder with a link, and the next command could write its
+            # target.
             raise UserError(f"{nested[0]} is inside another folder that commands may write. Leave one out.")
         given = (Path(path).expanduser().absolute() for path in (root, *read_paths, *write_paths))
         self._links = tuple((n, _existing(n)) for n in given if ".." not in n.parts and n != _existing(n))
         self._sandbox = None if sandbox == "none" else find_sandbox(sandbox, self._write)
         self.sandbox = type(self._sandbox).__name__.lower() if self._sandbox else "none"
-        """The one in use: "bubblewrap", "landlock" or "none"."""
+        """The sandbox in use: "bubblewrap", "landlock" or "none"."""
         self._env = {"PATH": self._search_path(), "LANG": "C.UTF-8", "TERM": "dumb"}
         self._env |= {name: str(value) for name, value in (env or {}).items()}
         self._timeout = timeout
@@ -107,7 +108,8 @@ class Shell(AbstractCapability[AgentDepsT]):
         with_network = Tool(
             online, description=about, effects=_ONLINE, target=_never_a_host, folder=folder, sequential=True
         )
-        if self._sandbox is None:  # nothing keeps such a command off the network, so it must say so
+        # With no sandbox every command can reach the network, so its tool must declare that effect.
+        if self._sandbox is None:
             return [with_network.replace(name="run_command")]
         return [
             Tool(
@@ -151,7 +153,7 @@ class Shell(AbstractCapability[AgentDepsT]):
 
 @contextmanager
 def _scratch_folder() -> Iterator[str]:
-    """`TemporaryDirectory` changes modes to clean up, and before Python 3.11.8 does so through links."""
+    """Yield a temporary folder. Before Python 3.11.8, `TemporaryDirectory`'s cleanup follows links."""
     folder = tempfile.mkdtemp(prefix="turnbuckle-")
     try:
         yield folder
@@ -177,9 +179,10 @@ def _command(args: dict[str, Any]) -> str:
 
 
 def _never_a_host(args: dict[str, Any]) -> str:
-    """A sandbox cannot keep a command to certain hosts, so no grant for hosts may fit one.
+    """Return the command as a target that no grant for hosts can match.
 
-    `example.com/;curl elsewhere` is both a command and an address. After a space it is only a command.
+    A sandbox cannot keep a command to certain hosts. `example.com/;curl elsewhere` reads as both a command
+    and a URL, so it gets a leading space, which makes it only a command.
     """
     command = _command(args)
     return f" {command}" if re.match(r"[^\s./][^\s/?#]*+(?:[/?#]|\Z)", command) else command
