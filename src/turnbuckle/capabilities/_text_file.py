@@ -75,15 +75,18 @@ class TextFile(Record, frozen=True):
         return replace(self, raw="".join(pieces[:-1]))
 
 
-def read_text(file: Path, max_bytes: int) -> str:
-    """Read a file that configures a capability. Raises `UserError` if it is not text, or is too large."""
+def read_text(file: Path, max_bytes: int, *, label: str = "", kind: str = "text") -> str:
+    """Read a file that configures a capability. Raises `UserError` if it is not text, or is too large.
+
+    `label` and `kind` describe the file in those errors.
+    """
     try:
         with file.open("rb") as stream:
             data = stream.read(max_bytes + 1)
     except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+        raise UserError(f"Cannot read {label}{file}: {error.strerror}.") from None
     if len(data) > max_bytes or (decoded := TextFile.decode(data)) is None:
-        raise UserError(f"{file} must be text of at most {max_bytes >> 20} MB.")
+        raise UserError(f"{file} must be {kind} of at most {max_bytes >> 20} MB.")
     return decoded.text
 
 

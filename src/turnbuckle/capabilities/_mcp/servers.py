@@ -10,7 +10,7 @@ from typing import Any
 
 from turnbuckle.capabilities._mcp.config_entry import ConfigFile, NoAddress, is_off, read_server, warn
 from turnbuckle.capabilities._mcp.endpoint import Server
-from turnbuckle.capabilities._text_file import TextFile
+from turnbuckle.capabilities._text_file import read_text
 from turnbuckle.exceptions import UserError
 
 MAX_CONFIG_BYTES = 10 * 2**20
@@ -86,14 +86,7 @@ def _input_defaults(inputs: object) -> dict[str, str]:
 
 
 def _read_text(path: Path, kind: str = "text") -> str:
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the MCP configuration {path}: {error.strerror}.") from None
-    if len(data) > MAX_CONFIG_BYTES or (file := TextFile.decode(data)) is None:
-        raise UserError(f"{path} must be {kind} of at most {MAX_CONFIG_BYTES >> 20} MB.")
-    return file.text
+    return read_text(path, MAX_CONFIG_BYTES, label="the MCP configuration ", kind=kind)
 
 
 def _parse(path: Path) -> Any:
