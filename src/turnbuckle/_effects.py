@@ -16,9 +16,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 def pattern_fault(pattern: str) -> str | None:
-    """Return why `pattern` is neither an effect's name nor a glob that can match one, or None if
-    it is valid.
-    """
+    """Return why `pattern` is not an effect's name or a glob that can match one, or None if it is."""
     if not (pattern and pattern.isprintable()) or _SEPARATOR.search(unicodedata.normalize("NFKC", pattern)):
         return f"{pattern!r:.80} is not one effect name, such as 'file.write'. List each effect separately."
     if pattern.rfind("[") > pattern.rfind("]"):

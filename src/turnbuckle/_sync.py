@@ -177,8 +177,9 @@ class _Call(Generic[T]):
 
 @contextmanager
 def _cancelled_by_ctrl_c(call: _Call[Any]) -> Iterator[None]:
-    """Make Ctrl-C cancel `call`. A `KeyboardInterrupt` could otherwise be raised half way through
-    a commit.
+    """Make Ctrl-C cancel `call`.
+
+    A `KeyboardInterrupt` could otherwise be raised half way through a commit.
     """
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

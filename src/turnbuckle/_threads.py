@@ -34,8 +34,9 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
 
 async def call_off_loop(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a sync or async function and return its result. A sync one runs in a thread, and may return an
-    awaitable.
+    """Call a sync or async function and return its result.
+
+    A sync one runs in a thread, and may return an awaitable.
     """
     value = function(*args) if iscoroutinefunction(function) else await in_thread(function, *args)
     return await value if isawaitable(value) else value

@@ -93,8 +93,9 @@ class RuntimeConfig:
     models: Mapping[str, str] = field(default_factory=dict)
     """Maps a model name or glob to a runtime. It is used when there is no preferred runtime."""
     providers: Mapping[str, str] = field(default_factory=dict)
-    """Maps a provider to a runtime. It is used when there is no preferred runtime and `models`
-    has no match.
+    """Maps a provider to a runtime.
+
+    It is used when there is no preferred runtime and `models` has no match.
     """
 
     def __post_init__(self) -> None:

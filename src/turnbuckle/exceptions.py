@@ -278,8 +278,9 @@ class TurnSuspended(TurnbuckleError):
 
 
 class Signal(Exception):
-    """The base of the exceptions that steer a turn. Signals are not failures, so error hooks do
-    not see them.
+    """The base of the exceptions that steer a turn.
+
+    Signals are not failures, so error hooks do not see them.
     """
 
 
@@ -300,8 +301,9 @@ class ToolFailed(Signal):
 
 
 class OutcomeUnknown(Signal):
-    """The call was interrupted and may have taken effect. Its receipt is `unknown`, and a repeat needs
-    approval.
+    """The call was interrupted and may have taken effect.
+
+    Its receipt is `unknown`, and a repeat needs approval.
 
     `reason` goes to the receipt and the model, and `detail` to the model alone.
     """

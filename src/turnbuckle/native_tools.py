@@ -19,8 +19,9 @@ __all__ = [
 
 
 class AbstractNativeTool(Record, frozen=True, kw_only=True):
-    """A tool that the provider runs. The gate allows or refuses it before the request, and cannot gate each
-    use.
+    """A tool that the provider runs.
+
+    The gate allows or refuses it before the request, and cannot gate each use.
     """
 
     kind: ClassVar[str]
@@ -69,8 +70,9 @@ class ImageGenerationTool(AbstractNativeTool, frozen=True, kw_only=True):
 
 
 class MCPServerTool(AbstractNativeTool, frozen=True, kw_only=True):
-    """An MCP server that the provider calls. A request with one is never retried once sent, since it may have
-    acted.
+    """An MCP server that the provider calls.
+
+    A request with one is never retried once sent, since it may have acted.
     """
 
     kind: ClassVar[str] = "mcp_server"

@@ -1,5 +1,6 @@
-"""Streams a turn's events and output. The turn runs as a task, as it does for `run`, and is only
-read here.
+"""Streams a turn's events and output.
+
+The turn runs as a task, as it does for `run`, and is only read here.
 """
 
 from __future__ import annotations
@@ -61,8 +62,9 @@ class _Listener:
         return self._task
 
     async def _more(self) -> bool:
-        """Wait for events. Return False once the turn has ended and all were read, or raise the
-        turn's error.
+        """Wait for events.
+
+        Return False once the turn has ended and all were read, or raise the turn's error.
         """
         while not self._events:
             if self._turn.done():
@@ -115,8 +117,7 @@ class _Reader(_Listener, Generic[OutputT]):
     async def stream_text(
         self, *, delta: bool = False, debounce_by: float | None = None
     ) -> AsyncIterator[str]:
-        """Yield the model's text: each new piece if `delta` is set, and otherwise the current response so
-        far.
+        """Yield the model's text: each new piece if `delta` is set, and otherwise the response so far.
 
         If a response fails half way and is retried, text that was already yielded is not repeated. A delta
         cannot be taken back, so a retry that says something else starts on a new line.
@@ -298,9 +299,7 @@ class StreamedRunResultSync(Generic[OutputT]):
 
 
 def _beyond(shown: str, text: str, said: list[str]) -> tuple[str, str]:
-    """Return the part of a retry's `text` to yield, and the part of `shown` that the retry has not yet
-    reached.
-    """
+    """Return the part of a retry's `text` to yield, and the part of `shown` that it has not reached."""
     if shown.startswith(text):
         return "", shown[len(text) :]
     if text.startswith(shown):

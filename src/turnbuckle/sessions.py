@@ -31,8 +31,9 @@ __all__ = ["SessionState", "answer", "cancel", "enqueue", "pending", "read", "re
 
 
 async def read(store: Store, session_id: str, *, principal: Principal | None = None) -> SessionState:
-    """Return the session's state. Raises `UserError` if it does not exist or is not in
-    `principal`'s tenant.
+    """Return the session's state.
+
+    Raises `UserError` if it does not exist or is not in `principal`'s tenant.
     """
     if entries := await store.entries(session_id):
         check_tenant(state := SessionState(entries), principal)

@@ -14,8 +14,9 @@ ThinkingEffort = bool | Literal["minimal", "low", "medium", "high", "xhigh"]
 
 
 class ModelSettings(TypedDict, total=False):
-    """Settings that mean the same on every provider. An unsupported one gives an
-    `UnsupportedSettingWarning`.
+    """Settings that mean the same on every provider.
+
+    An unsupported one gives an `UnsupportedSettingWarning`.
     """
 
     max_tokens: int
@@ -46,8 +47,9 @@ _OUR_OWN: dict[str, type] = {"max_retries": int, "extra_headers": Mapping, "extr
 
 
 def merge_settings(*layers: Mapping[str, Any] | None) -> ModelSettings:
-    """Merge settings, with later layers winning. `extra_body` and `extra_headers` merge by key. Unknown names
-    are refused.
+    """Merge settings, with later layers winning.
+
+    `extra_body` and `extra_headers` merge by key. Unknown names are refused.
     """
     merged: Any = {}
     for layer in layers:

@@ -114,8 +114,9 @@ class UsageLimits(Record, frozen=True, kw_only=True):
                 raise UserError(f"{name} is a number, or None for no limit, not {limit!r:.80}.")
 
     def check_before_request(self, usage: RunUsage, steps: int = 0) -> None:
-        """Raise if a limit is reached. `steps` counts too, since a hook that answers for the model can also
-        loop.
+        """Raise if a limit is reached.
+
+        `steps` counts too, since a hook that answers for the model can also loop.
         """
         _check("request_limit", self.request_limit, max(usage.requests, steps) + 1)
 

@@ -91,8 +91,9 @@ class Place:
         return f"{self.origin.file}:{line}" if line else str(self.origin.file)
 
     def _masked(self, message: str) -> str:
-        """Hide variables' values in `message`. Parts of a value are hidden too, since it may have been cut or
-        escaped.
+        """Hide variables' values in `message`.
+
+        Parts of a value are hidden too, since it may have been cut or escaped.
         """
         for value, name in sorted(self.origin.variables.items(), key=lambda item: -len(item[0])):
             forms = {value, repr(value)[1:-1]}

@@ -70,8 +70,9 @@ def match_answers(
 
 
 def _is_final(question: PendingCall, approval: ToolApproved) -> bool:
-    """Whether this approval ends the question. One with new arguments does, since the gate decides on them
-    anew.
+    """Whether this approval ends the question.
+
+    One with new arguments does, since the gate decides on them anew.
     """
     if approval.override_args is not None:
         return True

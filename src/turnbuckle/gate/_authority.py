@@ -17,9 +17,7 @@ _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 
 class Authority(Record, frozen=True):
-    """The rules that apply to a session: its own policy and matrices, and those of the turn that delegated to
-    it.
-    """
+    """A session's own policy and matrices, together with those of the turn that delegated to it."""
 
     policy: Policy
     matrices: tuple[RunnerCapabilityMatrix, ...]
@@ -73,8 +71,9 @@ class Authority(Record, frozen=True):
         return self.policy.mode == "observe" or bool(self.parent and self.parent.observes)
 
     def enforced(self) -> Authority | None:
-        """Return the part of this authority that is enforced. A caller's policy still binds a delegate that
-        only observes.
+        """Return the part of this authority that is enforced.
+
+        A caller's policy still binds a delegate that only observes.
         """
         parent = self.parent and self.parent.enforced()
         return parent if self.policy.mode == "observe" else replace(self, parent=parent)

@@ -38,8 +38,9 @@ _HOST_TOOL = Decision("allow", "It is one of the host's own tools.", "host")
 
 
 class Circumstances(Record, frozen=True, kw_only=True):
-    """Everything that affects a decision, besides the request and the rules. The defaults describe a new
-    session.
+    """Everything that affects a decision, besides the request and the rules.
+
+    The defaults describe a new session.
     """
 
     now: datetime
@@ -123,9 +124,7 @@ def action_for(request: CallRequest, authority: Authority, given: Circumstances)
 
 
 def repeated_attempts(request: CallRequest, given: Circumstances) -> tuple[EarlierAttempt, ...]:
-    """Return the attempts that the request would repeat: holders of `once` targets, its own, and those in
-    doubt.
-    """
+    """Return the attempts that the request would repeat: `once` holders, its own, and those in doubt."""
     if not (given.doubts or given.holders or given.attempts_before):
         return ()
     history = given.history
@@ -139,6 +138,8 @@ def repeated_attempts(request: CallRequest, given: Circumstances) -> tuple[Earli
 
 
 class _Deliberation:
+    """Holds the inputs of one decision while its ruling is worked out. It changes none of them."""
+
     __slots__ = ("action", "authority", "given", "history", "request")
 
     def __init__(self, request: CallRequest, authority: Authority, given: Circumstances) -> None:
@@ -222,9 +223,7 @@ class _Deliberation:
         return " ".join(dict.fromkeys(cost.explain(self._total(cost)) for cost in costs))
 
     def _approvals(self) -> Iterable[tuple[PendingCall, list[ToolApproved]]]:
-        """Yield each approved question about exactly this attempt, if it is unused and unexpired, with its
-        approvals.
-        """
+        """Yield each unused, unexpired approved question about exactly this attempt, with its approvals."""
         request, given = self.request, self.given
         used = {intent.approval for intent in self.history.intents}
         for question in self.history.own_questions:
@@ -243,9 +242,7 @@ class _Deliberation:
     def _warned_of(
         self, question: PendingCall, repeated: Sequence[EarlierAttempt], over_budget: Sequence[str]
     ) -> bool:
-        """Whether the approver was told of each attempt that this one repeats, and each budget that it
-        exceeds.
-        """
+        """Whether the approver was told of each attempt that this repeats and each budget it exceeds."""
         told = {*question.also_repeats, *([question.repeats.id] if question.repeats else [])}
         if question.kind == "outcome_unknown":
             told.update(doubt.attempt_id(self.given.turn_id, intent) for intent in self.history.intents)
@@ -254,9 +251,7 @@ class _Deliberation:
     def _still_counting(
         self, approvals: Sequence[ToolApproved], reviews: Sequence[Reviewers]
     ) -> tuple[ToolApproved, ...]:
-        """Return the approvals that carry over as votes to a new question, when they did not satisfy the
-        reviews.
-        """
+        """Return the approvals that did not satisfy the reviews, to carry over to a new question."""
         return tuple(
             replace(each, override_args=None)
             for each in approvals
@@ -264,9 +259,7 @@ class _Deliberation:
         )
 
     def _cut_short_attempt(self) -> Intent | None:
-        """Return this call's last identical attempt, if an error, a crash or a waiting delegate left it
-        unfinished.
-        """
+        """Return this call's last identical attempt, if an error, crash or waiting delegate cut it short."""
         history = self.history
         intent = next((each for each in reversed(history.intents) if self.request.is_same_as(each)), None)
         if intent is None or not intent.idempotent:

@@ -36,8 +36,9 @@ def attempt_id(turn_id: str, intent: Intent) -> str:
 
 
 def idempotency_key(turn_id: str, intent: Intent) -> str:
-    """Return the attempt's key. A repeat reuses the earlier attempt's key, so that the remote service can
-    recognise it.
+    """Return the attempt's key.
+
+    A repeat reuses the earlier attempt's key, so that the remote service can recognise it.
     """
     if intent.repeats and intent.repeats.idempotency_key:
         return intent.repeats.idempotency_key
@@ -68,9 +69,7 @@ def doubted_again(attempt: EarlierAttempt) -> EarlierAttempt:
 
 
 def repeated_by(request: CallRequest, attempts: Iterable[EarlierAttempt]) -> list[EarlierAttempt]:
-    """Return the attempts that this request would repeat: similar ones, then identical ones, each oldest
-    first.
-    """
+    """Return the attempts that this request would repeat: similar, then identical, each oldest first."""
     if not can_be_in_doubt(request.effects):
         return []
     # Format 1 kept a doubt as a digest alone, with no tool's name.
@@ -119,9 +118,7 @@ def repeat_warning(request: CallRequest, attempt: EarlierAttempt) -> str:
 
 
 def once_keys(request: CallRequest, tenant: str | None) -> list[str]:
-    """Return the keys that a call of a `once` tool claims: one per target or, with no target, one for its
-    arguments.
-    """
+    """Return the keys that a `once` call claims: one per target or, with none, one for its arguments."""
     sent = request.args if request.sent is None else request.sent
     subjects: Sequence[object] = sorted(_names(request)) or [value_digests(sent)]
     return [sha256(canonical_json([tenant, request.tool_name, each])).hexdigest() for each in subjects]
@@ -141,8 +138,9 @@ def _by_value(value: Any) -> Any:
 
 
 def _one_extends_the_other(ours: Mapping[str, str], theirs: Mapping[str, str]) -> bool:
-    """Whether one set of arguments contains the other. A model that retries often adds or drops an optional
-    one.
+    """Whether one set of arguments contains the other.
+
+    A model that retries often adds or drops an optional one.
     """
     return ours.items() <= theirs.items() or theirs.items() <= ours.items()
 

@@ -44,8 +44,9 @@ async def execute(
 async def _in_thread(
     tool: Tool, ctx: RunContext[Any], args: dict[str, Any], record_late: RecordLate, executor: Executor | None
 ) -> Any:
-    """Run a sync tool in a thread. A thread cannot be stopped, so an abandoned one reports its
-    outcome late.
+    """Run a sync tool in a thread.
+
+    A thread cannot be stopped, so an abandoned one reports its outcome late.
     """
     running = submit(partial(tool.invoke, ctx, args), executor)
 
@@ -70,8 +71,9 @@ async def _in_thread(
 
 
 def refuse_if_lazy(tool: Tool, value: Any) -> None:
-    """Refuse a lazy result. Its receipt would say "passed" before the work was done, and the model would get
-    a repr.
+    """Refuse a lazy result.
+
+    Its receipt would say "passed" before the work was done, and the model would get a repr.
     """
     if isinstance(value, (Iterator, AsyncIterator)):
         raise UserError(f"The tool {tool.name!r} returned a lazy {type(value).__name__}. Return a list.")

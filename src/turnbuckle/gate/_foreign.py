@@ -14,8 +14,9 @@ from turnbuckle.policy import Policy, ToolTerms
 MAX_TOOL_NAME = 200
 
 UNKNOWN = ToolTerms("tool.unknown")
-"""The terms of a tool that nobody has described. Its effect has no grant by default, so a call needs
-approval.
+"""The terms of a tool that nobody has described.
+
+Its effect has no grant by default, so a call needs approval.
 """
 _MCP = ToolTerms("mcp.call", untrusted=True)
 

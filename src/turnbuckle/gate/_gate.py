@@ -85,9 +85,7 @@ class Gate(Guards):
 
     @staticmethod
     def connect(url: str, *, token: str, name: str | None = None, runtime: str = "gate") -> RemoteGate:
-        """Return a client for the gate of the `turnbuckle serve` at `url`, which holds the policy and the
-        store.
-        """
+        """Return a client for the `turnbuckle serve` at `url`, which holds the policy and the store."""
         from turnbuckle.gate._remote import RemoteGate
 
         return RemoteGate(url, token=token, name=name, runtime=runtime)
@@ -114,8 +112,9 @@ class Gate(Guards):
 
 
 class GateSession(GuardedSession):
-    """One principal's handle on a session. It holds no lock between calls, so other processes can share the
-    session.
+    """One principal's handle on a session.
+
+    It holds no lock between calls, so other processes can share the session.
     """
 
     def __init__(self, gate: Gate, id: str, principal: Principal | None, prompts: tuple[str, ...]) -> None:
@@ -288,8 +287,9 @@ class GateSession(GuardedSession):
         return bool(open_attempts)
 
     def _is_own(self, intent: Intent) -> bool:
-        """Whether this principal made the attempt. Reporting another's would settle a doubt without an
-        answer.
+        """Whether this principal made the attempt.
+
+        Reporting another's would settle a doubt without an answer.
         """
         return self.principal is None or self.principal.is_same_person(intent.requester)
 
@@ -334,9 +334,7 @@ class GateSession(GuardedSession):
     async def _settle_late(
         self, call: GatedCall, ledger: StandaloneLedger, intent: Intent, error: BaseException | None
     ) -> None:
-        """Record a report that missed its deadline, as the answer to the `outcome_unknown`
-        question about it.
-        """
+        """Record a report that missed its deadline, as the answer to its `outcome_unknown` question."""
         if error is not None and not isinstance(error, ToolFailed | ModelRetry):
             return
         if intent is call.history.intents[-1]:
@@ -384,8 +382,9 @@ class GateSession(GuardedSession):
             ledger.begin(TurnStarted(new_id("turn"), now(), gate.runtime, self._gate.name, **terms))
 
     async def _close_expired(self, gate: SessionGate, ledger: StandaloneLedger) -> None:
-        """Close the calls whose questions expired, since their callers may never return. One that returns
-        asks anew.
+        """Close the calls whose questions expired, since their callers may never return.
+
+        One that returns asks anew.
         """
         for id, state in list(ledger.state.calls.items()):
             if any(question.expired for question in state.live_questions):

@@ -1,5 +1,6 @@
-"""The `guard` decorator. It admits, runs and reports each call, and turns the gate's verdicts into
-exceptions.
+"""The `guard` decorator.
+
+It admits, runs and reports each call, and turns the gate's verdicts into exceptions.
 """
 
 from __future__ import annotations

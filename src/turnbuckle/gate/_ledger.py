@@ -69,8 +69,9 @@ class Ledger:
     async def open(
         cls, store: Store, id: str | None, *, receipt_key: bytes | None = None, parent: Self | None = None
     ) -> Self:
-        """Open a session for writing. With no id it is new, and is kept only if the store is durable or the
-        turn suspends.
+        """Open a session for writing.
+
+        With no id it is new, and is kept only if the store is durable or the turn suspends.
         """
         if id is not None:
             check_session_id(id)
@@ -87,9 +88,7 @@ class Ledger:
             await self._journal.close(discard=not (self.kept or self.parent or self.state.waiting))
 
     def detach(self) -> None:
-        """Stop writing to this session and its delegations, so that the next writer finds them as after a
-        crash.
-        """
+        """Stop writing to this session and its children. The next writer finds them as after a crash."""
         for ledger in (self, *self._descendants):
             ledger._failure = SessionBusyError(ledger.id)
 
@@ -120,9 +119,7 @@ class Ledger:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The sources of untrusted text that any agent of the turn has read, since agents pass text to each
-        other.
-        """
+        """The sources of untrusted text that any agent of the turn has read, since agents share text."""
         if self.parent:
             return self.parent.labels
         if not self.children:
@@ -212,9 +209,7 @@ class Ledger:
             await self.flush()
 
     def _sealed(self, entries: Sequence[Writable]) -> tuple[list[Entry], list[AttemptResult]]:
-        """Return the entries to append, with sealed receipts, and the results of attempts that already have a
-        receipt.
-        """
+        """Return the entries to append, with sealed receipts, and the results of attempts that have one."""
         sealed: list[Entry] = [self._opening] if self._opening else []
         late: list[AttemptResult] = []
         concluded: set[tuple[str, int]] = set()

@@ -57,9 +57,7 @@ class ReceiptWriter(Record, frozen=True):
     def for_question(
         self, question: PendingCall, status: ReceiptStatus, answered_by: tuple[str, ...], **facts: Any
     ) -> Receipt:
-        """Build the receipt of a call that ended without an attempt, because of an answer or the
-        lack of one.
-        """
+        """Build the receipt of a call that an answer, or the lack of one, ended without an attempt."""
         facts |= {"answered_by": answered_by, "labels": question.labels}
         return self.about(question, question.tool_call_id, status, question.requester, **facts)
 
@@ -90,9 +88,7 @@ class ReceiptWriter(Record, frozen=True):
 
 
 def answerers(history: CallState, answers: Mapping[str, Answer]) -> tuple[str, ...]:
-    """Return everyone who answered the call's questions, unless that is one plain name, which the receipt has
-    elsewhere.
-    """
+    """Return everyone who answered the call's questions, unless the receipt already names the only one."""
     given: list[Answer] = []
     for question in history.own_questions:
         given += question.votes

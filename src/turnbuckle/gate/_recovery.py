@@ -17,8 +17,9 @@ from turnbuckle.turn.pending import EarlierAttempt, PendingCall
 
 PROCESS_ENDED = "The process ended."
 _MAX_UNASKED = 5
-"""How often an idempotent call may be interrupted before a person is asked. The call may be what kills its
-workers.
+"""How often an idempotent call may be interrupted before a person is asked.
+
+The call may be what kills its workers.
 """
 
 
@@ -91,9 +92,7 @@ def outcome_unknown(state: LedgerState, intent: Intent, cause: str = "The proces
 
 
 def _related(state: LedgerState, turn_id: str, intent: Intent) -> Iterable[str]:
-    """Return the ids of the attempts that this one repeated, and of similar attempts interrupted along with
-    it.
-    """
+    """Return the ids of the attempts that this one repeated, and of similar ones interrupted with it."""
     request = CallRequest(
         tool_name=intent.tool_name,
         effects=intent.effects,
@@ -121,9 +120,7 @@ def unknown_result(intent: Intent, reason: str) -> AttemptResult:
 
 
 def closing_entries(ledger: Ledger, status: str) -> list[Writable]:
-    """Return the entries to commit when a turn ends, so that every call has a receipt and no
-    doubt is lost.
-    """
+    """Return the entries that end a turn, so that every call has a receipt and no doubt is lost."""
     state, reason = ledger.state, f"The turn was {status}."
     entries: list[Writable] = []
     for call in state.calls.values():

@@ -34,8 +34,9 @@ _TIMEOUT = 10.0
 
 
 class GateUnavailableError(StoreError):
-    """A remote gate could not be reached. No call is admitted, and an attempt whose report was lost is left
-    in doubt.
+    """A remote gate could not be reached.
+
+    No call is admitted, and an attempt whose report was lost is left in doubt.
     """
 
 

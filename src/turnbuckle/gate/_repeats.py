@@ -32,8 +32,9 @@ def keepable(result: Any) -> Any:
 
 
 class Repeats:
-    """The records of one call. Their keys include its `call_prefix`, so an id reused for another call matches
-    nothing.
+    """The records of one call.
+
+    Their keys include its `call_prefix`, so an id reused for another call matches nothing.
     """
 
     def __init__(self, ledger: Ledger, prefix: str, call_id: str | None, request_id: str | None) -> None:
@@ -57,8 +58,9 @@ class Repeats:
         return await self._recall(self.call_key)
 
     async def remember(self, admission: Admission) -> None:
-        """Record a reply for later repeats. A waiting call needs no record, since repeating it finds the same
-        question.
+        """Record a reply for later repeats.
+
+        A waiting call needs no record, since repeating it finds the same question.
         """
         if not isinstance(admission, Waiting):
             await remember(self._ledger, self._request_key, admission)

@@ -64,8 +64,9 @@ class CallRequest(Record, frozen=True, kw_only=True):
         )
 
     def is_same_as(self, record: Intent | PendingCall) -> bool:
-        """Whether `record` is about this same call. Equal arguments are not enough, since targets or effects
-        may differ.
+        """Whether `record` is about this same call.
+
+        Equal arguments are not enough, since targets or effects may differ.
         """
         return (record.digest, record.targets, record.effects) == (self.digest, self.targets, self.effects)
 

@@ -152,8 +152,9 @@ class SessionGate:
         return self.ledger.receipts.about(request, call_id, status, self.principal, **facts)
 
     def leaves_to_handlers(self, question: PendingCall) -> bool:
-        """Whether a delegate's handlers may answer the question. They may not if its caller's policy would
-        ask too.
+        """Whether a delegate's handlers may answer the question.
+
+        They may not if its caller's policy would ask too.
         """
         caller = self.authority.parent
         if caller is None or question.kind == "external":

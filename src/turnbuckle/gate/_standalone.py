@@ -55,9 +55,7 @@ class StandaloneLedger(Ledger):
 
     @property
     def doubts(self) -> Collection[EarlierAttempt]:
-        """The doubts, plus the unreported attempts that have a deadline, since nothing shows that those are
-        still alive.
-        """
+        """The doubts, plus unreported attempts with a deadline, since those may no longer be running."""
         unreported = (
             doubt.earlier_attempt(self.turn.turn_id, intent, doubt.UNREPORTED)
             for call in self.state.calls.values()
@@ -68,9 +66,7 @@ class StandaloneLedger(Ledger):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The labels, plus those of unreported attempts, since a remote tool's result may be read before it
-        is reported.
-        """
+        """The labels, plus those of unreported attempts, whose results may already have been read."""
         calls = self.state.calls.values()
         unreported = (each.labels for call in calls for each in call.unfinished if each.report_by)
         return tuple(dict.fromkeys(chain(self.state.labels, *unreported)))
@@ -128,8 +124,9 @@ class StandaloneLedger(Ledger):
         return doubt.can_be_in_doubt(intent.effects) and not settled
 
     async def _is_alive(self, intent: Intent, *, given_up: bool) -> bool:
-        """Whether the attempt may still be running. Only the session's holder may check, since checking takes
-        the witness's lease.
+        """Whether the attempt may still be running.
+
+        Only the session's holder may check, since checking takes the witness's lease.
         """
         if intent.witness is None:
             return intent.report_by is not None and intent.report_by > now() and not given_up
@@ -141,9 +138,7 @@ class StandaloneLedger(Ledger):
         return False
 
     def open_call(self, prefix: str) -> str:
-        """Return the id of the open call that is being made again, preferring an answered one, or else a new
-        id.
-        """
+        """Return the id of the open call that this repeats, preferring an answered one, or a new id."""
         calls = self.state.calls
         again = [
             id for id, call in calls.items() if call.phase != "running" and _is_made_by(prefix, id, call)
@@ -152,9 +147,7 @@ class StandaloneLedger(Ledger):
 
 
 def _is_made_by(prefix: str, id: str, call: CallState) -> bool:
-    """Whether `prefix` matches the call, by its original arguments or by its question's, which include
-    defaults.
-    """
+    """Whether `prefix` matches the call's original arguments, or its question's, which have defaults."""
     return id.startswith(prefix) or any(
         call_prefix(question.tool_name, question.args, question.requester) == prefix
         for question in call.live_questions

@@ -88,9 +88,7 @@ class CallState(msgspec.Struct):
 
     @property
     def sent_out(self) -> Intent | None:
-        """The attempt that raised `CallDeferred`, if the call is still waiting for its result
-        from outside.
-        """
+        """The attempt that raised `CallDeferred`, if the call is still waiting for its result."""
         external = any(q.kind == "external" and not q.path for q in self.live_questions)
         last = self.intents[-1] if external and self.intents else None
         return last if last and self.status_of(last) == "deferred" else None
@@ -156,8 +154,9 @@ class LedgerState:
         self.doubts: dict[str, EarlierAttempt] = {}
         """The attempts that need approval to be repeated, by id, oldest first."""
         self.settled: set[str] = set()
-        """The ids of the doubts that were settled here. Some of those doubts may be stored in the parent
-        session.
+        """The ids of the doubts that were settled here.
+
+        Some of those doubts may be stored in the parent session.
         """
         self.labels: tuple[str, ...] = ()
         """The sources of untrusted text that the session has read."""

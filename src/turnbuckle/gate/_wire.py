@@ -68,8 +68,9 @@ class GateAnswered(Struct):
 
 
 class GateRecorded(Struct):
-    """The reply to a report. `found` is false if it named its call by tool and arguments, and no such attempt
-    was open.
+    """The reply to a report.
+
+    `found` is false if it named its call by tool and arguments, and no such attempt was open.
     """
 
     found: bool

@@ -32,8 +32,9 @@ class Hook(Record, frozen=True):
 
     @property
     def checks_response(self) -> bool:
-        """Whether the hook could change or reject a response. If so, the response must not be
-        streamed early.
+        """Whether the hook could change or reject a response.
+
+        If so, the response must not be streamed early.
         """
         point = self.point
         sees = point.name in ("after_model_request", "model_request") or "output_context" in point.keywords

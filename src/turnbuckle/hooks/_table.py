@@ -33,9 +33,7 @@ class Stage(Record, frozen=True):
     """The keyword of the step's result, which after hooks return."""
     result_type: Any
     skip: tuple[type[Signal], str] | None = None
-    """The signal that a hook raises to skip the step, and the attribute of that signal that holds
-    the result.
-    """
+    """The signal that a hook raises to skip the step, and the attribute that holds its result."""
     failure: type[Signal] | None = None
     """The one signal that error hooks see, because it is how this step fails."""
 

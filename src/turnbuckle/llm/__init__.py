@@ -1,6 +1,4 @@
-"""Calls models behind an HTTP API, in four wire formats: Chat Completions, Responses, Anthropic
-and Gemini.
-"""
+"""Calls models over HTTP, in four wire formats: Chat Completions, Responses, Anthropic and Gemini."""
 
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.llm.fallback import FallbackModel

@@ -43,8 +43,9 @@ def endpoint_at(address: str, provider: Provider, path: str) -> Endpoint:
 
 
 def proxy_for(url: URL) -> str | None:
-    """Return the proxy for `url`, if any. aiohttp's `trust_env` would use a thread for this on
-    every request.
+    """Return the proxy for `url`, if any.
+
+    aiohttp's `trust_env` would use a thread for this on every request.
     """
     import ipaddress
     import urllib.request

@@ -156,8 +156,9 @@ class AnthropicReader(Reader):
             raise unknown_stop(message.stop_reason)
 
     def _count(self, latest: _Usage) -> None:
-        """Merge in the latest token counts. They are running totals that an event may omit, and may fall to
-        0.
+        """Merge in the latest token counts.
+
+        They are running totals that an event may omit, and may fall to 0.
         """
         counts = {name: count for name, count in asdict(latest).items() if count is not None}
         if latest.output_tokens and not any(counts.get(name) for name in _INPUT_COUNTS):

@@ -258,8 +258,9 @@ class ChatReader(Reader):
             call.slot.note(extra_content=delta.extra_content)
 
     def _continued(self, index: int | None, call_id: str, name: str, piece: str) -> _OpenCall | None:
-        """Return the call that a delta continues, or None if it starts a new one. Neither index nor id is
-        reliable.
+        """Return the call that a delta continues, or None if it starts a new one.
+
+        Neither index nor id is reliable.
         """
         last = self._calls[-1] if self._calls else None
         call = last if index is None else self._by_index.get(index)
@@ -319,8 +320,9 @@ class ChatReader(Reader):
 
 
 def _unwrapped(pieces: list[str]) -> str:
-    """Join a call's argument pieces, without the extras that some servers add. Broken JSON is never
-    completed.
+    """Join a call's argument pieces, without the extras that some servers add.
+
+    Broken JSON is never completed.
     """
     text = "".join(pieces)
     if len(pieces) > 1 and not is_json(text):

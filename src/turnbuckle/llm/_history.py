@@ -61,8 +61,9 @@ class History:
         return messages.fold(self._extended, _NOTHING).messages
 
     def key(self, item: Removable) -> str:
-        """Return a key for the content of `item`. The key is per model, since another model may accept the
-        item.
+        """Return a key for the content of `item`.
+
+        The key is per model, since another model may accept the item.
         """
         # A provider's state does not count, so that the key is the same once that has been left out.
         identity: object = item
@@ -73,8 +74,9 @@ class History:
         return _digest([self._model, type(item).__name__, identity])
 
     def without(self, messages: MessageList, keys_at: Mapping[int, Collection[str]]) -> MessageList:
-        """Leave items out of `messages`. Keys apply only before their position, so a file can be sent again
-        later.
+        """Leave items out of `messages`.
+
+        Keys apply only before their position, so a file can be sent again later.
         """
         edited = list(messages)
         keys: set[str] = set()
@@ -147,8 +149,9 @@ class History:
 
 
 def state_key(part: ModelResponsePart) -> str:
-    """Return a key for the provider's state on `part`. It is not per model, since stale state is stale for
-    all.
+    """Return a key for the provider's state on `part`.
+
+    It is not per model, since stale state is stale for all.
     """
     return _digest(part.tool_call_id if type(part) is ToolCallPart else part)
 
@@ -170,8 +173,9 @@ def _unanswered(earlier: _Calls, response: ModelResponse) -> _Calls:
 
 
 def _orphans(earlier: _Calls, response: ModelResponse) -> list[NativeToolReturnPart]:
-    """Find results of Anthropic's server-side tools whose calls are gone, as after compaction. It refuses
-    them.
+    """Find results of Anthropic's server-side tools whose calls are gone, as after compaction.
+
+    It refuses them.
     """
     open_calls, orphans = {call.tool_call_id for call in earlier}, []
     for part in response.parts:
@@ -185,8 +189,9 @@ def _orphans(earlier: _Calls, response: ModelResponse) -> list[NativeToolReturnP
 
 
 def _abandoned(calls: _Calls, message: ModelMessage) -> _Calls:
-    """Find the calls that `message` leaves unanswered. Anthropic refuses every later request that
-    holds one.
+    """Find the calls that `message` leaves unanswered.
+
+    Anthropic refuses every later request that holds one.
     """
     if isinstance(message, ModelResponse):
         left = _unanswered(calls, message)

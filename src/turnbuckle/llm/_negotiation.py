@@ -99,8 +99,9 @@ class Negotiation:
         return False
 
     def note_withheld(self, blames_request: bool) -> None:
-        """Note that the provider withheld its answer, so that later requests omit the cause. This does not
-        retry.
+        """Note that the provider withheld its answer, so that later requests omit the cause.
+
+        This does not retry.
         """
         from turnbuckle.llm._repairs import causes_of_withholding
 

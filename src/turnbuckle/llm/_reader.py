@@ -94,9 +94,7 @@ class Reader(ABC):
         self.continuation: str | None = None
         """A token with which the same request gives the rest of this response."""
         self.blames_request = False
-        """Whether the provider withheld its answer because of the request's content, and so would do so
-        again.
-        """
+        """Whether the provider withheld its answer because of the request's content, and would again."""
         self._begin_body()
 
     def _begin_body(self) -> None:

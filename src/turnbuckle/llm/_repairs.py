@@ -183,9 +183,7 @@ def _thinking_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
 
 
 def _state_repairs(said: str, request: Negotiation) -> Iterator[Repair]:
-    """Propose dropping signed state, which stops verifying when the account, tools or earlier
-    history change.
-    """
+    """Propose dropping signed state, which is invalid once the account, tools or history change."""
     parts = [part for m in request.messages if isinstance(m, ModelResponse) for part in m.parts]
     if re.search(_STALE_REASONING, said):
         signed = [part for part in parts if _holds_reasoning(part)]
@@ -220,9 +218,7 @@ def _signature(part: ModelResponsePart) -> bytes:
 
 
 def _file_repairs(failure: Failure, said: str, request: Negotiation) -> Iterator[Repair]:
-    """Propose dropping the file that the refusal names, then the files that are new to the model, then all
-    files.
-    """
+    """Propose dropping the file that the refusal names, then files new to the model, then all files."""
     too_large = failure.status == 413
     about_files = too_large or re.search(_ABOUT_FILES, said)
     # llama.cpp answers an image that it cannot read with a 500, and OpenRouter with a 404.

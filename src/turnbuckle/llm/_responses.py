@@ -158,8 +158,9 @@ class ResponsesWire(OpenAIWire):
         return {"type": "function_call_output", "call_id": call_id, "output": output}, files_of(part)
 
     def encode_response(self, response: ModelResponse) -> list[Json]:
-        """Encode a response. Reasoning is sent back only before the item that followed it, which keeps its
-        id.
+        """Encode a response.
+
+        Reasoning is sent back only before the item that followed it, which keeps its id.
         """
         items: list[Json] = []
         waiting: list[ThinkingPart] = []

@@ -59,8 +59,9 @@ class Service:
             raise UserError(f"api_key= takes the key as text, or a function that returns it, not a {kind}.")
         self.provider, self.model, self.address = provider, model, address
         self._api_key = api_key.strip() if isinstance(api_key, str) else api_key or provider.key() or None
-        """The key, or None if neither the caller nor the environment gave one. An empty key means "send
-        none".
+        """The key, or None if neither the caller nor the environment gave one.
+
+        An empty key means "send none".
         """
         self._client_cert = client_cert
         self._configure()
@@ -123,8 +124,9 @@ class Service:
             raise Failure(ModelTimeoutError, message) from None
 
     async def _prepare(self, draft: Draft, secrets: set[str]) -> Request:
-        """Build the request to send. `secrets` holds those already refused, and this request's are added to
-        it.
+        """Build the request to send.
+
+        `secrets` holds those already refused, and this request's are added to it.
         """
         if self.hosted and not self._api_key and not draft.headers and not self._client_cert:
             raise UserError(f"{self._name} needs a key: {self._ways_to_give_a_key}.")

@@ -64,9 +64,7 @@ class Overdue(Exception):
 
 
 class Patience(NamedTuple):
-    """A request's timeouts: seconds to connect, seconds between pieces, and the deadline on the
-    loop's clock.
-    """
+    """A request's timeouts: seconds to connect, seconds between pieces, and the loop-clock deadline."""
 
     connect: float
     idle: float
@@ -94,8 +92,9 @@ class _Exchange:
         self._pool, self._request, self._patience = pool, request, patience
         self._timeout = asyncio.timeout(None)
         self._progress_at = math.inf
-        """When data last moved. It starts at infinity, since the idle timeout does not run until there is a
-        connection.
+        """When data last moved.
+
+        It starts at infinity, since the idle timeout does not run until there is a connection.
         """
         self.reused_connection = False
 
@@ -301,8 +300,9 @@ class _Pool:
         return self._proxies[endpoint]
 
     def release(self, response: ClientResponse) -> None:
-        """Return the connection to the pool. A stream that has sent its last event gets a moment to end its
-        body.
+        """Return the connection to the pool.
+
+        A stream that has sent its last event gets a moment to end its body.
         """
         if response.content.is_eof():
             response.release()

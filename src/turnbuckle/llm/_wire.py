@@ -58,8 +58,9 @@ _RESTRICTIONS = frozenset({"allowed_domains", "blocked_domains", "allowed_tools"
 
 
 class Turn(Struct, frozen=True, gc=False):
-    """One encoded message from either side. `calls` are the ids of its calls, or those that its `results`
-    answer.
+    """One encoded message from either side.
+
+    `calls` are the ids of its calls, or those that its `results` answer.
     """
 
     from_model: bool
@@ -122,8 +123,9 @@ class Wire(ABC):
     def encode_response(self, response: ModelResponse) -> list[Json]: ...
 
     def encode_system(self, text: str) -> list[Json]:
-        """Encode a system message. A format that has none returns nothing, and sends `system_prompts`
-        instead.
+        """Encode a system message.
+
+        A format that has none returns nothing, and sends `system_prompts` instead.
         """
         return []
 
@@ -159,8 +161,9 @@ class Wire(ABC):
         return self.thinks(settings) == (when == "with_thinking")
 
     def default_tool_choice(self, settings: Json, parameters: ModelRequestParameters) -> str:
-        """Choose `tool_choice`. If the output tool cannot be forced, the host retries a model that answers in
-        text.
+        """Choose `tool_choice`.
+
+        If the output tool cannot be forced, the host retries a model that answers in text.
         """
         forced = not parameters.allow_text_output and self.allows(self.profile["forced_tools"], settings)
         return "required" if forced else "auto"
@@ -224,9 +227,7 @@ class Wire(ABC):
         return wire_tools(parameters, self.model, ascii_names=self._ascii_names)
 
     def wire_id(self, call_id: str) -> str:
-        """Return the call id if the provider allows it, and otherwise a substitute that is always
-        the same.
-        """
+        """Return the call id if the provider allows it, and otherwise a stable substitute."""
         if self.id_pattern.fullmatch(call_id):
             return call_id
         import base64
@@ -235,9 +236,7 @@ class Wire(ABC):
         return base64.b32encode(hashlib.sha256(to_json(call_id)).digest())[:9].decode()
 
     def wire_name(self, tool_name: str) -> str:
-        """Return a name that is safe to send back, since a model may invent a tool name that providers
-        refuse.
-        """
+        """Return a name that is safe to send back. A model may invent one that providers refuse."""
         if _TOOL_NAME.fullmatch(tool_name):
             return tool_name
         return re.sub(r"[^A-Za-z0-9_-]", "_", tool_name[:64]) or "_"
@@ -247,8 +246,9 @@ class Wire(ABC):
         return part.provider_details or {} if part.provider_name == self.provider else {}
 
     def content(self, item: UserContent) -> Json:
-        """Encode an item. An unsupported file becomes a note, or it would fail every later request of its
-        session.
+        """Encode an item.
+
+        An unsupported file becomes a note, or it would fail every later request of its session.
         """
         if encoded := self._content_if_taken(item):
             return encoded

@@ -17,8 +17,10 @@ class ChatDialect(TypedDict, total=False):
     null_content: bool
     """False sends `""` as the content of a message that only calls tools."""
     call_ids: Literal["portable", "mistral", "verbatim"]
-    """The form of call ids. "portable" is up to 40 letters, digits, `_` and `-`. "mistral" is nine letters or
-    digits. "verbatim" leaves ids unchanged.
+    """The form of call ids.
+
+    "portable" is up to 40 letters, digits, `_` and `-`. "mistral" is nine letters or digits. "verbatim"
+    leaves ids unchanged.
     """
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"]
     stream_usage: bool

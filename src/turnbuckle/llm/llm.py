@@ -115,9 +115,7 @@ class LLM(Model):
 
     @property
     def profile(self) -> ModelProfile:
-        """What the model supports: its built-in profile, updated by `profile=` and by what refusals have
-        shown.
-        """
+        """What the model supports: its built-in profile, updated by `profile=` and by refusals."""
         return self._wire.profile.copy()
 
     @property

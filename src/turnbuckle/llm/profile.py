@@ -33,8 +33,9 @@ class ModelProfile(TypedDict, total=False):
     strict_schemas: bool
     """Whether Claude can enforce a schema."""
     drop_stale_thinking: bool
-    """If true, Anthropic drops thinking from before the tools or instructions changed, instead of refusing
-    it.
+    """If true, Anthropic drops thinking that predates a change of tools or instructions.
+
+    Otherwise it refuses the request.
     """
     mixed_tools: bool
     """Whether Gemini takes function tools beside its own tools or native structured output."""
@@ -44,6 +45,7 @@ class ModelProfile(TypedDict, total=False):
     """When a Responses request asks for the reasoning that the next request sends back."""
     reasoning_summaries: bool
     instructions_as_message: bool
-    """If true, a Responses request sends the instructions as its first message, for a model that would not
-    cache them otherwise.
+    """If true, a Responses request sends the instructions as its first message.
+
+    Some models would not cache them otherwise.
     """

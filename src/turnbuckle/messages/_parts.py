@@ -40,8 +40,9 @@ class _Part(Record, frozen=True, tag_field="part_kind"):
 class _RequestPart(_Part, frozen=True, dict=True):
     @property
     def timestamp(self) -> datetime:
-        """The timestamp of the first request that held this part. It is not a field, so equality
-        ignores it.
+        """The timestamp of the first request that held this part.
+
+        It is not a field, so equality ignores it.
         """
         stamp: datetime = self.__dict__.setdefault("timestamp", _now())
         return stamp
@@ -136,9 +137,7 @@ class _CallPart(_ResponsePart, frozen=True):
             return {}
 
     def args_as_json_str(self) -> str:
-        """Return the arguments as a valid JSON object, since servers refuse a history that holds anything
-        else.
-        """
+        """Return the arguments as a valid JSON object. Servers refuse a history with anything else."""
         return to_json(self.args_as_dict()).decode()
 
 
@@ -195,8 +194,9 @@ class ModelRequest(_Message, frozen=True, tag="request"):
 
     @property
     def instructions(self) -> str | None:
-        """The instructions that this request was sent with. They are not stored, so a loaded request has
-        None.
+        """The instructions that this request was sent with.
+
+        They are not stored, so a loaded request has None.
         """
         return self.__dict__.get("instructions")
 
@@ -210,8 +210,9 @@ class ModelRequest(_Message, frozen=True, tag="request"):
 
 
 class ModelResponse(_Message, frozen=True, tag="response"):
-    """What the model said. If `finish_reason` is "paused", send the response back for the model
-    to continue.
+    """What the model said.
+
+    If `finish_reason` is "paused", send the response back for the model to continue.
     """
 
     parts: Items[ModelResponsePart]

@@ -53,8 +53,9 @@ class Model(ABC):
 
 
 class ModelRequestContext(Editable, kw_only=True):
-    """A model request as hooks see it. To change it, assign its fields or return a `dataclasses.replace`
-    copy.
+    """A model request as hooks see it.
+
+    To change it, assign its fields or return a `dataclasses.replace` copy.
     """
 
     model: Model

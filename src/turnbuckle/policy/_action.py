@@ -45,13 +45,12 @@ class Decision(Record, frozen=True):
     spend: tuple[GrantUse, ...] = ()
     """The uses to charge if the call runs."""
     grants: tuple[str, ...] = ()
-    """The ids of the grants that cover the call, even if it asks because its tool always requires
-    approval.
-    """
+    """The ids of the grants that cover the call, even if its tool always requires approval."""
 
 
 def denial_for(error: Exception) -> Decision:
-    """Return the denial for an error while deciding. The error's text may hold arguments, so it
-    is left out.
+    """Return the denial for an error while deciding.
+
+    The error's text may hold arguments, so it is left out.
     """
     return Decision("deny", f"The policy could not be applied ({type(error).__name__}).")

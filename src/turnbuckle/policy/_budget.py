@@ -187,8 +187,9 @@ class BudgetCharge(Record, frozen=True):
 
 
 def _target_scope(target: str) -> str:
-    """Return a target's account name. All its spellings share one, and a target unfit to store becomes a
-    digest.
+    """Return a target's account name.
+
+    All its spellings share one, and a target unfit to store becomes a digest.
     """
     name = loosely(target)
     if len(name) <= _MAX_SCOPE and name.isprintable() and redact_text(target) == target:

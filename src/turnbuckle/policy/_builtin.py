@@ -45,8 +45,9 @@ class _Family(Record, frozen=True):
     posture: Posture
     boundary: str
     support: Mapping[str, Support]
-    """The runner's support for each effect. Unlisted canonical effects are unsupported, except structured
-    results.
+    """The runner's support for each effect.
+
+    Unlisted canonical effects are unsupported, except structured results.
     """
     adapter: str | None = None
     adapter_version: str = "preview"

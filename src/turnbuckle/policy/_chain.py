@@ -34,8 +34,9 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Verification(Record, frozen=True, kw_only=True, omit_defaults=False):
-    """What `verify` found. It is truthy if every chain is intact. Otherwise it names the first receipt that
-    fails.
+    """What `verify` found.
+
+    It is truthy if every chain is intact. Otherwise it names the first receipt that fails.
     """
 
     ok: bool

@@ -101,8 +101,9 @@ def writing(action: Action, files: Iterable[str]) -> Action:
 
 
 def files_written(action: Action) -> list[str]:
-    """Return the files that a command redirects to, as absolute paths where known. An unparsed command gives
-    none.
+    """Return the files that a command redirects to, as absolute paths where known.
+
+    An unparsed command gives none.
     """
     files: list[str] = []
     for target in action.targets:

@@ -63,9 +63,7 @@ def _blamed(place: Place) -> Iterator[None]:
 
 
 def _anchor(grant: dict[str, Any], place: Place) -> None:
-    """Resolve a grant's paths against the file's folder, so that they do not depend on the
-    working directory.
-    """
+    """Resolve a grant's paths against the file's folder, and not the working directory."""
     Grant.from_dict(grant)  # anchoring would turn an empty pattern into the whole folder
     for key in grant.keys() & {"targets", "exclude"}:
         grant[key] = [anchor(each, excluding=key == "exclude", start=place.folder) for each in grant[key]]

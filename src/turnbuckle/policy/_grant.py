@@ -110,8 +110,9 @@ class Grant(Rule):
     def obstacle(
         self, targets: Sequence[str], session_ids: Sequence[str] = (), *, now: datetime | None = None
     ) -> str | None:
-        """Return why this grant does not cover these targets in this session, or None. `when` is checked
-        separately.
+        """Return why this grant does not cover these targets in this session, or None.
+
+        `when` is checked separately.
         """
         if lapse := self._lapse(session_ids, now):
             return lapse

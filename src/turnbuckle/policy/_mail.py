@@ -30,8 +30,9 @@ class Address(NamedTuple):
 
 
 def is_pattern(pattern: str, *, for_mail: bool = False) -> bool:
-    """Whether this is an address pattern. Outside mail effects it must end in a domain, since `left-pad@*` is
-    a package.
+    """Whether this is an address pattern.
+
+    Outside mail effects it must end in a domain, since `left-pad@*` is a package.
     """
     if "@" not in pattern or not re.fullmatch(_PATTERN, pattern):
         return False
@@ -39,9 +40,7 @@ def is_pattern(pattern: str, *, for_mail: bool = False) -> bool:
 
 
 def addresses(text: str) -> list[Address] | None:
-    """The recipients in text such as `Ann <ann@acme.example>, bo@acme.example`, or None if it is
-    ambiguous.
-    """
+    """The recipients in text such as `Ann <ann@acme.example>, bo@acme.example`, or None if ambiguous."""
     if not re.fullmatch(f"(?:{_RECIPIENT})++ *", text):
         return None
     split = ((bare or named).split("@") for bare, named in re.findall(_RECIPIENT, text))
@@ -61,8 +60,9 @@ class AddressPattern:
         self._domain = Glob(self.domain)
 
     def admits(self, address: Address) -> bool:
-        """Whether the address matches. Case counts before the "@", since only the receiving server knows if
-        it matters.
+        """Whether the address matches.
+
+        Case counts before the "@", since only the receiving server knows if it matters.
         """
         return self._local.matches(address.local) and self._domain.matches(address.domain)
 

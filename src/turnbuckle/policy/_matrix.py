@@ -1,5 +1,6 @@
-"""A runner's matrix: how far it is trusted, and which effects it may have. An unlisted effect
-needs a grant.
+"""A runner's matrix: how far it is trusted, and which effects it may have.
+
+An unlisted effect needs a grant.
 """
 
 from __future__ import annotations
@@ -131,8 +132,9 @@ class RunnerCapabilityMatrix(_Part, frozen=True, kw_only=True, dict=True):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Read a matrix. Raises `UserError` for an unknown key, a bad value, another schema or a newer
-        version.
+        """Read a matrix.
+
+        Raises `UserError` for an unknown key, a bad value, another schema or a newer version.
         """
         # Check the version first, since a newer one may have keys that this one lacks.
         if isinstance(data, Mapping):

@@ -175,9 +175,7 @@ class _Copier:
 
 
 def _opened(value: Any) -> Any:
-    """Convert one level of an object to plain data, so that its field names can be checked and its size
-    bounded.
-    """
+    """Convert one level of an object to plain data, so that its field names and size can be checked."""
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
     if dataclasses.is_dataclass(value):

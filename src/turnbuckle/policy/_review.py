@@ -20,8 +20,9 @@ _COUNTS = ("One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine
 
 @dataclass(frozen=True, init=False)
 class Review(Rule):
-    """Says who may approve a call with `effect` that needs approval. The first review whose `when` fits
-    applies.
+    """Says who may approve a call with `effect` that needs approval.
+
+    The first review whose `when` fits applies.
 
     The call needs `approvers` different people of the session's tenant, each with one of `roles` if any are
     given. The requester never counts. A review does not itself require approval: a call that a grant covers
@@ -62,8 +63,9 @@ class Review(Rule):
 
 
 def choose(reviews: Sequence[Review], arguments: Arguments) -> Reviewers | None:
-    """Return who must approve, given one effect's reviews. If it is unclear which review fits, use the
-    strictest.
+    """Return who must approve, given one effect's reviews.
+
+    If it is unclear which review fits, use the strictest.
     """
     candidates: list[Review] = []
     for review in reviews:
@@ -86,9 +88,7 @@ def _strictness(review: Review) -> tuple[int, float]:
 
 
 def describe(reviewers: Reviewers) -> str:
-    """Describe a review in a sentence, such as "Two people with the role lead or finance must
-    approve."
-    """
+    """Describe a review, as in "Two people with the role lead or finance must approve"."""
     count, roles = reviewers.approvers, reviewers.roles
     number = _COUNTS[count - 1] if count <= len(_COUNTS) else str(count)
     people = f"{number} {'person' if count == 1 else 'people'}"

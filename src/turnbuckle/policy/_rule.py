@@ -26,8 +26,9 @@ class Rule:
     _may_be_blank: ClassVar[tuple[str, ...]] = ("reason", "id")
 
     def is_for(self, effect: str) -> bool:
-        """Whether the rule applies to `effect`. A restricting rule ignores case, so that no spelling escapes
-        it.
+        """Whether the rule applies to `effect`.
+
+        A restricting rule ignores case, so that no spelling escapes it.
         """
         return names_effect(self.effect.lower(), effect.lower())
 

@@ -19,8 +19,9 @@ _WORDS = {"number": "a number", "text": "text", "boolean": "true or false", "obj
 
 
 def check_rules(rules: Iterable[Rule], tools: Iterable[tuple[str, Sequence[str], Mapping[str, Any]]]) -> None:
-    """Check rules against tools. A rule for an effect that no tool has is skipped, since agents may share a
-    policy.
+    """Check rules against tools.
+
+    A rule for an effect that no tool has is skipped, since agents may share a policy.
     """
     tools = list(tools)
     for rule in rules:

@@ -52,9 +52,7 @@ _RUNS_CODE = re.compile(
     r"|pypy|perl|ruby|irb|php|node|nodejs|deno|bun|lua|r|rscript|tclsh|expect|osascript|gdb|ed|ex|vim?"
     r"|psql|mysql|mariadb|sqlite|duckdb|mongosh|redis-cli)[0-9.]*(\.exe)?"
 )
-"""Programs that run their arguments or their input as code, so that quoted shell syntax is
-interpreted again.
-"""
+"""Programs that run their arguments or input as code, so that quoted shell syntax is interpreted again."""
 
 
 class Unparsed(Exception):

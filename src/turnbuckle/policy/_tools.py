@@ -16,11 +16,12 @@ from turnbuckle.policy._glob import has_wildcard
 
 @dataclass(frozen=True, init=False)
 class ToolTerms:
-    """The options that `@tool` would declare, for a tool that is not yours. `effects=[]` says that it has no
-    effects.
+    """The options that `@tool` would declare, for a tool that is not yours.
 
-    `target` names the argument that says what a call acts on. It may be a dotted path, or a list of
-    arguments such as `["to", "cc"]`.
+    `effects=[]` says that it has no effects.
+
+    `target` names the argument that says what a call acts on. It may be a dotted path, or a list of arguments
+    such as `["to", "cc"]`.
     """
 
     effects: tuple[str, ...]

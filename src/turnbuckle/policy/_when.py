@@ -39,9 +39,7 @@ class Fit(Enum):
     YES = "yes"
     NO = "no"
     PARTLY = "partly"
-    """The test holds for some items of a list, or for only one of the ways that a tool might read
-    the value.
-    """
+    """The test holds for only some items of a list, or only one way that a tool might read the value."""
     UNREADABLE = "unreadable"
     """The value is missing, of another type or not finite."""
 
@@ -296,8 +294,9 @@ class When(Mapping[str, Mapping[str, Any]]):
         return ""
 
     def fit(self, arguments: Arguments, *, empty_list: Fit) -> Fit:
-        """Return how well the call fits. A single unreadable value decides the result, whatever the other
-        tests say.
+        """Return how well the call fits.
+
+        A single unreadable value decides the result, whatever the other tests say.
         """
         overall = YES
         for path, tests in self.tests.items():

@@ -13,15 +13,17 @@ from turnbuckle.turn.definitions import ToolDefinition
 
 
 class Runtime(ABC):
-    """A base class for runtimes. Any object with `run_turn` also works, and gets these defaults
-    for the rest.
+    """A base class for runtimes.
+
+    Any object with `run_turn` also works, and gets these defaults for the rest.
     """
 
     id: str
     """The runtime's name in results and receipts. It defaults to the class's name."""
     uses_host_model: bool = False
-    """Whether the runtime calls `host.request_model`. If so, a missing model is reported before the turn
-    starts.
+    """Whether the runtime calls `host.request_model`.
+
+    If so, a missing model is reported before the turn starts.
     """
     text_only: bool = False
     """Whether the runtime is unable to call the host's tools, whatever features it reports."""
@@ -34,8 +36,9 @@ class Runtime(ABC):
         return REDUCED_FEATURES
 
     def effects(self) -> RunnerCapabilityMatrix | None:
-        """Return the effects that the runtime may have. None means the built-in matrix for `id`, or else low
-        trust.
+        """Return the effects that the runtime may have.
+
+        None means the built-in matrix for `id`, or else low trust.
         """
         return None
 
@@ -48,8 +51,9 @@ class Runtime(ABC):
         return
 
     def check_tools(self, tools: Sequence[ToolDefinition]) -> None:
-        """Raise `UserError` for a tool that the runtime cannot offer. Called before the turn, with deferred
-        tools too.
+        """Raise `UserError` for a tool that the runtime cannot offer.
+
+        Called before the turn, with deferred tools too.
         """
         return
 

@@ -90,11 +90,12 @@ class DefaultTurnContextBuilder:
     def build_context(
         self, agent: Buildable, prompt: Prompt | None, **options: Unpack[BuildOptions]
     ) -> PreparedTurnContext:
-        """Prepare the agent's next turn. Raises `CapabilityValidationError` if its runtime could not run the
-        turn.
+        """Prepare the agent's next turn.
 
-        The history is the agent's own conversation unless `message_history` is given. With no prompt,
-        the turn carries on from the history.
+        Raises `CapabilityValidationError` if its runtime could not run the turn.
+
+        The history is the agent's own conversation unless `message_history` is given. With no prompt, the
+        turn carries on from the history.
         """
         check_options(options, BuildOptions)
         source = agent._snapshot()

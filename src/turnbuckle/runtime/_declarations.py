@@ -10,8 +10,9 @@ from turnbuckle.runtime._selection import Selected
 
 
 def declarations(runtime: Selected) -> dict[str, Any]:
-    """Return what a runtime declares. Each effect is "free", "ask" (a grant or an approval), "grant" or "-"
-    (never).
+    """Return what a runtime declares.
+
+    Each effect is "free", "ask" (a grant or an approval), "grant" or "-" (never).
     """
     (matrix,) = runtime.matrices(Policy())
     effects = [*CANONICAL_CAPABILITIES, *(entry.name for entry in matrix.capabilities)]

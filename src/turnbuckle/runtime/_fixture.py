@@ -11,8 +11,9 @@ from turnbuckle.turn.context import PreparedTurnContext
 
 
 class FixtureRuntime(Runtime):
-    """A test runtime that calls each tool once, then answers. It uses no model, and its matrix allows
-    nothing.
+    """A test runtime that calls each tool once, then answers.
+
+    It uses no model, and its matrix allows nothing.
     """
 
     id = "fixture"

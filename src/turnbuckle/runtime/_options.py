@@ -39,8 +39,9 @@ class TurnKeywords(TypedDict, total=False):
     instructions: Instructions
     """Instructions to add to the agent's own."""
     tools: Sequence[Callable[..., Any]] | None
-    """Tools to use instead of the agent's own. An empty list turns off every tool, including capabilities'
-    tools.
+    """Tools to use instead of the agent's own.
+
+    An empty list turns off every tool, including capabilities' tools.
     """
     toolsets: Sequence[AgentToolset[Any]] | None
     capabilities: Sequence[AgentCapability] | None
@@ -63,12 +64,14 @@ class RunKeywords(TurnKeywords, total=False):
     message_history: Sequence[ModelMessage] | None
     session_id: str | None
     if_busy: Literal["raise", "queue"] | None
-    """What to do if a turn is running in the session. With "queue", that turn reads the prompt at its next
-    step.
+    """What to do if a turn is running in the session.
+
+    With "queue", that turn reads the prompt at its next step.
     """
     if_waiting: Literal["raise", "reply"] | None
-    """What to do if the session's turn is waiting. With "reply", the agent answers in text and the turn keeps
-    waiting.
+    """What to do if the session's turn is waiting.
+
+    With "reply", the agent answers in text and the turn keeps waiting.
     """
     _admit: Callable[[], Awaitable[str]] | None
     """For the server. It is called once the session is held, and may refuse the turn or give it its id."""

@@ -86,8 +86,9 @@ def _instance(value: Any) -> Any:
 
 @lru_cache(maxsize=1)
 def _installed(_path: tuple[str, ...]) -> dict[str, Any]:
-    """Return the installed runtime plugins. Scanning every package is slow, so it is cached by
-    import path.
+    """Return the installed runtime plugins.
+
+    Scanning every package is slow, so it is cached by import path.
     """
     from importlib.metadata import entry_points
 

@@ -75,8 +75,9 @@ def _as_runtime(value: Any) -> TurnRuntimeProtocol:
 
 
 def awaitable_turn(runtime: object, returned: Any) -> Any:
-    """Check that `run_turn` returned an awaitable. A plain function may return one, so only the result can be
-    checked.
+    """Check that `run_turn` returned an awaitable.
+
+    A plain function may return one, so only the result can be checked.
     """
     if not hasattr(returned, "__await__"):
         raise UserError(
@@ -95,8 +96,9 @@ class Selected(Record, frozen=True):
     uses_host_model: bool = False
     text_only: bool = False
     instead_of: Runner | None = None
-    """The runtime that was asked for, after a fallback. Its matrix still applies, so a fallback never allows
-    more.
+    """The runtime that was asked for, after a fallback.
+
+    Its matrix still applies, so a fallback never allows more.
     """
 
     @classmethod

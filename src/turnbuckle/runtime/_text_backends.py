@@ -39,8 +39,9 @@ class CliBackendProtocol(Protocol):
     """
 
     def execute(self, prompt: str, **kwargs: Any) -> Any:
-        """Answer `prompt`, given `system_prompt=`. Return text, or a dict or object with `content` and
-        optionally `error`.
+        """Answer `prompt`, given `system_prompt=`.
+
+        Return text, or a dict or object with `content` and optionally `error`.
 
         It may be async. A sync one runs in a thread.
         """

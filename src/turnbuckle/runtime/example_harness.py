@@ -10,8 +10,9 @@ __all__ = ["PluginHarnessRuntime"]
 
 
 class PluginHarnessRuntime(Runtime):
-    """An example runtime with the reduced set of features. The host supplies hooks, approvals and
-    receipts.
+    """An example runtime with the reduced set of features.
+
+    The host supplies hooks, approvals and receipts.
     """
 
     id = "plugin-harness"

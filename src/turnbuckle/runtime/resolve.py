@@ -76,8 +76,9 @@ class AgentRuntimeProtocol(RuntimeProtocol, Protocol):
 
 @dataclass(eq=False)
 class LLMRuntimeWrapper:
-    """Wraps a model for a resolver to return. The native loop uses `llm` directly, with tools and
-    streaming.
+    """Wraps a model for a resolver to return.
+
+    The native loop uses `llm` directly, with tools and streaming.
     """
 
     llm: Model
@@ -107,9 +108,7 @@ class RuntimeResolver(ABC):
 
     @abstractmethod
     def resolve(self, agent_id: str, model_ref: str, session_ctx: SessionContext, **kwargs: Any) -> Any:
-        """Return an `LLMRuntimeWrapper`, or any other `RuntimeProtocol`, which can serve only agents without
-        tools.
-        """
+        """Return an `LLMRuntimeWrapper`. Any other `RuntimeProtocol` serves only agents without tools."""
 
 
 class DefaultRuntimeResolver(RuntimeResolver):
@@ -136,8 +135,9 @@ def _model(ref: str, options: dict[str, Any]) -> Model:
 
 
 class _Cache:
-    """The cache of resolved runtimes, which evicts the oldest first. Keys are tuples, so ids
-    cannot collide.
+    """The cache of resolved runtimes, which evicts the oldest first.
+
+    Keys are tuples, so ids cannot collide.
     """
 
     def __init__(self) -> None:

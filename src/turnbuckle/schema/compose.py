@@ -58,9 +58,7 @@ def _requiring(member: Schema, tag: str) -> Schema:
 
 
 def embed(schema: Schema, pointer: str, defs: dict[str, Schema]) -> Schema:
-    """Return `schema` rewritten to sit at `pointer` in a larger schema, and move its definitions
-    to `defs`.
-    """
+    """Rewrite `schema` to sit at `pointer` in a larger schema, and move its definitions to `defs`."""
     own: dict[str, Schema] = schema.get("$defs", {})
     clash = any(defs.get(name, body) != body for name, body in own.items())
     suffix = f"_{len(defs)}" if clash else ""

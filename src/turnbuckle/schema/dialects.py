@@ -39,8 +39,9 @@ def as_object(schema: Schema) -> Schema:
 
 
 def for_openai_strict(schema: Schema) -> Schema:
-    """Convert a schema for OpenAI's strict mode: close every object, and make optional properties nullable
-    and required.
+    """Convert a schema for OpenAI's strict mode.
+
+    Every object is closed, and optional properties become nullable and required.
     """
 
     def rewrite(node: Schema) -> Schema:

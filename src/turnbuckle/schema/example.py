@@ -44,9 +44,7 @@ class _Endless(Exception):
 
 
 def example(schema: dict[str, Any], seed: int = 0) -> Any:
-    """Return a value that fits `schema`, with only its required properties, or None if no finite
-    value fits.
-    """
+    """Return a value that fits `schema` with only its required properties, or None if none is finite."""
     try:
         return to_plain(_make(schema, schema, seed, frozenset()))
     except _Endless:

@@ -43,7 +43,8 @@ def is_python(pattern: str) -> bool:
 
 
 def is_portable(pattern: str) -> bool:
-    """Whether OpenAI accepts the pattern. It refuses those that Python cannot compile or that need
-    backtracking.
+    """Whether OpenAI accepts the pattern.
+
+    It refuses those that Python cannot compile or that need backtracking.
     """
     return is_python(pattern) and not _LOOKAROUND_OR_BACKREFERENCE.search(pattern)

@@ -153,8 +153,9 @@ def _legal_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def _rename(schema: Schema, names: dict[str, str]) -> Schema:
-    """Rename arguments. The model is also told the original names, which descriptions and errors
-    still use.
+    """Rename arguments.
+
+    The model is also told the original names, which descriptions and errors still use.
     """
     properties = {}
     for name, inner in schema.get("properties", {}).items():

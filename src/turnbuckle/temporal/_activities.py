@@ -74,8 +74,9 @@ class Activities:
 
     @activity.defn(name=LOOK)
     async def look(self, turn: Turn, asked: list[str]) -> float:
-        """Return the seconds until the next check, or 0 if the turn can continue. This only reads, and takes
-        no lock.
+        """Return the seconds until the next check, or 0 if the turn can continue.
+
+        This only reads, and takes no lock.
         """
         with _for_temporal():
             store = self._agent(turn).store

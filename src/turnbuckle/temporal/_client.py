@@ -49,8 +49,9 @@ class TurnOutcome:
 
 
 class TemporalClient:
-    """Submits and manages turns on one task queue. Any method raises `TemporalError` if Temporal is
-    unreachable.
+    """Submits and manages turns on one task queue.
+
+    Any method raises `TemporalError` if Temporal is unreachable.
 
     A submitted turn moves to another worker once its worker has been silent for `heartbeat_timeout` seconds.
     """
@@ -147,8 +148,9 @@ class TemporalClient:
         await self._resume(agent_name, session_id, lambda: None)
 
     async def _resume(self, agent_name: str, session_id: str, on_record: Callable[[], None]) -> None:
-        """Resume the turn. `on_record` is called once Temporal has the request, which happens without a
-        worker.
+        """Resume the turn.
+
+        `on_record` is called once Temporal has the request, which happens without a worker.
         """
         with calling_temporal():
             while other := await self._start(Turn(agent_name, session_id, self._heartbeat_timeout)):
@@ -160,8 +162,9 @@ class TemporalClient:
         on_record()
 
     async def wait(self, session_id: str) -> TurnOutcome:
-        """Return once the latest submitted turn has ended or has to wait. Cancelling this does not stop the
-        turn.
+        """Return once the latest submitted turn has ended or has to wait.
+
+        Cancelling this does not stop the turn.
         """
         with calling_temporal(), _open_turn(session_id):
             while True:
@@ -180,8 +183,9 @@ class TemporalClient:
                         return await _result(handle)
 
     async def answer(self, session_id: str, answers: Answers) -> None:
-        """Record answers and wake the turn. If any answer is invalid, this raises `UserError` and records
-        none.
+        """Record answers and wake the turn.
+
+        If any answer is invalid, this raises `UserError` and records none.
         """
         plain = to_plain(dict(answer_pairs(answers)))
         _check_size("answer", plain)

@@ -22,8 +22,9 @@ HEARTBEAT_SECONDS = 1.0
 """The time between heartbeats. A cancellation can take this long to arrive, since it is the reply to one."""
 
 MAX_TAKEOVERS = 8
-"""The most takeovers with no new message. It exceeds an idempotent call's retries, so such a call asks a
-person first.
+"""The most takeovers with no new message.
+
+It exceeds an idempotent call's retries, so such a call asks a person first.
 """
 
 
@@ -58,8 +59,9 @@ class Heartbeat:
             await self._tell(replace(self.progress, begun=True))
 
     async def _tell(self, progress: Progress) -> None:
-        """Send progress, and return once Temporal has it. The SDK's own heartbeats are delayed, and may be
-        lost.
+        """Send progress, and return once Temporal has it.
+
+        The SDK's own heartbeats are delayed, and may be lost.
         """
         self.progress = progress
         if self._beating:  # otherwise the SDK would later send the older heartbeat that it is holding back

@@ -16,9 +16,7 @@ MAX_PAYLOAD_BYTES = 2**20
 ADVANCE, LOOK, RECORD, CLOSE = (f"turnbuckle.{name}" for name in ("advance", "look", "record", "close"))
 
 SHORT_QUEUE = "{}.short"
-"""The queue for every activity but `ADVANCE`, so that an answer or a cancellation never waits
-behind turns.
-"""
+"""The queue for every activity but `ADVANCE`, so that answers and cancellations never wait for turns."""
 
 KEY_MEMO = "key"
 SUSPENDED_MEMO = "suspended"
@@ -31,8 +29,9 @@ class Turn:
     session_id: str
     heartbeat_timeout: float
     id: str | None = None
-    """The turn's id in the journal. None means the session's latest turn, to be continued however
-    it stopped.
+    """The turn's id in the journal.
+
+    None means the session's latest turn, to be continued however it stopped.
     """
     key: str | None = None
     """The prefix of `id` that all submissions with the same key share."""

@@ -37,8 +37,9 @@ _ANSWER_WITHIN = timedelta(minutes=1)
 
 @workflow.defn(name="turnbuckle.turn", sandboxed=False)
 class TurnWorkflow:
-    """Schedules a turn's activities and waits between them. The journal, not this class, holds the turn's
-    state.
+    """Schedules a turn's activities and waits between them.
+
+    The journal, not this class, holds the turn's state.
     """
 
     @workflow.init

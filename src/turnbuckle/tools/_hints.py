@@ -9,9 +9,7 @@ from typing import Any, get_type_hints
 
 
 def local_names(owner: Any) -> dict[str, Any]:
-    """Return the local variables of the scopes that define `owner`, for those scopes that are
-    still running.
-    """
+    """Return the local variables of the still-running scopes that define `owner`."""
     qualname = getattr(owner, "__qualname__", "")
     names: dict[str, Any] = {}
     frame = inspect.currentframe() if "." in qualname else None

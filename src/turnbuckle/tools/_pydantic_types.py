@@ -126,9 +126,7 @@ def split_field(hint: Any, default: Any) -> tuple[Any, str | None, Callable[[], 
 
 
 def _translate(tp: Any, names: dict[str, Any], twins: dict[type, Any]) -> Any:
-    """Return `tp` in a form that pydantic accepts, and collect in `names` the locals that its
-    hints may use.
-    """
+    """Return `tp` in a form that pydantic accepts, and add the locals that its hints use to `names`."""
     origin: Any = get_origin(tp)
     if isinstance(tp, type):
         names |= local_names(tp)

@@ -26,8 +26,9 @@ class TypeSchema:
     ) -> None:
         self.json_schema = json_schema
         self.convert = convert
-        """Converts a parsed value to the type. Its second argument is the value's path, for error
-        messages.
+        """Converts a parsed value to the type.
+
+        Its second argument is the value's path, for error messages.
         """
         self.coerce_scalars = coerce_scalars
         """Whether "3" must be coerced to 3 before `convert` is called. Otherwise `convert` decides."""
@@ -71,8 +72,9 @@ def _build(tp: Any) -> TypeSchema:
 
 
 def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
-    """Return validators for a raw JSON Schema. Raises `UserError` if it is invalid or has external
-    references.
+    """Return validators for a raw JSON Schema.
+
+    Raises `UserError` if it is invalid or has external references.
     """
     import jsonschema
     import referencing.exceptions
@@ -105,8 +107,9 @@ def json_schema_type(schema: Mapping[str, Any]) -> TypeSchema:
 
 
 def wrapped(ts: TypeSchema, key: str = "response") -> TypeSchema:
-    """Nest `ts` in an object under `key`, for APIs that require an object. Validation returns the inner
-    value.
+    """Nest `ts` in an object under `key`, for APIs that require an object.
+
+    Validation returns the inner value.
     """
     defs: dict[str, Schema] = {}
     schema: Schema = {

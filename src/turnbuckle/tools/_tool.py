@@ -102,29 +102,25 @@ class Tool(Generic[P, R]):
     max_retries: int | None = None
     prepare: Prepare | None = None
     args_validator: Callable[..., object] | None = None
-    """Called with `(ctx, **args)` after schema validation and before any approval. It may raise
-    `ModelRetry`.
+    """Called with `(ctx, **args)` after schema validation and before any approval.
+
+    It may raise `ModelRetry`.
     """
     effects: tuple[str, ...] = ()
     target: Target | None = None
     folder: str | None = None
-    """The absolute directory in which the tool's shell commands start, so that grants can cover
-    `> out.txt`.
-    """
+    """The absolute directory where the tool's shell commands start, so grants can cover `> out.txt`."""
     requires_approval: bool = False
     asks_when: tuple[Callable[[RunContext[Any], dict[str, Any]], Awaitable[bool]], ...] = ()
-    """Set by `toolset.approval_required`. A call needs approval if any of these is true of its final
-    arguments.
+    """Set by `toolset.approval_required`.
+
+    A call needs approval if any of these is true of its final arguments.
     """
     idempotent: bool = False
     once: bool = False
-    """If true, a call needs approval when the tool has already acted on its target, in any session of the
-    tenant.
-    """
+    """If true, a call needs approval when the tool has acted on its target in any of a tenant's sessions."""
     untrusted: bool = False
-    """If true, the tool's results may hold text that strangers wrote, so they label the session
-    as untrusted.
-    """
+    """If true, the tool's results may hold text that strangers wrote, so they label the session."""
     timeout: float | None = None
     brings_grant: bool = False
     """Set by a built-in capability when adding that capability to an agent grants this tool's effects."""
@@ -155,8 +151,9 @@ class Tool(Generic[P, R]):
 
     @staticmethod
     def of(function: Callable[..., Any]) -> Tool:
-        """Return `function` as a tool. The result is cached, and the cache does not keep the
-        function alive.
+        """Return `function` as a tool.
+
+        The result is cached, and the cache does not keep the function alive.
         """
         made: Tool | None
         if isinstance(function, Tool):
@@ -301,8 +298,9 @@ class Tool(Generic[P, R]):
         return validated
 
     def targets(self, args: Mapping[str, Any]) -> tuple[str, ...]:
-        """Return what a call with these validated arguments acts on. Grants are matched against these
-        targets.
+        """Return what a call with these validated arguments acts on.
+
+        Grants are matched against these targets.
         """
         if self.target is None:
             return ()
@@ -380,9 +378,7 @@ def _awaiting(chain: list[Any]) -> tuple[bool, bool]:
 
 
 async def _call_then_await(call: Callable[[], Any]) -> Any:
-    """Call a sync wrapper of an async function, whether it returns the coroutine or blocks until
-    it is done.
-    """
+    """Call a sync wrapper of an async function, whether it returns the coroutine or blocks on it."""
     result = await in_thread(call)
     return await result if inspect.isawaitable(result) else result
 

@@ -95,8 +95,9 @@ class DeliveryChannels(Record, frozen=True):
     """Ask the model for deltas. Without it, each part of a response arrives whole."""
     enable_metrics: bool = False
     delegate_callback: Callable[[tuple[str, ...], AgentStreamEvent], object] | None = None
-    """Called with each delegate's events and the names of the agents that led to it. The events have passed
-    that delegate's hooks and guardrails, not this turn's.
+    """Called with each delegate's events and the names of the agents that led to it.
+
+    The events have passed that delegate's hooks and guardrails, not this turn's.
     """
 
     def __post_init__(self) -> None:

@@ -54,8 +54,9 @@ class ModelRequestParameters(Record, frozen=True, kw_only=True, dict=True):
 
     @property
     def tools(self) -> tuple[ToolDefinition, ...]:
-        """All tools on offer. Output tools come first, so that a function tool loaded later is added at the
-        end.
+        """All tools on offer.
+
+        Output tools come first, so that a function tool loaded later is added at the end.
         """
         return (*self.output_tools, *self.function_tools) if self.output_tools else tuple(self.function_tools)
 

@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 TurnStatus: TypeAlias = Literal["completed", "failed", "cancelled"]
 
 SIDE_REQUEST = "side_request:"
-"""The key prefix of a `ValueSet` that holds the usage, provider and model of a request outside the
-transcript.
-"""
+"""The key prefix of a `ValueSet` with the usage, provider and model of a request outside the transcript."""
 
 
 class _Entry(Record, frozen=True, tag_field="entry"):
@@ -44,8 +42,9 @@ class TurnStarted(_Entry, frozen=True, tag="turn_started"):
     source: str | None = None
     """Where the agent was loaded from, so that a command can load it again."""
     caller: str | None = None
-    """For a delegation, the id of the top-level session. This turn continues only when that session is
-    resumed.
+    """For a delegation, the id of the top-level session.
+
+    This turn continues only when that session is resumed.
     """
     folder: str | None = None
     """The working directory when `source` was loaded. Reloading the agent may resolve paths against it."""
@@ -54,8 +53,9 @@ class TurnStarted(_Entry, frozen=True, tag="turn_started"):
     standalone: bool = False
     """True when a `Gate` made the turn, with no agent. Such a turn lasts while any of its calls is open."""
     keyed: bool = False
-    """Whether the turn's receipts are sealed with a key. A writer without the policy has no other way to
-    know.
+    """Whether the turn's receipts are sealed with a key.
+
+    A writer without the policy has no other way to know.
     """
 
 
@@ -110,25 +110,26 @@ class Intent(_Entry, frozen=True, tag="intent"):
     observed: Literal["allow", "ask", "deny"] | None = None
     observed_reason: str = ""
     charges: tuple[Charge, ...] = ()
-    """What the attempt charged to budgets. The charges are refunded if the tool says that nothing
-    happened.
+    """What the attempt charged to budgets.
+
+    The charges are refunded if the tool says that nothing happened.
     """
     restores: tuple[Claim, ...] = ()
-    """The changes that release the attempt's `once` targets, applied if the tool says that
-    nothing happened.
-    """
+    """The changes that release the attempt's `once` targets if the tool says that nothing happened."""
     labels: tuple[str, ...] = ()
     """The sources of untrusted text that the attempt's result brings into the session."""
     witness: str | None = None
-    """For a stand-alone call, the id of an empty session that stays locked while the call runs. If that lock
-    is free and there is no outcome, the process has crashed.
+    """For a stand-alone call, the id of an empty session that stays locked while the call runs.
+
+    If that lock is free and there is no outcome, the process has crashed.
     """
     after_untrusted: tuple[str, ...] = ()
     """The sources of untrusted text that the session had read, if the policy tracks them."""
     requester: Principal | None = None
     reviews: tuple[Reviewers, ...] = ()
-    """Who must approve a repeat. It is stored because the writer who asks after a crash may not have the
-    policy.
+    """Who must approve a repeat.
+
+    It is stored because the writer who asks after a crash may not have the policy.
     """
     report_by: datetime | None = None
     """For a tool that runs elsewhere: with no outcome by this time, the attempt is in doubt."""
@@ -165,8 +166,9 @@ class CallFinished(_Entry, frozen=True, tag="call_finished"):
 
 
 class CallClosed(_Entry, frozen=True, tag="call_closed"):
-    """A stand-alone call is over. In an agent's turn, the message with the call's result records this
-    instead.
+    """A stand-alone call is over.
+
+    In an agent's turn, the message with the call's result records this instead.
     """
 
     tool_call_id: str
@@ -286,8 +288,9 @@ class Journal(Protocol):
         """
 
     async def close(self, *, discard: bool = False) -> None:
-        """Release the session. An empty session is deleted, and `discard` deletes a session and
-        its children.
+        """Release the session.
+
+        An empty session is deleted, and `discard` deletes a session and its children.
         """
 
 
@@ -312,8 +315,9 @@ class Store(Protocol):
         """Whether sessions outlive the process."""
 
     async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
-        """Become the session's writer. Raises `SessionBusyError` while another live writer holds
-        the session.
+        """Become the session's writer.
+
+        Raises `SessionBusyError` while another live writer holds the session.
         """
 
     async def record_late(self, session_id: str, outcome: LateOutcome) -> None:

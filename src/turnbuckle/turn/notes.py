@@ -10,8 +10,9 @@ from hashlib import sha256
 
 
 def tenant_namespace(namespace: str, tenant: str | None) -> str:
-    """Return the tenant's own namespace. It uses a digest, since a tenant's name could exceed the length
-    limit.
+    """Return the tenant's own namespace.
+
+    It uses a digest, since a tenant's name could exceed the length limit.
     """
     return namespace if tenant is None else f"{namespace}\t{_digest(tenant)}"
 
@@ -22,9 +23,7 @@ def marks_namespace(namespace: str) -> str:
 
 
 def mark(text: str) -> str:
-    """Return a one-word id for a note, computed from its text so that it is known before the note
-    is stored.
-    """
+    """Return a one-word id for a note. It comes from the text, so it is known before the note is stored."""
     return _digest(text)
 
 

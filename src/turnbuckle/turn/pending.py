@@ -30,8 +30,10 @@ class EarlierAttempt(Record, frozen=True, kw_only=True):
     idempotency_key: str = ""
     """The attempt's idempotency key, which a repeat reuses."""
     kind: Literal["in_doubt", "finished", "once"] = "in_doubt"
-    """Why repeating the attempt needs approval. "in_doubt": it may have taken effect. "finished": it
-    succeeded in a turn that then failed or was cancelled. "once": it is an earlier call of a `once` tool.
+    """Why repeating the attempt needs approval.
+
+    "in_doubt": it may have taken effect. "finished": it succeeded in a turn that then failed or was
+    cancelled. "once": it is an earlier call of a `once` tool.
     """
     reason: str = ""
     """What happened to the attempt, as a sentence for the approver."""
@@ -60,8 +62,9 @@ class PendingCall(Record, frozen=True, kw_only=True):
     expires_at: datetime | None = None
     metadata: dict[str, Any] | None = None
     repeats: EarlierAttempt | None = None
-    """The earlier attempt that this call would repeat. If it is set, approving may make something happen
-    twice.
+    """The earlier attempt that this call would repeat.
+
+    If it is set, approving may make something happen twice.
     """
     also_repeats: tuple[str, ...] = ()
     """The ids of any other earlier attempts that this call would repeat."""
@@ -160,8 +163,9 @@ class DeferredToolRequests(tuple[PendingCall, ...]):
 
     @property
     def approvals(self) -> list[PendingCall]:
-        """The calls that wait for approval. Unknown outcomes are left out, since approving one would repeat
-        it.
+        """The calls that wait for approval.
+
+        Unknown outcomes are left out, since approving one would repeat it.
         """
         return [call for call in self if call.kind == "approval"]
 
@@ -181,8 +185,9 @@ class DeferredToolRequests(tuple[PendingCall, ...]):
         calls: Mapping[str, Any] | None = None,
         approve_all: bool = False,
     ) -> DeferredToolResults:
-        """Build answers for these calls. `approve_all` approves every call in `approvals` that you do not
-        name.
+        """Build answers for these calls.
+
+        `approve_all` approves every call in `approvals` that you do not name.
 
         `approve_all` skips a call that `repeats` an earlier attempt, which needs `ToolApproved(repeat=True)`.
         """

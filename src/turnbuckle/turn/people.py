@@ -36,8 +36,9 @@ class Principal(_Identified, frozen=True, kw_only=True):
             _check_name("role", role)
 
     def is_same_person(self, other: Principal | None) -> bool:
-        """Whether both principals are the same person. Roles are ignored, since they can change between
-        requests.
+        """Whether both principals are the same person.
+
+        Roles are ignored, since they can change between requests.
         """
         return other is not None and (self.id, self.tenant) == (other.id, other.tenant)
 
@@ -46,8 +47,9 @@ class Reviewers(Record, frozen=True):
     """Who must approve a call, copied from the policy's `Review` when the call began to wait."""
 
     roles: tuple[str, ...] = ()
-    """An approver needs one of these roles. If there are none, any principal of the session's tenant may
-    approve.
+    """An approver needs one of these roles.
+
+    If there are none, any principal of the session's tenant may approve.
     """
     approvers: int = 1
     """How many different people must approve. The requester is never one of them."""

@@ -56,9 +56,7 @@ class Host(Protocol):
         """Ask the agent's model, through the hooks, and add its response to the transcript."""
 
     async def record_response(self, response: ModelResponse) -> ModelResponse:
-        """Add a response that the runtime obtained itself to the transcript, and return it with unique call
-        ids.
-        """
+        """Add a response that the runtime obtained to the transcript. Return it with unique call ids."""
 
     async def request_reply(self, prompt: str) -> ModelResponse:
         """Make a prompt handoff: a person takes `prompt` to a model, and the reply is added as a response.
@@ -78,8 +76,7 @@ class Host(Protocol):
         """
 
     async def authorize(self, response: ModelResponse, tool: BuiltinTool, run: RunBuiltin) -> ToolResultPart:
-        """Record a response that has one call of the runtime's built-in `tool`, and pass that call to the
-        gate.
+        """Record a response with one call of the runtime's built-in `tool`, and pass the call to the gate.
 
         If the call is allowed, its intent is committed and `run` is awaited with the final arguments. `run`
         returns the result, or raises `ToolFailed` or `OutcomeUnknown`. This method returns the result after

@@ -51,8 +51,9 @@ class AgentRunResult(Editable, Generic[OutputT]):
     """With `if_waiting="reply"`: what the agent said to a message that came while its turn waits."""
 
     def all_messages(self, *, output_tool_return_content: str | None = None) -> MessageList:
-        """Return the whole history. `output_tool_return_content` replaces the result of the final output
-        call.
+        """Return the whole history.
+
+        `output_tool_return_content` replaces the result of the final output call.
         """
         if output_tool_return_content is None:
             return self.messages

@@ -83,13 +83,15 @@ class TurnServices(Protocol):
     async def ask_model(
         self, model: Any, messages: MessageList, parameters: ModelRequestParameters
     ) -> ModelResponse:
-        """Send one request to a `Model`, outside the transcript and the hooks. The policy and limits still
-        apply.
+        """Send one request to a `Model`, outside the transcript and the hooks.
+
+        The policy and limits still apply.
         """
 
     async def enter(self, toolset: AbstractAsyncContextManager[Any]) -> None:
-        """Enter a toolset now, instead of at the next step, and keep it for the run. It is
-        entered only once.
+        """Enter a toolset now, instead of at the next step, and keep it for the run.
+
+        It is entered only once.
         """
 
     async def call_tool(self, ctx: RunContext[Any], name: str, args: Mapping[str, Any]) -> ToolResultPart:
@@ -121,9 +123,7 @@ class RunContext(Record, Generic[_HeldT], frozen=True, kw_only=True):
     tool_call_id: str | None = None
     tool_call_approved: bool = False
     idempotency_key: str | None = None
-    """In a tool, a key that is the same for every attempt at this call, and for a later call that
-    repeats it.
-    """
+    """In a tool, a key shared by every attempt at this call, and by a later call that repeats it."""
     retry: int = 0
     max_retries: int = 0
 
@@ -144,8 +144,9 @@ class RunContext(Record, Generic[_HeldT], frozen=True, kw_only=True):
 
     @property
     def tools(self) -> dict[str, ToolDefinition]:
-        """The function tools on offer, by name. While a step is being prepared, these are the previous
-        step's.
+        """The function tools on offer, by name.
+
+        While a step is being prepared, these are the previous step's.
         """
         return {tool.name: tool for tool in self.turn.tools} if self.turn else {}
 

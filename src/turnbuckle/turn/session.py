@@ -54,9 +54,7 @@ class SessionState(LedgerState):
         return self.status == "completed" and ends_cut_off(self.messages)
 
     def _calls_in_order(self) -> Iterable[CallState]:
-        """Return the calls in the order that the model made them, which may not be the order that they
-        started in.
-        """
+        """Return the calls in the order that the model made them, even if they started in another."""
         if len(self.calls) < 2:
             return self.calls.values()
         last = self.messages[-1].parts if self.messages else ()

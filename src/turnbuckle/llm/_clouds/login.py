@@ -72,8 +72,9 @@ async def credential(library: Library[C], secrets: set[str]) -> C:
 
 @lru_cache(maxsize=32)
 def _shared_login(library: Library[Any], environment: object, pid: int) -> _Login[Any]:
-    """Return the shared login. `pid` is in the cache key, since a forked child cannot use its parent's
-    threads.
+    """Return the shared login.
+
+    `pid` is in the cache key, since a forked child cannot use its parent's threads.
     """
     return _Login(library)
 

@@ -44,8 +44,9 @@ class LocalModel(Model):
         parameters: ModelRequestParameters,
         emit: Emit | None = None,
     ) -> ModelResponse:
-        """Ask the model. Raises `UserError` if it cannot be fetched or loaded, and the next request tries
-        again.
+        """Ask the model.
+
+        Raises `UserError` if it cannot be fetched or loaded, and the next request tries again.
         """
         check_allow_model_requests()  # before any weights are downloaded
         engine = engine_for(self.model_name)

@@ -87,8 +87,9 @@ def context_window() -> int:
 
 
 def _usual_threads() -> int:
-    """Choose a thread count. All threads wait for the slowest, so past four, leave half the
-    processors free.
+    """Choose a thread count.
+
+    All threads wait for the slowest, so past four, leave half the processors free.
     """
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(usable, max(4, usable // 2), 16)

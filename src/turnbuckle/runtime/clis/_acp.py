@@ -104,8 +104,9 @@ class AcpConversation(RpcConversation):
         self.request("session/prompt", {"sessionId": session["sessionId"], "prompt": blocks}, self.finish)
 
     def prompt_text(self) -> str:
-        """Return the prompt, with the instructions first. ACP has no system prompt, and "/name" is then no
-        command.
+        """Return the prompt, with the instructions first.
+
+        ACP has no system prompt, and "/name" is then no command.
         """
         return (
             f"Follow these instructions:\n{self.launch.instructions}\n\n{quoted_prompt(self.launch.messages)}"
@@ -127,8 +128,9 @@ class AcpConversation(RpcConversation):
         yield Finished(total, _FINISH[result["stopReason"]])
 
     def _check_bridge(self) -> None:
-        """Check that the agent connected to the bridge. Some connect only when prompted, so call this once
-        the model responds.
+        """Check that the agent connected to the bridge.
+
+        Some connect only when prompted, so call this once the model responds.
         """
         if self.launch.tools and not self._server.listed:
             raise unbridged(self.launch.tools)
@@ -215,9 +217,7 @@ class AcpConversation(RpcConversation):
         return [Asked(ToolCallPart(tool.name, args, id), tool, allow, partial(choose, "reject_once"))]
 
     def describe(self, call: Json) -> tuple[BuiltinTool, Json] | None:
-        """Describe a call of a built-in tool for the gate, or return None if its effect or target is not
-        stated.
-        """
+        """Describe a built-in tool's call for the gate, or None if its effect or target is unstated."""
         kind, given = call.get("kind", ""), call.get("rawInput")
         args: Json = {"input": given} if given else {}
         if diffs := [each for each in call.get("content", ()) if each.get("type") == "diff"]:

@@ -210,8 +210,9 @@ class ClaudeConversation(Conversation):
                 yield Said(block["text"])
 
     def _as_written(self, call: Json) -> Any:
-        """Return the arguments as the model wrote them. Claude Code's copy rounds large integers and may
-        parse strings.
+        """Return the arguments as the model wrote them.
+
+        Claude Code's copy rounds large integers and may parse strings.
         """
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode("".join(self._arguments.get(call["id"], ())), type=dict)

@@ -61,8 +61,7 @@ def session_file(turns: list[Json]) -> bytes:
 
 
 def files_seen(messages: Iterable[ModelMessage]) -> dict[str, int]:
-    """Return the files that Claude Code's own tools read or wrote, each with its last access in epoch
-    milliseconds.
+    """Return the files that Claude Code's tools read or wrote, with the last access in epoch milliseconds.
 
     Claude Code compares that with each file's time, so one that has changed since must be read again.
     """

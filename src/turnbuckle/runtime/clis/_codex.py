@@ -77,8 +77,9 @@ _TAKEN_NAMES = {
     *("apply_patch", "exec_command", "shell_command", "write_stdin", "exec", "wait"),
     *("clock__curr_time", "send_message_to_user_async", *_RESOURCE_HELPERS),
 }
-"""The tool names that Codex may still offer, or reserves. It would silently drop a host tool with such a
-name.
+"""The tool names that Codex may still offer, or reserves.
+
+It would silently drop a host tool with such a name.
 """
 _INERT_ITEMS = frozenset(
     ("userMessage", "agentMessage", "reasoning", "plan", "dynamicToolCall", "contextCompaction")

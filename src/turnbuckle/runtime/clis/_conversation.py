@@ -63,8 +63,9 @@ class Asked(Record, frozen=True):
 
 
 class Reported(Record, frozen=True):
-    """A built-in tool has finished. If `release` is set, the CLI's model gets no result until it
-    is called.
+    """A built-in tool has finished.
+
+    If `release` is set, the CLI's model gets no result until it is called.
     """
 
     call_id: str
@@ -161,13 +162,15 @@ class Conversation(ABC):
 
     @abstractmethod
     def read(self, message: Json) -> Iterable[Event]:
-        """Reply to a message that needs no decision, and return the rest as events. Raises `Broken` or
-        `Refused`.
+        """Reply to a message that needs no decision, and return the rest as events.
+
+        Raises `Broken` or `Refused`.
         """
 
     def can_carry(self, result: ToolResultPart) -> bool:
-        """Whether the CLI would pass this result to its model whole. If not, the result is sent
-        as history.
+        """Whether the CLI would pass this result to its model whole.
+
+        If not, the result is sent as history.
         """
         return True
 

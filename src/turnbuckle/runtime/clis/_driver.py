@@ -244,8 +244,9 @@ class Driver:
             asked.deny(text)
 
     async def _report_of(self, call_id: str) -> Reported:
-        """Wait for a built-in tool to finish. Other events are queued meanwhile, unless the model has moved
-        on.
+        """Wait for a built-in tool to finish.
+
+        Other events are queued meanwhile, unless the model has moved on.
         """
         moved_on = False
         unread, self._backlog = self._backlog, deque()

@@ -34,10 +34,10 @@ _RULE = '[[rule]]\ntoolName = "{}"\ndecision = "{}"\npriority = {}\n'
 
 
 class GeminiConversation(AcpConversation):
-    """One launch of Gemini CLI, which loads MCP servers only in a trusted folder, and obeys that folder's
-    settings.
+    """One launch of Gemini CLI.
 
-    So it always runs in an empty folder, and reaches the workspace as an extra directory.
+    It loads MCP servers only in a trusted folder, and obeys that folder's settings. So it always runs in an
+    empty folder, and reaches the workspace as an extra directory.
     """
 
     tested_version = "0.72.0"
@@ -151,8 +151,9 @@ class GeminiConversation(AcpConversation):
         yield from super().finish(result)
 
     def _logged_usage(self) -> RequestUsage | None:
-        """Read usage from the log. ACP reports it only when the prompt ends, which a suspension or typed
-        output prevents.
+        """Read usage from the log.
+
+        ACP reports it only when the prompt ends, which a suspension or typed output prevents.
         """
         with suppress(OSError, ValueError, LookupError, StopIteration):
             logs = self._folder.glob("tmp/*/chats/*.jsonl")

@@ -101,8 +101,9 @@ class Process:
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """End the process and its descendants. Its input is closed last, or it might take a lost answer for
-        consent.
+        """End the process and its descendants.
+
+        Its input is closed last, or it might take a lost answer for consent.
         """
         pid = self._child.pid
         groups = _reaper.groups_under(pid)

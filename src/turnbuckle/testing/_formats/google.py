@@ -66,8 +66,9 @@ def _result_text(response: Json) -> str:
 
 
 def _parts(reply: Reply, thoughts: Iterable[str], texts: Iterable[str]) -> Iterator[Json]:
-    """Yield a reply's parts. The signature goes on the first call, or on the first text if there
-    is no call.
+    """Yield a reply's parts.
+
+    The signature goes on the first call, or on the first text if there is no call.
     """
     seal = {"thoughtSignature": reply.signature} if reply.reasoning else {}
     for thought in thoughts:

@@ -42,8 +42,9 @@ _KEPT = ("PATH", "LANG", "LC_ALL", "TMPDIR", "TEMP", "PYTHONPATH", "SYSTEMROOT",
 def check_runtime(
     runtime: RuntimeParam, *, probes: Iterable[str] = PROBES, model: str | None = None, timeout: float = 120
 ) -> ConformanceReport:
-    """Check that `runtime` does what it declares and keeps the host's promises. It may be in any form that
-    `Agent` takes.
+    """Check that `runtime` does what it declares and keeps the host's promises.
+
+    It may be in any form that `Agent` takes.
 
     The runtime must find its model's API by the vendors' usual variables. While a probe runs, those are all
     that `os.environ` holds beside `PATH` and a throw-away `HOME`, so run nothing else in the process
