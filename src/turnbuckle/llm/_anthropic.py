@@ -27,7 +27,7 @@ from turnbuckle.llm._encoding import (
 )
 from turnbuckle.llm._providers import CLOUDS
 from turnbuckle.llm._schema import converted
-from turnbuckle.llm._wire import Turn, Wire
+from turnbuckle.llm._wire import Wire, WireTurn
 from turnbuckle.messages import (
     BinaryContent,
     DocumentUrl,
@@ -122,7 +122,7 @@ class AnthropicWire(Wire):
             fields["stream"] = True
         return fields
 
-    def _cached(self, turn: Turn) -> bytes:
+    def _cached(self, turn: WireTurn) -> bytes:
         return turn.json[: -len(b"}]}")] + _CACHED_END + b"]}"
 
     def thinks(self, settings: Mapping[str, Any]) -> bool:

@@ -57,7 +57,7 @@ _NEVER_SENT = frozenset({"timeout", "max_retries", "extra_headers", "extra_body"
 _RESTRICTIONS = frozenset({"allowed_domains", "blocked_domains", "allowed_tools", "headers"})
 
 
-class Turn(Struct, frozen=True, gc=False):
+class WireTurn(Struct, frozen=True, gc=False):
     """One encoded message from either side.
 
     `calls` are the ids of its calls, or those that its `results` answer.
@@ -73,7 +73,7 @@ class Turn(Struct, frozen=True, gc=False):
 class Transcript(Struct, frozen=True):
     """Turns that alternate, none empty, with results in the order of their calls."""
 
-    turns: list[Turn]
+    turns: list[WireTurn]
     entries: list[bytes]
     """The JSON of each turn."""
 
@@ -286,13 +286,13 @@ class Wire(ABC):
 
     def _turn(
         self, from_model: bool, calls: tuple[str, ...], results: tuple[bytes, ...], blocks: tuple[bytes, ...]
-    ) -> Turn:
+    ) -> WireTurn:
         # Every format requires tool results to come first.
         groups = (results, blocks) if self.results_stand_alone else (results + blocks,)
         json = b",".join([self.wrap(from_model, b",".join(group)) for group in groups if group])
-        return Turn(from_model, calls, results, blocks, json)
+        return WireTurn(from_model, calls, results, blocks, json)
 
-    def _encode(self, message: ModelMessage) -> Turn:
+    def _encode(self, message: ModelMessage) -> WireTurn:
         if isinstance(message, ModelResponse):
             asked = tuple([part.tool_call_id for part in message.tool_calls])
             message = with_wire_names(message) if self._ascii_names else message

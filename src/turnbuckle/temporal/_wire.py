@@ -24,7 +24,9 @@ SUSPENDED_MEMO = "suspended"
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnRequest:
+    """The input of a workflow and its activities: which turn to run, and with which agent."""
+
     agent: str
     session_id: str
     heartbeat_timeout: float

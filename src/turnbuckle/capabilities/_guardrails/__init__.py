@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from turnbuckle._text import did_you_mean, to_plain
 from turnbuckle.capabilities._calling import given_context
-from turnbuckle.capabilities._guardrails.budget import Budget
+from turnbuckle.capabilities._guardrails.budget import CostLimits
 from turnbuckle.capabilities._guardrails.masks import Kind, Mask, compile_patterns
 from turnbuckle.capabilities._guardrails.stream import EventMasker
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
@@ -103,7 +103,7 @@ class Guardrails(AbstractCapability[Any]):
         hidden = self._output.patterns
         self._stream_mask = Mask(kinds, patterns + hidden) if "output" in self._masked else Mask((), hidden)
         limited = max_turn_cost is not None or max_session_cost is not None
-        self._budget = Budget(max_turn_cost, max_session_cost, prices or {}) if limited else None
+        self._budget = CostLimits(max_turn_cost, max_session_cost, prices or {}) if limited else None
 
     def _hooks(self, base: type = HookMethods) -> list[Hook]:
         hooks = super()._hooks(base)

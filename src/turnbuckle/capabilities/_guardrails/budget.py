@@ -30,7 +30,7 @@ class _Meter:
         self.unpriced: str | None = None
 
 
-class Budget:
+class CostLimits:
     """Enforces the cost limits. It keeps one `_Meter` for each running turn, so turns may overlap."""
 
     def __init__(

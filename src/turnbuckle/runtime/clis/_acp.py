@@ -12,14 +12,14 @@ from turnbuckle.config import RuntimeCapabilityMatrix
 from turnbuckle.messages import FinishReason, ToolCallPart
 from turnbuckle.runtime._quoting import quoted_prompt
 from turnbuckle.runtime.clis._conversation import (
-    Asked,
+    BuiltinEnded,
     Called,
     Event,
     Finished,
     Invocation,
     Launch,
+    PermissionAsked,
     Refused,
-    Reported,
     Retried,
     Said,
     images_in,
@@ -174,13 +174,13 @@ class AcpConversation(RpcConversation):
         named = call.get("title") in self._titles or call["toolCallId"].startswith(self._id_prefixes)
         return bool(named) and call.get("kind", "other") == "other"
 
-    def _progress(self, call: Json) -> Iterator[Reported]:
+    def _progress(self, call: Json) -> Iterator[BuiltinEnded]:
         id, status = call["toolCallId"], call.get("status")
         if id in self._allowed and status in ("completed", "failed"):
             self._allowed.remove(id)
             call["status"] = "reported"
             texts = [each["content"].get("text", "") for each in call.get("content", ()) if "content" in each]
-            yield Reported(id, "\n".join(texts) or f"The call has {status}.", status == "failed")
+            yield BuiltinEnded(id, "\n".join(texts) or f"The call has {status}.", status == "failed")
         elif status == "completed" and not self._is_bridged(call) and call.get("kind") != "think":
             raise unallowed([f"{call.get('title', id)!r:.80}, which ran without leave"])
 
@@ -214,7 +214,9 @@ class AcpConversation(RpcConversation):
             self.warn(f"asked to use a tool that is off, {call.get('title')!r:.80}. It was denied.")
             return [self.end_response()]  # so that a model that keeps asking reaches the request limit
         tool, args = described
-        return [Asked(ToolCallPart(tool.name, args, id), tool, allow, partial(choose, "reject_once"))]
+        return [
+            PermissionAsked(ToolCallPart(tool.name, args, id), tool, allow, partial(choose, "reject_once"))
+        ]
 
     def describe(self, call: Json) -> tuple[BuiltinTool, Json] | None:
         """Describe a built-in tool's call for the gate, or None if its effect or target is unstated."""

@@ -15,14 +15,14 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.messages import FinishReason, SystemPromptPart, ToolCallPart, ToolResultPart
 from turnbuckle.runtime.clis._claude_history import files_seen, session_file, split_history
 from turnbuckle.runtime.clis._conversation import (
-    Asked,
+    BuiltinEnded,
     Conversation,
     Event,
     Finished,
     Invocation,
     Launch,
+    PermissionAsked,
     Refused,
-    Reported,
     Retried,
     Said,
     is_failure,
@@ -247,7 +247,7 @@ class ClaudeConversation(Conversation):
                 failed = request["callback_id"] == "PostToolUseFailure"
                 text = ended["error"] if failed else _text_of(ended["tool_response"])
                 if ended["tool_use_id"] in self._allowed:
-                    yield Reported(ended["tool_use_id"], text, failed, lambda: reply({}))
+                    yield BuiltinEnded(ended["tool_use_id"], text, failed, lambda: reply({}))
                 elif failed:
                     reply({})
                 else:
@@ -260,7 +260,7 @@ class ClaudeConversation(Conversation):
                 send(subtype="error", error="The host does not allow this.")
                 self.note_refusal(unknown)
 
-    def _permission(self, request: Json, reply: Callable[[Json], None]) -> Iterator[Asked]:
+    def _permission(self, request: Json, reply: Callable[[Json], None]) -> Iterator[PermissionAsked]:
         name, args = request["tool_name"], request["input"]
 
         def allow(final: Json) -> None:
@@ -280,7 +280,7 @@ class ClaudeConversation(Conversation):
             # One of the switches has Bash go back to the workspace after each command.
             effects, folder = (self._builtins[name],), self.launch.workspace
             tool = BuiltinTool(name, effects, target, takes_edits=True, holds_result=True, folder=folder)
-            yield Asked(ToolCallPart(name, args, request["tool_use_id"]), tool, allow, deny)
+            yield PermissionAsked(ToolCallPart(name, args, request["tool_use_id"]), tool, allow, deny)
         else:
             deny("This tool is not available.")
             self.note_refusal(name)

@@ -26,14 +26,14 @@ from turnbuckle.messages import (
     UserPromptPart,
 )
 from turnbuckle.runtime.clis._conversation import (
-    Asked,
+    BuiltinEnded,
     Called,
     Event,
     Finished,
     Invocation,
     Launch,
+    PermissionAsked,
     Refused,
-    Reported,
     Retried,
     Said,
     images_in,
@@ -222,7 +222,7 @@ class CodexConversation(RpcConversation):
             case "item/completed" if item["type"] in _GATED_ITEMS:
                 if item["id"] in self._asked:
                     text = item.get("aggregatedOutput") or f"The call has {item['status']}."
-                    yield Reported(item["id"], text, item["status"] != "completed")
+                    yield BuiltinEnded(item["id"], text, item["status"] != "completed")
                 elif item["status"] == "completed":
                     raise unallowed([item["type"]])
             case "mcpServer/startupStatus/updated":
@@ -258,7 +258,7 @@ class CodexConversation(RpcConversation):
             return []
         self._asked.add(id)
         allow, deny = (lambda _: reply({"decision": "accept"})), (lambda _: reply({"decision": "decline"}))
-        return [Asked(ToolCallPart(tool.name, args, id), tool, allow, deny)]
+        return [PermissionAsked(ToolCallPart(tool.name, args, id), tool, allow, deny)]
 
 
 def _listing(tool: ToolDefinition) -> Json:

@@ -30,6 +30,8 @@ _END_OF_RESPONSE_WAIT = 5.0
 
 
 class Said(Record, frozen=True):
+    """A piece of the model's text or thinking."""
+
     text: str
     thinking: bool = False
 
@@ -53,7 +55,7 @@ class Called(Record, frozen=True):
     answer: Callable[[ToolResultPart], None]
 
 
-class Asked(Record, frozen=True):
+class PermissionAsked(Record, frozen=True):
     """The CLI waits for permission to run one of its own tools."""
 
     call: ToolCallPart
@@ -62,7 +64,7 @@ class Asked(Record, frozen=True):
     deny: Callable[[str], None]
 
 
-class Reported(Record, frozen=True):
+class BuiltinEnded(Record, frozen=True):
     """A built-in tool has finished.
 
     If `release` is set, the CLI's model gets no result until it is called.
@@ -81,7 +83,7 @@ class Finished(Record, frozen=True):
     finish_reason: FinishReason | None = None
 
 
-Event: TypeAlias = Said | Retried | Responded | Called | Asked | Reported | Finished
+Event: TypeAlias = Said | Retried | Responded | Called | PermissionAsked | BuiltinEnded | Finished
 
 
 class Refused(Exception):
@@ -188,7 +190,7 @@ class Conversation(ABC):
             for event in [self.end_response()] if message is None else self._read_strictly(message):
                 if isinstance(event, Retried):
                     self.responding, self.calls, held = False, [], []
-                if self.responding and isinstance(event, Called | Asked):
+                if self.responding and isinstance(event, Called | PermissionAsked):
                     held.append(event)
                 else:
                     yield event
@@ -228,11 +230,11 @@ def _check_types(*values: object) -> None:
     """Adapters pass a CLI's values on as they are. One of the wrong type would damage the journal."""
     for value in values:
         match value:
-            case Said() | Reported():
+            case Said() | BuiltinEnded():
                 msgspec.convert(value.text, str)
             case Responded():
                 _check_types(value.usage, *value.calls)
-            case Called() | Asked():
+            case Called() | PermissionAsked():
                 _check_types(value.call)
             case Finished():
                 _check_types(value.total)

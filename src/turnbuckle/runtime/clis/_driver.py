@@ -29,12 +29,12 @@ from turnbuckle.messages import (
     ToolReturnPart,
 )
 from turnbuckle.runtime.clis._conversation import (
-    Asked,
+    BuiltinEnded,
     Called,
     Conversation,
     Event,
     Finished,
-    Reported,
+    PermissionAsked,
     Responded,
     Retried,
     Said,
@@ -156,9 +156,9 @@ class Driver:
                     case Called():
                         if end := await self._call(event):
                             return end
-                    case Asked():
+                    case PermissionAsked():
                         await self._authorize(event)
-                    case Reported(release=release) if release:
+                    case BuiltinEnded(release=release) if release:
                         release()
                     case Finished():
                         return await self._finish(event)
@@ -217,8 +217,8 @@ class Driver:
         called.answer(self._results.pop(call_id))
         return None
 
-    async def _authorize(self, asked: Asked) -> None:
-        report: Reported | None = None
+    async def _authorize(self, asked: PermissionAsked) -> None:
+        report: BuiltinEnded | None = None
         allowed = False
 
         async def run(args: Json) -> str:
@@ -243,7 +243,7 @@ class Driver:
                 raise _Stale  # a hook or a person gave a result, which a refusal cannot carry
             asked.deny(text)
 
-    async def _report_of(self, call_id: str) -> Reported:
+    async def _report_of(self, call_id: str) -> BuiltinEnded:
         """Wait for a built-in tool to finish.
 
         Other events are queued meanwhile, unless the model has moved on.
@@ -252,15 +252,15 @@ class Driver:
         unread, self._backlog = self._backlog, deque()
         while True:
             event = unread.popleft() if unread else await anext(self._events)
-            if isinstance(event, Reported) and event.call_id == call_id:
+            if isinstance(event, BuiltinEnded) and event.call_id == call_id:
                 self._backlog += unread
                 return event
             self._backlog.append(event)
             moved_on = moved_on or isinstance(event, Responded)
-            if isinstance(event, Finished) or (moved_on and isinstance(event, Called | Asked)):
+            if isinstance(event, Finished) or (moved_on and isinstance(event, Called | PermissionAsked)):
                 self._backlog += unread
                 raise OutcomeUnknown("The CLI went on without saying how the call ended.")
-            if isinstance(event, Asked) and self._cli.stalls_on_questions:
+            if isinstance(event, PermissionAsked) and self._cli.stalls_on_questions:
                 event.deny("Not yet.")
                 self._misled = True
 
