@@ -157,6 +157,18 @@ def test_what_would_be_ignored_is_refused(bank):
         class Logging(WrapperToolset):
             async def call_tool(self, name, tool_args, ctx, tool): ...
 
+    class Guard:
+        async def call_tool(self, name, tool_args, ctx, tool): ...
+
+    with pytest.raises(UserError, match="wrap_tool_execute"):
+        type("Guarded", (Guard, WrapperToolset), {})
+
+    class ByName(WrapperToolset):
+        async def get_tools(self, ctx):
+            return {tool.name: tool for tool in await super().get_tools(ctx)}
+
+    with pytest.raises(UserError, match="ByName.get_tools must return a list"):
+        Agent("test", toolsets=[ByName(bank)]).run_sync("Go.")
     with pytest.raises(UserError, match="Put it in capabilities="):
         Agent("test", toolsets=[Thinking()])
     with pytest.raises(UserError, match="Use Capability"):

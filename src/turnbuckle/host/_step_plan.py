@@ -139,6 +139,8 @@ class StepPlanner:
         await self.enter(toolset)
         tools, key = await toolset.get_tools(in_capability(ctx)), (id(toolset), id(owner))
         if key not in self._listed or self._listed[key][0] is not tools:
+            if isinstance(tools, Mapping):  # as a toolset that was written for PydanticAI returns
+                raise UserError(f"{type(toolset).__name__}.get_tools must return a list of Tool objects.")
             self._listed[key] = tools, [BoundTool.of(tool, owner) for tool in tools]
         return self._listed[key][1]
 

@@ -44,7 +44,7 @@ class AbstractToolset(ABC, Generic[AgentDepsT]):
         super().__init_subclass__(**options)
         # Refuse PydanticAI's methods that we never call, since an override might be a safety check.
         for name, advice in TOOLSET_METHODS.items():
-            if callable(method := vars(cls).get(name)) and "ctx" in signature(method).parameters:
+            if callable(method := getattr(cls, name, None)) and "ctx" in signature(method).parameters:
                 raise UserError(f"{cls.__name__}.{name} would never be called. {advice}")
 
     @abstractmethod

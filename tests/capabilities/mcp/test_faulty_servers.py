@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.capabilities.workspace.driving import drive, names, results, use
-from turnbuckle.capabilities import MCP
+from turnbuckle import ToolApproved
+from turnbuckle.capabilities import MCP, HandleDeferredToolCalls
 from turnbuckle.exceptions import MCPConnectionError, TurnbuckleWarning, UserError
 
 pytestmark = pytest.mark.slow
@@ -128,10 +129,14 @@ def serving_nested_results():
 
 @pytest.mark.parametrize("transport", ["stdio", "json", "stream", "sse"])
 def test_a_result_that_is_nested_too_deeply_fails_without_waiting_for_the_timeout(plain, transport):
+    # A call with no result is in doubt, so each later call of that tool asks.
+    approve = HandleDeferredToolCalls(
+        lambda ctx, calls: {call.id: ToolApproved(repeat=True) for call in calls}
+    )
     with serving_nested_results() as origin:
         options = {"timeout": 20}
         mcp = plain("nest", **options) if transport == "stdio" else MCP(f"{origin}/{transport}", **options)
-        run = drive(mcp, *(("nest", {"depth": depth}) for depth in (300, 100_000, 2)))
+        run = drive([mcp, approve], *(("nest", {"depth": depth}) for depth in (300, 100_000, 2)))
     deep, deeper, shallow = (result.content for result in results(run))
     assert [receipt.status for receipt in run.receipts] == ["unknown", "unknown", "passed"]
     assert ("gave no result" in deep, "gave no result" in deeper, shallow) == (True, True, {"a": [[]]})
