@@ -113,6 +113,8 @@ def test_paths_start_at_the_file(load, tmp_path):
         ("deny:\n  - effect: a\n    wen: {}", 4, "Did you mean 'when'?"),
         ("reviews:", 2, "not a blank"),
         ("reviews:\n  - effect: a\n    roles: lead, finance", 4, "Write [lead, finance]"),
+        ("reviews:\n  - effect: a\n    roles: [' lead']", 4, "starts or ends with a space"),
+        ("deny:\n  - a\n  - payments.", 4, "Write 'payments' or 'payments.*'"),
         ("reviews:\n  - effect: a\n    approvers: 0", 4, "from 1 to 100"),
         ("budgets:\n  - effect: a", 3, "'limit' is missing"),
         ("budgets:\n  - effect: a\n    limit: -1", 4, "cannot be negative"),

@@ -78,6 +78,10 @@ def effect(what: str, value: object, *, exact: bool = False) -> str:
     name = text(what, value)
     if fault := name_fault(name) if exact else pattern_fault(name):
         raise UserError(f"{what} must be well formed. {fault}")
+    if name.endswith("."):  # It would match nothing, so a denial would silently let the call through.
+        stem = name.rstrip(".")[:80]
+        choices = repr(stem) if exact else f"{stem!r} or {stem + '.*'!r}"
+        raise UserError(f"{what} must be well formed. {name!r:.80} ends with a dot. Write {choices}.")
     return name
 
 

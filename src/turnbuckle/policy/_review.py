@@ -48,6 +48,8 @@ class Review(Rule):
             Principal("anyone", roles=roles)  # refuses a role that nobody could hold
             if joined := [role for role in roles if "," in role]:
                 raise UserError(f"{joined[0]!r:.80} is one role with a comma in it. Write [{joined[0]:.80}].")
+            if padded := [role for role in roles if role != role.strip()]:
+                raise UserError(f"The role {padded[0]!r:.80} starts or ends with a space. Remove it.")
         if type(approvers) is not int or not 0 < approvers <= MAX_APPROVERS:
             with _check.inside("approvers"):
                 raise UserError(
