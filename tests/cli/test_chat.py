@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,8 @@ from turnbuckle.testing import Call, Hold, Reply
 
 EXAMPLE = Path(__file__).parents[2] / "examples/coding"
 LOOK = Call("look_up", {"order_id": "A-17"})
-READY = "\x1b[?2004h"
-"""Turns on bracketed paste, which the chat does once each time that it starts to read."""
+READY = ("\x1b[?2004h", "\x1b[?7l")
+"""A turn and a prompt each begin by turning on bracketed paste. Only a prompt then turns off wrapping."""
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ def chat(terminal, monkeypatch):  # noqa: F811
             """Type a line, and return what is shown until the chat reads again, without its styles."""
             if text is not None:
                 screen.type(f"{text}\r")
-            return re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", screen.until(READY))
+            return re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", "".join(map(screen.until, READY)))
 
         screen.send, screen.opening = send, send()
         return screen
@@ -127,6 +128,28 @@ def test_the_chat_outlasts_ctrl_c_an_error_and_a_limit(chat, api, ledger):
     assert "Found." in screen.send("y")
     leave(screen)
     assert ledger() == []
+
+
+def test_what_is_pasted_during_a_turn_is_not_echoed_and_stays_one_prompt(chat, api):
+    pasted = threading.Event()
+
+    def pieces():
+        yield "Let me "
+        assert pasted.wait(60)
+        yield "think."
+
+    api.add(Reply(pieces()), "I see.")
+    screen = chat("agent.yaml")
+    screen.type("Why?\r")
+    # A terminal marks a paste only while bracketed paste is on.
+    assert re.findall(r"\?2004(.)", screen.until("Let me"))[-1] == "h"
+    screen.type("\x1b[200~Traceback:\rKeyError\x1b[201~")
+    pasted.set()
+    assert "Traceback" not in screen.send()
+    screen.until("KeyError")
+    screen.send("")
+    assert api.requests[1].user_texts == ["Why?", "Traceback:\nKeyError"]
+    leave(screen)
 
 
 def test_a_call_that_was_left_for_later_is_asked_again(chat, api, ledger):

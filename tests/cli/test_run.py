@@ -27,6 +27,25 @@ def test_live_streams_once_and_shows_tools(cli, api):
     assert api.requests[0].stream
 
 
+def test_two_responses_with_no_call_between_them_are_shown_apart_and_once(cli, api):
+    Path("noting.py").write_text(
+        "from turnbuckle import Agent, RunContext\n"
+        "def note(ctx: RunContext) -> None:\n"
+        "    ctx.enqueue('And B-2?', priority='when_idle')\n"
+        "agent = Agent('claude-haiku-4-5', tools=[note])\n"
+    )
+    api.add(Call("note"), "A-17 has shipped.", "So has B-2.")
+    assert cli("run", "noting.py", "A-17?", "--live").out == "A-17 has shipped.\nSo has B-2.\n"
+
+
+@pytest.mark.parametrize("rule", ["block_input", "block_output"])
+def test_what_a_guardrail_blocked_is_not_said_to_be_resumable(cli, api, add_to_spec, rule):
+    add_to_spec(f"capabilities: [Guardrails: {{{rule}: secret}}]")
+    api.add("The secret is 4.")
+    ran = cli(*RUN, "What is the secret?")
+    assert (ran.status, "was blocked" in ran.err, "resume" in ran.err) == (1, True, False)
+
+
 def test_a_stream_that_starts_again_says_so(cli, api):
     api.add(Reply("Half an", then=Drop()), "A whole answer.")
     ran = cli(*RUN, "hi", "--live")

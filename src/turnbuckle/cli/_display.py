@@ -45,6 +45,8 @@ class Display:
         self.said = ""
 
     def text(self, event: messages.AgentStreamEvent) -> None:
+        if isinstance(event, messages.PartStartEvent) and event.index == 0:
+            self._end_response()  # No call need stand between two responses.
         match event:
             case (
                 messages.PartStartEvent(part=messages.TextPart(content=piece))
@@ -80,6 +82,9 @@ class Display:
             raise OutputClosed
         if not streamed or streamed != text.strip():
             self._print_answer(output, text)
+
+    def _end_response(self) -> None:
+        self.end_line()
 
     def _print_answer(self, output: Any, text: str) -> None:
         write(text if text.endswith("\n") else f"{text}\n", self._stdout)

@@ -19,7 +19,14 @@ from turnbuckle.cli._options import Where
 from turnbuckle.cli._questions import way_on
 from turnbuckle.cli._session_list import dollars
 from turnbuckle.cli._terminal import exact, say, write, write_json
-from turnbuckle.exceptions import SessionBusyError, StoreError, TurnSuspended, UsageLimitExceeded, UserError
+from turnbuckle.exceptions import (
+    GuardrailBlocked,
+    SessionBusyError,
+    StoreError,
+    TurnSuspended,
+    UsageLimitExceeded,
+    UserError,
+)
 from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.messages import ModelRequest, ModelResponse, TextPart
 from turnbuckle.runtime._builder import Prompt
@@ -151,7 +158,7 @@ class Driver:
         if isinstance(error, KeyboardInterrupt) and said.strip():
             with suppress(SessionBusyError):  # A second Ctrl-C left the turn before it had ended.
                 run_sync(self._keep_words(said))
-        if isinstance(error, UserError | StoreError):
+        if isinstance(error, UserError | StoreError | GuardrailBlocked):  # Resuming gets past none of these.
             return
         more = []
         if isinstance(error, UsageLimitExceeded) and (name := error.limit_name):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -17,6 +17,9 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from turnbuckle.cli._terminal import say
+
+_LOCAL_MODES = 3
+"""Their place in what `termios.tcgetattr` returns."""
 
 
 class Interrupted(Exception):
@@ -36,6 +39,28 @@ async def ask(question: str) -> str | None:
         return (await session.prompt_async("? ", handle_sigint=False, set_exception_handler=False)).strip()
     except EOFError:
         return None
+
+
+@contextmanager
+def typing_kept() -> Iterator[None]:
+    """Keep what is typed or pasted during a turn for the next prompt, unseen and with a paste in one piece.
+
+    An echoed line would move the cursor under the text that is being redrawn.
+    """
+    with ExitStack() as stack:
+        with suppress(ImportError):
+            import termios
+
+            modes = termios.tcgetattr(sys.stdin)
+            stack.callback(termios.tcsetattr, sys.stdin, termios.TCSANOW, list(modes))
+            modes[_LOCAL_MODES] &= ~termios.ECHO
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+        output = create_output(sys.stderr)
+        stack.callback(output.flush)
+        stack.callback(output.disable_bracketed_paste)
+        output.enable_bracketed_paste()
+        output.flush()
+        yield
 
 
 class Prompter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -12,6 +13,7 @@ from rich.text import Text
 from turnbuckle import messages
 from turnbuckle.cli._diff import diff_of, style_of
 from turnbuckle.cli._display import Display
+from turnbuckle.cli._keyboard import typing_kept
 from turnbuckle.cli._markdown import SafeMarkdown, split_finished
 from turnbuckle.cli._terminal import brief, prose
 
@@ -29,19 +31,20 @@ class Screen(Display):
         self._console = Console(file=self._stdout, highlight=False)
         self._spinner = Spinner("dots", Text("Ctrl-C stops the turn", "dim"), style="dim")
         self._live: Live | None = None
+        self._running = ExitStack()
         self._unfinished = ""
         self._unasked: dict[str, messages.ToolCallPart] = {}
         """The calls that the gate has not decided yet."""
 
     def begin(self) -> None:
         if self._live is None:
-            self._live = Live(console=self._console, get_renderable=self._frame, transient=True)
-            self._live.start()
+            self._running.enter_context(typing_kept())
+            live = Live(console=self._console, get_renderable=self._frame, transient=True)
+            self._live = self._running.enter_context(live)
 
     def pause(self) -> None:
-        if self._live:
-            self._live.stop()
-            self._live = None
+        self._running.close()
+        self._live = None
 
     def end_line(self) -> None:
         self._print_unfinished()
@@ -97,6 +100,9 @@ class Screen(Display):
     def _note(self, line: str, style: str) -> None:
         self._print_unfinished()
         self._print_line(line, style)
+
+    def _end_response(self) -> None:
+        self._print_unfinished()
 
     def _print_unfinished(self) -> None:
         text, self._unfinished, self.said = self._unfinished, "", ""
