@@ -126,6 +126,30 @@ def test_a_node_that_langgraph_runs_again_does_not_repeat_its_effect(office, sho
     assert shop.refunds == ["A-50 50", "A-700 700"]
 
 
+def test_parallel_calls_each_need_their_own_approval(office, shop):
+    from langchain_core.messages import AIMessage
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode
+    from langgraph.types import Command
+
+    from turnbuckle.adapters.langchain import GateMiddleware
+
+    node = ToolNode([shop.refund], wrap_tool_call=GateMiddleware(office.local_gate()).wrap_tool_call)
+    graph = (
+        StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools").compile(InMemorySaver())
+    )
+    twins = [{"name": "refund", "args": {"order_id": "A-17", "amount": 700}, "id": id} for id in "12"]
+    config = {"configurable": {"thread_id": "ticket"}}
+
+    state = graph.invoke({"messages": [AIMessage("", tool_calls=twins)]}, config)
+    for approved in (1, 2):
+        office.answer()
+        state = graph.invoke(Command(resume={each.id: True for each in state["__interrupt__"]}), config)
+        assert shop.refunds == ["A-17 700"] * approved
+    assert "__interrupt__" not in state
+
+
 def test_rules_see_the_fields_of_a_lone_model_parameter(office, shop):
     from pydantic import BaseModel
 

@@ -122,6 +122,32 @@ async def test_results_are_untrusted_even_if_the_policy_names_their_tool(office)
     assert office.inbox()[0]["labels"] == ["mcp__shop__refund"]
 
 
+async def test_an_error_result_may_have_acted_so_it_keeps_its_budget_and_a_repeat_asks(office):
+    budget = "budgets: [{effect: payments.refund, sum: amount, limit: 70}]\n"
+    office.policy_file.write_text(office.policy_file.read_text() + budget)
+    async with over_stdio(*local(office), "--wait", 0) as client:
+        assert await refund(client, 30, "fails") == "Some text."
+        assert "may have taken effect" in await refund(client, 30, "fails")
+        assert "was denied" in await refund(client, 50)
+    assert acts() == ["fails 30"]
+
+
+async def test_only_the_gateway_has_the_credentials_of_an_http_server(office, monkeypatch):
+    monkeypatch.setenv("TURNBUCKLE_GATEWAY_TOKEN", "a-secret")
+    with over_http(*local(office), "--session", "upstream") as (_, url):  # a server that needs a token
+        shop = {"url": url, "headers": {"Authorization": "Bearer ${TURNBUCKLE_GATEWAY_TOKEN}"}}
+        async with over_stdio(*local(office), shop=shop) as client:
+            assert await refund(client, 50) == {"refunded": 50}
+            assert "was denied" in await refund(client, 9000)
+    assert acts() == ["A-17 50"]
+
+
+def test_a_file_that_lists_the_gateway_itself_is_refused(office, capsys):
+    itself = {"command": "not-to-be-started", "args": ["gateway", str(Path("mcp.json").absolute())]}
+    assert main(arguments(*local(office), shop=SHOP, gate=itself)[2:]) == 2
+    assert "is this gateway" in " ".join(capsys.readouterr().err.split())
+
+
 async def test_a_killed_server_or_gateway_leaves_a_doubt(office):
     with over_http(*local(office), "--wait", 0) as (process, url):
         async with Client(url) as client:

@@ -153,6 +153,16 @@ async def test_waiting_ends_with_the_answer_and_admits_nothing(office, where):
     assert office.receipts() == []
 
 
+@pytest.mark.parametrize("where", ["gate", "local_gate"])
+async def test_a_result_with_no_json_form_is_still_a_success(office, where):
+    session, order = getattr(office, where)().session("s"), {"lines": []}
+    order["lines"].append({"order": order})
+    admission = await session.admit(ForeignTool("refund"), CALL["args"], call_id="1")
+    await session.report(admission.id, result=order)
+    assert office.statuses() == ["passed"]
+    assert "already ran" in (await session.admit(ForeignTool("refund"), CALL["args"], call_id="1")).value
+
+
 async def test_a_report_by_arguments_matches_only_what_was_admitted(office):
     session = office.gate().session("s")
     await session.admit(ForeignTool("refund"), CALL["args"])

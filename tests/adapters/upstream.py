@@ -81,6 +81,8 @@ async def call_tool(ctx, params):
     note(order, amount)
     if order == "kills-server":
         os.kill(os.getpid(), signal.SIGKILL)
+    if order == "fails":
+        return types.CallToolResult.model_validate(RESULTS["test_error_handling"])
     if order == "hangs":
         try:
             await asyncio.Event().wait()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from turnbuckle.adapters.gateway._serving import serve_http, serve_stdio
 from turnbuckle.adapters.gateway._tools import GatedTools
+from turnbuckle.capabilities._mcp.endpoint import Server
 from turnbuckle.capabilities._mcp.servers import read_servers
 from turnbuckle.cli._gate_options import NO_OPTIONS, GateOptions
 from turnbuckle.cli._terminal import say
@@ -29,7 +30,7 @@ def gateway(
     """
     # MCP has no lasting sessions. This one outlives the process, so a crash leaves a doubt that is seen.
     session = gate.open("gateway")(gate.session or f"gateway-{getpass.getuser()}-{config.stem}")
-    tools = GatedTools(read_servers(config.expanduser()), session, gate.wait)
+    tools = GatedTools(_upstream_servers(config.expanduser()), session, gate.wait)
     token = os.environ.get(TOKEN_VARIABLE)
     listener = None if port is None else _listen(host, port, token)
 
@@ -42,6 +43,20 @@ def gateway(
             return await serve_http(tools, listener, token)
 
     asyncio.run(serve())  # on the main thread, which is where Uvicorn can take signals
+
+
+def _upstream_servers(config: Path) -> list[Server]:
+    """A client's own settings list the gateway too, which would go on starting copies of itself."""
+    servers = read_servers(config)
+    for server in servers:
+        words = map(os.path.expanduser, server.args)
+        paths = (os.path.realpath(Path(server.cwd or "", word)) for word in words)
+        if "gateway" in server.args and os.path.realpath(config) in paths:
+            raise UserError(
+                f"The server {server.name!r} in {config} is this gateway. Move the other servers to a file "
+                "of their own, and give the gateway that file."
+            )
+    return servers
 
 
 def _listen(host: str, port: int, token: str | None) -> socket.socket:

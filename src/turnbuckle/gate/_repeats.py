@@ -22,13 +22,17 @@ KEEP = timedelta(days=30)
 MAX_RESULT_BYTES = 2**18
 
 _TOO_LARGE = "This call already ran. Its result was too large to keep."
+_NOT_JSON = "This call already ran. Its result could not be kept as JSON."
 _OVER = Denied("This request was admitted before, and that attempt is over.")
 _RUNNING = Denied("This very call is already running.")
 
 
 def keepable(result: Any) -> Any:
     """A result as JSON of a bounded size."""
-    return to_plain(result) if len(to_json(result)) <= MAX_RESULT_BYTES else _TOO_LARGE
+    try:
+        return to_plain(result) if len(to_json(result)) <= MAX_RESULT_BYTES else _TOO_LARGE
+    except Exception:  # The tool has acted, so its success must be recorded whatever it returned.
+        return _NOT_JSON
 
 
 class Repeats:

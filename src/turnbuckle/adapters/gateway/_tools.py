@@ -19,6 +19,7 @@ from turnbuckle.capabilities._mcp.translate import prefixes, tool_name
 from turnbuckle.exceptions import OutcomeUnknown, ToolFailed, TurnbuckleError
 from turnbuckle.gate import Admitted, ForeignTool, Reported
 from turnbuckle.gate._guard import GuardedSession
+from turnbuckle.gate._wire import ToolError
 
 STARTUP_SECONDS = 60
 
@@ -98,7 +99,8 @@ class GatedTools:
         if not result.is_error:
             await self._report(admission, None)
             return result
-        await self._report(admission, ToolFailed("Its server said that it failed."))
+        # The MCP SDKs turn any exception into such a result, so it does not say that nothing happened.
+        await self._report(admission, ToolError("Its server said that it failed."))
         return _without_secrets(result, link.server.resolved())
 
     async def _report(self, admitted: Admitted, error: BaseException | None) -> None:
