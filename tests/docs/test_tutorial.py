@@ -2,35 +2,18 @@
 
 import asyncio
 import re
-import shlex
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import pytest
 from playwright.async_api import expect
 
 from tests.console.browser import button, chromium, sign_in
-from tests.docs.pages import FENCE, ROOT, Example, Terminal, commands, fits, text
+from tests.docs.pages import FENCE, ROOT, Example, fits, text
+from tests.docs.terminal import Terminal
 
 NUMBERED_STEPS = re.compile(r"(?:^\d\. .*\n)+", re.MULTILINE)
 BROWSER_ACTION = re.compile(r'(sign in with|type) `(.+?)`|(Click) \*\*(.+?)\*\*|(says) "(.+?)"')
-
-
-@asynccontextmanager
-async def serving(terminal, command, expected):
-    server = await asyncio.create_subprocess_exec(
-        *shlex.split(f"{command} --port 0"),
-        cwd=terminal.folder,
-        env=terminal.environment,
-        stderr=asyncio.subprocess.PIPE,
-    )
-    try:
-        said = (await server.stderr.readline()).decode()
-        assert fits(expected, said), said
-        yield said.split()[-1].rstrip("/")
-    finally:
-        server.terminate()
-        await server.communicate()
 
 
 async def in_the_browser(page, url, steps):
@@ -59,9 +42,11 @@ async def test_the_tutorial_does_what_it_says(tmp_path):
             elif (example := Example(*step.groups())).file:
                 terminal.save(example)
             elif example.language == "console":
-                for command, expected in commands(example.code):
+                for command, expected in example.commands():
                     if command.startswith("turnbuckle serve"):
-                        url = await servers.enter_async_context(serving(terminal, command, expected))
+                        printed = servers.enter_context(terminal.serving(f"{command} --port 0"))
+                        assert fits(expected, printed), printed
+                        url = printed.split()[-1].rstrip("/")
                     else:
                         await asyncio.to_thread(terminal.check, command, expected)
     assert (tmp_path / "bank.txt").read_text().splitlines() == ["A-17 30", "A-18 700", "A-19 20"]

@@ -9,15 +9,18 @@ import pytest
 PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
 
 ROWS = """
-host._session MAX_SESSION_ID
+gate._ledger MAX_SESSION_ID
+store._queue MAX_QUEUED
 messages._media MAX_FILE_BYTES
 tools._reading MAX_DEPTH
-host._execute MAX_TOOL_THREADS
-host._calls MAX_INLINE_ROUNDS
+_threads MAX_THREADS
+host._tool_step MAX_INLINE_ROUNDS
 llm._reader MAX_EVENT_BYTES
 llm._reader MAX_RESPONSE_BYTES
 llm _transport._MAX_ERROR_BYTES _failures._LONGEST_DETAIL
 llm.llm _LONGEST_RETRY_AFTER
+llm._negotiation MAX_REPAIRS
+llm.llm _MAX_CONTINUATIONS
 host._pasted MAX_CHARACTERS MAX_ACTIONS MAX_DEPTH
 runtime.clis._mcp _LONGEST_LINE
 _documents.file MAX_BYTES

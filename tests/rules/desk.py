@@ -16,7 +16,7 @@ ZED = Principal("zed", tenant="zenith", roles=["lead", "finance"])
 
 def documented_policy(folder):
     page = (Path(__file__).parents[2] / "docs/rules.md").read_text(encoding="utf-8")
-    (file := folder / "policy.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    (file := folder / "policy.yaml").write_text(re.search(r"```yaml[^\n]*\n(.*?)```", page, re.DOTALL)[1])
     return Policy.from_file(file)
 
 

@@ -1,0 +1,2 @@
+def office_hours(call):
+    return None

@@ -1,0 +1,3 @@
+model: test
+capabilities:
+  - MCP: {config: mcp.json}

@@ -1,0 +1,3 @@
+from turnbuckle import Agent
+
+agent = Agent("test", name="legal")
