@@ -17,8 +17,9 @@ SPECIAL_METHODS = {"__init__", "__call__", "__enter__", "__aenter__", "__iter__"
 INTRODUCTION = """# API reference
 
 This page is generated from the source. It lists every public name, and anything else may change; see
-[Compatibility](upgrading.md#upgrade-turnbuckle). A name that several modules export is described once. A class also has the
-members of the classes that it extends. A class of data with no `__init__` takes its fields as arguments.
+[the promises](upgrading.md#upgrade-turnbuckle). A name that several modules export is described once.
+A class also has the members of the classes that it extends. A class of data with no `__init__` takes its
+fields as arguments.
 """
 
 
