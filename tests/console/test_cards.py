@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from tests.console.browser import PHONE, button, card_for, fits, go, outcome, press, sign_in, tab_to
 from tests.console.desk import ANN, BO, CY, POLICY, ROOT, Desk, refund_of
-from tests.store.test_own_store import OwnStore
+from tests.server.test_audit import PlainStore
 from turnbuckle.gate import CallWaiting, Gate
 from turnbuckle.policy import Policy
 
@@ -193,7 +193,7 @@ async def test_a_gates_call_is_followed_until_its_program_runs_it(desk, visit):
 
 
 async def test_the_inbox_works_on_a_store_that_has_no_lists(serve, new_page):
-    desk = Desk(OwnStore(), Policy())
+    desk = Desk(PlainStore(), Policy())
     await desk.ask("A-1")
     page = await new_page()
     await sign_in(page, (await serve(desk.agent)).url, ROOT)

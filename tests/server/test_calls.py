@@ -8,8 +8,10 @@ from tests.server.people import CALLERS
 from tests.server.shop import Shop
 from tests.server.support import APPROVE
 from turnbuckle import tool
+from turnbuckle.exceptions import SessionBusyError
 from turnbuckle.gate import CallWaiting, Gate
 from turnbuckle.policy import Budget, Policy, Review
+from turnbuckle.server._service import Service
 from turnbuckle.turn.journal import Intent
 
 pytestmark = pytest.mark.slow
@@ -176,3 +178,29 @@ async def test_a_doubt_comes_first_and_its_report_shows_beside_the_receipt(peopl
     [row] = (await people.get("receipts/search", by="bo", status="unknown"))["receipts"]
     assert (row["report"]["status"], row["report"]["by"]) == ("passed", "cy")
     assert (await people.get("receipts", session_id="crashed"))["chains"][0]["reports"] == [row["report"]]
+
+
+async def test_an_answer_that_comes_before_the_asking_turn_has_stopped_is_taken(serve, shop, monkeypatch):
+    """As from a program that answers as soon as a webhook tells it of the question."""
+    asked, answered = asyncio.Event(), asyncio.Event()
+    run, launch = shop.agent.run, Service.launch
+
+    async def slow_to_stop(*arguments, **options):
+        await run(*arguments, **options)
+        asked.set()
+        await answered.wait()
+
+    async def noting_refusals(*arguments, **options):
+        try:
+            await launch(*arguments, **options)
+        except SessionBusyError:
+            answered.set()
+            raise
+
+    monkeypatch.setattr(shop.agent, "run", slow_to_stop)
+    monkeypatch.setattr(Service, "launch", noting_refusals)
+    client = await serve(shop.agent)
+    await client.turn("refund A", wait=False)
+    await asked.wait()
+    [card] = (await client.get("calls"))["calls"]
+    assert (await client.answer(card["call"]))["output"] == "Refunded A."

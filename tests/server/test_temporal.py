@@ -106,3 +106,14 @@ async def test_a_waiting_turn_is_woken_though_the_server_stops_before_any_worker
         while (outcome := await temporal.wait("s")).status == "suspended":
             await asyncio.sleep(0.05)
     assert outcome.output == "Refunded A."
+
+
+async def test_a_question_that_temporal_has_not_heard_of_can_be_answered(client, shop, temporal):
+    """As when a worker dies inside a call, and a notifier asks about it before another worker comes."""
+    async with TemporalWorker(temporal, [shop.agent]):
+        [call] = (await client.turn("refund A"))["pending"]
+    assert (await client.post("resume", session_id="s"))["status"] == "running"  # with no worker to say more
+    await client.answer(call, wait=False)
+    async with TemporalWorker(temporal, [shop.agent]), client.stream(follow="true") as events:
+        await until(events, status_is("completed"))
+    assert shop.done == ["A"]

@@ -24,7 +24,7 @@ from turnbuckle.server._turns import AlreadyStarted, Job
 from turnbuckle.store import RequestKey, RequestStore
 from turnbuckle.turn.pending import AlwaysAllow, Answer, ToolApproved, ToolDenied, ToolOutcome
 
-_BUSY_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6)
+_BUSY_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1)
 """Seconds between tries at a session that another process holds, perhaps only to record an answer."""
 
 _VERBS = {ToolApproved: "approved", ToolDenied: "denied", ToolOutcome: "reported the outcome of"}
@@ -104,8 +104,13 @@ async def answer(
                 await _take_answers(service, caller, request, reader, answers)
                 break
             except SessionBusyError:
-                if pause is None or session_id in service.running:
+                # A question is in the inbox, and people are told of it, a moment before its turn stops.
+                task = service.running.get(session_id)
+                if pause is None or (task and not reader.state.pending):
                     raise
+                if task and not service.turns.local:
+                    # The task only watches Temporal, which learns of the question late if a worker has died.
+                    task.cancel()
                 await asyncio.sleep(pause)
         turn_id = reader.turn_id
     return await service.show(caller, session_id, turn_id=turn_id, wait=wait)
