@@ -261,6 +261,14 @@ def test_an_erased_session_still_verifies_and_says_so(cli, exported):
     assert "A-1" not in cli("sessions", "export", "s1").out + cli("receipts").out
 
 
+def test_erasing_an_owner_without_their_tenant_does_not_pass_for_done(cli, api):
+    api.add("Done.")
+    cli(*RUN, "--principal", "customer-1", "--tenant", "acme")
+    ran = cli("sessions", "erase", "--owner", "customer-1")
+    assert (ran.status, "'acme'. Name one with --tenant" in ran.err) == (2, True)
+    assert cli("sessions", "erase", "--owner", "customer-1", "--tenant", "acme").out == "Erased 1 session.\n"
+
+
 def test_a_waiting_session_is_not_erased(cli, api):
     api.add(REFUND)
     cli(*RUN)

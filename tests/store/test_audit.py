@@ -240,6 +240,17 @@ def send(to: str) -> str:
     return f"Sent to {to}."
 
 
+async def test_no_file_of_an_open_sqlite_store_keeps_an_erased_word(tmp_path, connect):
+    def files():
+        return b"".join(path.read_bytes() for path in tmp_path.glob("erased.db*") if "-shm" not in path.name)
+
+    store = connect(tmp_path / "erased.db")
+    await write(store, "s", STARTED, said(f"{SECRET} " * 5000), ENDED)
+    assert SECRET.encode() in files()
+    assert (await erase(store, "s")).count == 1
+    assert SECRET.encode() not in files()
+
+
 async def test_no_table_or_index_keeps_an_erased_word(address, connect, api):
     store = connect(address)
     await store.subscribe("hook")

@@ -20,7 +20,7 @@ from turnbuckle.cli._session_list import write_sessions
 from turnbuckle.cli._terminal import exact, say, write, write_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.sessions import SessionState
-from turnbuckle.store import copy_store
+from turnbuckle.store import Filter, ListStore, copy_store
 from turnbuckle.turn.people import Principal
 
 app = App(help="List, show, export, erase, delete or copy sessions. By itself it lists them.")
@@ -159,8 +159,9 @@ async def erase(
         raise UserError("--older-than is a number of days, from 0 to 36500.")
     if session is None and owner is None and older_than is None:
         raise UserError("Say what to erase: a session's id, --owner or --older-than.")
+    opened = Where.existing(store, agent).store
     done = await audit.erase(
-        Where.existing(store, agent).store,
+        opened,
         session,
         owner=None if owner is None else Principal(owner, tenant=tenant),
         before=None if older_than is None else datetime.now(UTC) - timedelta(days=older_than),
@@ -170,6 +171,12 @@ async def erase(
     write(f"Erased {done.count} session{'' if done.count == 1 else 's'}.\n")
     for reason in done.skipped.values():
         say(reason)
+    if owner is not None and tenant is None and not done.count and isinstance(opened, ListStore):
+        rows = (await opened.list_sessions(Filter(owner=owner, erased=False))).items
+        if tenants := sorted({row.tenant for row in rows if row.tenant}):
+            raise UserError(
+                f"{owner!r} has sessions in {', '.join(map(repr, tenants))}. Name one with --tenant."
+            )
     return FAILED if done.skipped else 0
 
 

@@ -60,6 +60,10 @@ class SQLiteStore(DurableStore):
     def _in_use(self, sql: Sql, session_ids: Sequence[str]) -> set[str]:
         return _locks.held(_lock_path(self.path.resolve()), session_ids)
 
+    async def purge_indexes(self) -> None:
+        await super().purge_indexes()
+        await self._read(_empty_log)  # as a read, since a checkpoint cannot run in a transaction
+
     def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
         return sql(
             "SELECT id, text, created_at FROM note_index JOIN notes ON number = note_index.rowid"
@@ -174,6 +178,15 @@ class _File:
                 identity.append(status.st_mtime_ns)
                 identity.append(Path(f"{self.path.resolve()}-wal").stat().st_mtime_ns)
         return identity
+
+
+def _empty_log(sql: Sql) -> None:
+    """The write-ahead log keeps erased text. The wait for readers is short, since it holds writers up."""
+    sql("PRAGMA busy_timeout = 1000")
+    try:
+        sql("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    finally:
+        sql(f"PRAGMA busy_timeout = {_sqlite_file.BUSY_SECONDS * 1000:.0f}")
 
 
 def _lock_path(real: Path) -> Path:

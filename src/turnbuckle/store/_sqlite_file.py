@@ -122,6 +122,8 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection | None:
                 path.chmod(0o600)
         _use_wal(connection)
         connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
+        # Some builds of SQLite would otherwise leave erased text in the file's free pages.
+        connection.execute("PRAGMA secure_delete = ON")
         if version < len(MIGRATIONS):
             _migrate(connection, path)
     except BaseException:
