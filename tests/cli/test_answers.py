@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from turnbuckle import Agent
+from turnbuckle.store import SQLiteStore
 from turnbuckle.testing import Call, Reply
 
 RUN = ("run", "agent.yaml", "Refund it", "--session", "s1")
@@ -248,6 +249,19 @@ def test_a_turn_whose_folder_has_gone_resumes_only_with_its_agent_named(cli, api
     refused = cli("resume", "s1")
     assert (refused.status, str(gone) in refused.err) == (2, True)
     assert cli(*refused.command("resume")).out == "Done.\n"
+
+
+def test_listing_what_waits_reads_no_journal(cli, api, monkeypatch):
+    for number in range(3):
+        api.add(REFUND)
+        cli(*RUN[:-1], f"s{number}")
+    read, entries = [], SQLiteStore.entries
+    monkeypatch.setattr(
+        SQLiteStore, "entries", lambda *given, **more: read.append(given) or entries(*given, **more)
+    )
+    assert (cli("pending").out.count("refund needs approval"), read) == (3, [])
+    assert "refund needs approval" in cli("pending", "s1").out
+    assert read
 
 
 def test_an_erased_session_still_verifies_and_says_so(cli, exported):

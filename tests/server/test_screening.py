@@ -1,9 +1,10 @@
 """An end user cannot read, on any route, the words that the agent's hooks kept from them."""
 
 import pytest
+from msgspec.structs import replace
 
-from tests.server.people import CALLERS
 from tests.server.test_tenants import requests_for, samples
+from tests.store.samples import ENDED, started_by, write
 from turnbuckle import Agent, ModelRetry, RunContext, tool
 from turnbuckle.capabilities import Guardrails
 from turnbuckle.messages import (
@@ -80,6 +81,15 @@ async def test_what_was_masked_blocked_or_refused_is_for_staff_alone(serve_peopl
     assert await routes_that_show(elsewhere, "ann", "s", call["id"]) == set()
 
 
+async def test_a_structured_output_is_masked_on_every_route(serve_people, tmp_path):
+    model = saying(*([ToolCallPart("final_result", {"response": value})] for value in (HIDDEN, [HIDDEN])))
+    rules = [Guardrails(mask="email")]
+    agent = Agent(model, name="shop", output_type=list[str], capabilities=rules, store=tmp_path / "s.db")
+    client = await serve_people(agent)
+    assert (await client.turn("Who can help?", by="ann"))["output"] == ["[email]"]
+    assert await routes_that_show(client, "ann", "s") == set()
+
+
 async def test_a_delegates_words_reach_an_end_user_only_through_its_caller(serve_people, tmp_path):
     billing = Agent(saying([TextPart(f"Ask {HIDDEN}.")]), name="billing")
     model = saying([ToolCallPart("transfer_to_billing", {})], [TextPart("Ask a lead.")])
@@ -102,11 +112,11 @@ async def test_with_no_such_hooks_an_end_user_misses_only_what_was_written_for_t
 
     model = saying([TextPart("One moment."), ToolCallPart("look_up", {})], [TextPart("It is here.")])
     agent = Agent(model, name="shop", tools=[look_up], store=tmp_path / "s.db")
-    journal = await agent.store.open("s")
-    await journal.append([MessageAdded(ModelRequest([SystemPromptPart(f"Report to {HIDDEN}.")]))])
-    await journal.close()
-    await agent.run("Where is it?", session_id="s", principal=CALLERS["ann"].principal)
+    copied = MessageAdded(ModelRequest([SystemPromptPart(f"Report to {HIDDEN}.")]))
+    await write(agent.store, "s", copied, replace(started_by("ann", "acme"), agent="shop"), ENDED)
     client = await serve_people(agent)
+    await client.turn("Where is it?", by="ann")
     shown, whole = str(await entries_for(client, "ann")), str(await entries_for(client, "bo"))
     assert all(words in shown for words in ("Where is it?", "One moment.", "Found.", "It is here."))
-    assert (shown.count(HIDDEN), whole.count(HIDDEN)) == (0, 2)
+    assert whole.count(HIDDEN) == 2
+    assert await routes_that_show(client, "ann", "s") == set()

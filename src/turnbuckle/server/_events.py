@@ -24,7 +24,7 @@ from turnbuckle.messages import AgentStreamEvent, PartDeltaEvent
 from turnbuckle.server._callers import Caller
 from turnbuckle.server._reader import Reader, shown_to
 from turnbuckle.server._replies import Refused, Session
-from turnbuckle.server._screening import entry_for_end_user
+from turnbuckle.server._screening import entry_for_end_user, is_note_for_model
 from turnbuckle.turn.journal import Entry, Store, ValueSet
 from turnbuckle.turn.people import Principal
 
@@ -36,6 +36,10 @@ _POLL_SECONDS = 0.25
 _HEARTBEAT_TICKS = round(_HEARTBEAT_SECONDS / _POLL_SECONDS)
 _POLL_ROWS = 200
 _IDLE_CHANNELS = 256
+
+
+class _ForStaff(bytes):
+    """A live event that end users are not sent."""
 
 
 class Channel:
@@ -88,7 +92,8 @@ class Channel:
         self.wake()
 
     def publish(self, event: AgentStreamEvent) -> None:
-        self._buffer.append(data := to_json(event))
+        data = to_json(event)
+        self._buffer.append(_ForStaff(data) if is_note_for_model(event) else data)
         self.count += 1
         self._room -= len(data)
         while self._room < 0:
@@ -263,7 +268,8 @@ class _Cursor:
             yield self.frame("gap", {"message": "Live events may be missing. The entries are complete."})
         for data in events:
             self._live += 1
-            yield self._frame("live", data)
+            if self._caller.sees != "own" or type(data) is not _ForStaff:
+                yield self._frame("live", data)
 
     def frame(self, kind: str, value: Any) -> bytes:
         return self._frame(kind, to_json(value))

@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from turnbuckle.agent import Agent
 from turnbuckle.messages import (
+    AgentStreamEvent,
     ModelMessage,
     ModelResponse,
+    QueuedMessageEvent,
     RetryPromptPart,
     SystemPromptPart,
     ToolReturnPart,
@@ -29,6 +31,11 @@ def screens_output(agent: Agent[Any, Any]) -> bool:
     return bool(compiled.varies_by_run or compiled.config.validators) or any(
         hook.checks_response or hook.point.name in ("event", "run_event_stream") for hook in hooks
     )
+
+
+def is_note_for_model(event: AgentStreamEvent) -> bool:
+    """Whether the event carries a message that a tool or a hook wrote for the model."""
+    return type(event) is QueuedMessageEvent and bool(event.message and not is_from_user(event.message))
 
 
 def entry_for_end_user(entry: Entry, *, is_screened: bool, is_delegation: bool) -> Entry | None:
