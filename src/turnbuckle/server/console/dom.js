@@ -55,7 +55,7 @@ const TONES = {
     "answered",
     "unknown",
     "interrupted",
-    "prompt handoff",
+    "needs a pasted reply",
     "approval",
     "external",
     "unchecked",
@@ -64,7 +64,7 @@ const TONES = {
   bad: ["failed", "denied", "altered", "broken", "damaged", "crashed", "in doubt", "repeat"],
   live: ["running", "open"],
 };
-const WORDS = { suspended: "waiting", handoff: "prompt handoff", outcome_unknown: "in doubt" };
+const WORDS = { suspended: "waiting", handoff: "needs a pasted reply", outcome_unknown: "in doubt" };
 
 export function badge(status) {
   const word = WORDS[status] ?? status.replaceAll("_", " ");

@@ -12,7 +12,7 @@ const KINDS = [
   ["in_doubt", "In doubt"],
   ["approval", "Approval"],
   ["external", "External result"],
-  ["handoff", "Prompt handoff"],
+  ["handoff", "Needs a pasted reply"],
 ];
 
 /** Each reason why a session needs a person, other than a waiting call: its name, and what it means. */
