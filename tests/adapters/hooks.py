@@ -64,7 +64,7 @@ def acts():
     return Path("acts.txt").read_text().splitlines()
 
 
-def start_cli(runtime, api, *, resume=False):
+def start_cli(runtime, api, *, resume=False, model=None):
     """The CLI with its own prompts off, so that only the hook can stop a call."""
     if not shutil.which(program := BIN / PROGRAMS[runtime]):
         pytest.skip(f"{program.name} is not installed. Run scripts/setup/agent-clis.")
@@ -85,7 +85,7 @@ def start_cli(runtime, api, *, resume=False):
         "gemini-cli": ["--yolo", *["--resume", "latest"] * resume, "-p"],
     }[runtime]
     return subprocess.Popen(
-        [program, *arguments, "Go on.", "--model", MODELS[runtime]],
+        [program, *arguments, "Go on.", "--model", model or MODELS[runtime]],
         env=os.environ | _QUIET,
         stdin=subprocess.DEVNULL,
     )

@@ -255,6 +255,12 @@ def test_gemini_names_mcp_tools_as_the_others_do_and_says_when_a_command_was_kil
     assert isinstance(failure("Signal: 9"), OutcomeUnknown)
 
 
+def test_an_empty_token_file_is_named(capsys):
+    Path("token").touch()
+    assert main(["hook", "install", "codex", "--server", "http://127.0.0.1:1", "--token-file", "token"]) == 2
+    assert "token is empty" in capsys.readouterr().err
+
+
 def test_policy_check_knows_the_clis_tools(capsys):
     Path("policy.yaml").write_text("grants: [{effect: file.write, targets: ['src/**']}]")
     for path in ("src/a.py", "b.py"):

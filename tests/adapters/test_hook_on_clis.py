@@ -15,7 +15,7 @@ from tests.adapters import upstream
 from tests.adapters.hooks import acts, start_cli
 from tests.runtimes.clis.rig import PROGRAMS, Rig, eventually, family
 from turnbuckle.cli import main
-from turnbuckle.testing import Call
+from turnbuckle.testing import Call, Reply
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -140,6 +140,56 @@ def test_an_mcp_call_runs_when_it_is_approved_during_the_wait(cli, office):
     assert "was denied" in told[2]
     assert acts() == ["A-17 50", "A-17 700"]
     assert office.statuses() == ["passed", "passed", "denied"]
+
+
+def test_a_subagent_starts_unasked_and_its_calls_meet_the_gate(cli, office):
+    task = {"description": "Help", "prompt": "Help out.", "run_in_background": False}
+    start = {
+        "claude-code": Call("Agent", task | {"subagent_type": "general-purpose"}),
+        "codex": Call("spawn_agent", {"message": "Help out."}, namespace="multi_agent_v1"),
+        "gemini-cli": Call("invoke_agent", {"agent_name": "generalist", "prompt": "Help out."}),
+    }[cli.runtime]
+
+    def model(request):
+        results, is_parent = request.tool_results, any("Go on." in text for text in request.user_texts)
+        if not results:
+            return start if is_parent else cli.shell("./act forbidden")
+        if (cli.runtime, is_parent, len(results)) == ("codex", True, 1):
+            child = {"targets": [json.loads(results[0])["agent_id"]], "timeout_ms": 200_000}
+            return Call("wait_agent", child, namespace="multi_agent_v1")
+        if (cli.runtime, is_parent) == ("gemini-cli", False):
+            return Call("complete_task", {"result": {"response": "Done."}})
+        return "Done."
+
+    install(cli, "--server", office.url)
+    cli.api.add(*[model] * 10)
+    assert start_cli(cli.runtime, cli.api).wait() == 0
+    assert (acts(), office.inbox(), office.statuses().count("denied")) == ([], [], 1)
+
+
+@pytest.mark.parametrize("cli", ["codex"], indirect=True)
+def test_a_model_that_calls_tools_from_scripts_is_gated_and_its_bookkeeping_does_not_ask(cli, office):
+    def call_every_tool(request):
+        groups = [group for item in request.body["input"] for group in item.get("tools", ())]
+        calls = [
+            Call(tool["name"], namespace=group["name"])
+            for group in groups
+            for tool in group["tools"]
+            if tool["type"] == "function"
+        ]
+        assert len(calls) > 5
+        return Reply(calls=calls)
+
+    scripts = [
+        'await tools.exec_command({cmd: "./act granted"})',
+        'await tools.exec_command({cmd: "./act forbidden"})',
+        "await Promise.allSettled(ALL_TOOLS.filter(t => t.name.includes('__')).map(t => tools[t.name]({})))",
+    ]
+    install(cli, "--server", office.url)
+    cli.api.add(call_every_tool, *(Call("exec", script, custom=True) for script in scripts), "Done.")
+    assert start_cli(cli.runtime, cli.api, model="gpt-6.3-astra").wait() == 0
+    assert [call["tool_name"] for call in office.inbox()] == []
+    assert acts() == ["granted"]
 
 
 @pytest.mark.parametrize("cli", ["codex"], indirect=True)

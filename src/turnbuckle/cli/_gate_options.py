@@ -59,6 +59,8 @@ class GateOptions:
 
     def _token(self) -> str:
         token = read_text(self.token_file) if self.token_file else os.environ.get(TOKEN_VARIABLE)
+        if self.token_file and not token:
+            raise UserError(f"{self.token_file} is empty. Put your token for the server in it.")
         if not token:
             raise UserError(
                 f"--server needs a token with the scope run. Set {TOKEN_VARIABLE}, or give --token-file."

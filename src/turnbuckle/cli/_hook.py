@@ -48,6 +48,8 @@ def install(
     path = _install.settings_file(dialect, user=user)
     changed = _install.install(path, dialect, entries)
     say(f"The hook is {'now' if changed else 'already'} in {path}. {dialect.advice}")
+    if not (user or dialect.reads_parent_folders):
+        say("A session that starts in a subfolder does not use it. --user covers every folder.")
     if (
         _install.is_installed(other := _install.settings_file(dialect, user=not user), dialect)
         and other != path

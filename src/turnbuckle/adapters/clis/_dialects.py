@@ -44,6 +44,8 @@ class Dialect:
     after: ClassVar[tuple[str, ...]] = ("PostToolUse", "PostToolUseFailure")
     stop = "Stop"
     folder, file = ".claude", "settings.json"
+    reads_parent_folders = False
+    """Whether a session that starts in a subfolder gets the project's hooks."""
     timeout_units = 1
     """How many of its timeout's units make a second."""
     blocking: ClassVar[Json] = {"onFailure": "block"}
@@ -91,6 +93,7 @@ class _Codex(Dialect):
     tools = _tools.CODEX
     after = ("PostToolUse",)
     folder, file = ".codex", "hooks.json"
+    reads_parent_folders = True
     blocking: ClassVar[Json] = {}
     advice = "Codex skips a new or changed hook until you trust it. Start Codex, and review it under /hooks."
 

@@ -11,8 +11,9 @@ _WRITE = ToolTerms("file.write", target="file_path")
 _NETWORK = ToolTerms("network.access")
 
 
-def _each(names: str, terms: ToolTerms) -> dict[str, ToolTerms]:
-    return dict.fromkeys(names.split(), terms)
+def _each(names: str, terms: ToolTerms, *, namespace: str = "") -> dict[str, ToolTerms]:
+    """Codex joins a tool's namespace to its name, with nothing between them."""
+    return {namespace + name: terms for name in names.split()}
 
 
 CLAUDE_CODE = {
@@ -36,6 +37,11 @@ CODEX = {
     **_each("list_mcp_resources list_mcp_resource_templates read_mcp_resource", ToolTerms("mcp.call")),
     **_each("update_plan request_user_input tool_search get_goal create_goal update_goal", BOOKKEEPING),
     **_each("spawn_agent send_input wait_agent resume_agent close_agent list_agent_models", BOOKKEEPING),
+    **_each("request_user_input_async send_message_to_user_async", BOOKKEEPING),
+    **_each("send_input wait_agent resume_agent close_agent", BOOKKEEPING, namespace="multi_agent_v1"),
+    **_each("spawn_agent wait_agent list_agents interrupt_agent", BOOKKEEPING, namespace="collaboration"),
+    **_each("send_message followup_task", BOOKKEEPING, namespace="collaboration"),
+    **_each("sleep curr_time", BOOKKEEPING, namespace="clock"),
 }
 
 GEMINI_CLI = {

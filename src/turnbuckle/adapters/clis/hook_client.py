@@ -33,8 +33,10 @@ def main(arguments: list[str]) -> int:
         output, objection = "", f"The Turnbuckle hook failed. {problem or type(error).__name__}"
     if not objection:
         return 0
-    print(output or objection, flush=True)  # Gemini CLI ignores standard error if the shell printed anything
-    print(objection, file=sys.stderr)
+    # Gemini CLI ignores standard error if the shell printed anything, so the output is never left empty.
+    for stream, text in ((sys.stdout, output or objection), (sys.stderr, objection)):
+        stream.buffer.write(f"{text}\n".encode(errors="replace"))
+        stream.flush()
     return BLOCK
 
 
@@ -139,6 +141,4 @@ def _start_resident(address: str, arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    status = main(sys.argv[1:])
-    sys.stderr.flush()
-    os._exit(status)  # there is nothing to tidy, and the call is waiting
+    os._exit(main(sys.argv[1:]))  # there is nothing to tidy, and the call is waiting
