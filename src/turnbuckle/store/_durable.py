@@ -80,11 +80,11 @@ class DurableStore(Tables, BuiltinStore):
         return job
 
     async def _read(self, work: Callable[[Sql], T]) -> T:
-        return await asyncio.wrap_future(self._submit(work, Access.READ).future)
+        return await self._submit(work, Access.READ).wait()
 
     async def _scan(self, work: Callable[[Sql], T]) -> T:
         self._scanners.submit(job := Job(work, Access.READ))
-        return await asyncio.wrap_future(job.future)
+        return await job.wait()
 
     async def _write(self, work: Callable[[Sql], T], access: Access = Access.WRITE) -> T:
         return await self._submit(work, access).finish(self._is_stuck)
@@ -113,13 +113,13 @@ class DurableStore(Tables, BuiltinStore):
 
     async def _release_after(self, job: Job[Any], leases: Collection[Lease]) -> None:
         """Release leases that `job` takes. One that was abandoned may still take them."""
-        if job.future.done():
+        if job.is_done:
             await asyncio.shield(asyncio.gather(*map(self._release, leases)))
         else:
-            job.future.add_done_callback(lambda _: self._disown(leases))
+            job.when_done(partial(self._disown, leases))
 
     async def record_late(self, session_id: str, outcome: LateOutcome) -> None:
-        row = Row.of(outcome)
+        row = Row.of(outcome, rows.new_token())
         await self._write(lambda sql: rows.append_late(sql, session_id, row), Access.EDIT)
 
     async def entries(self, session_id: str, *, start: int = 0) -> list[Entry]:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from turnbuckle.exceptions import StoreError
 from turnbuckle.store._base import Access
@@ -20,50 +18,94 @@ _LOOK_AGAIN_SECONDS = 0.1
 
 
 class Job(Generic[T]):
-    """`work` may be run again after a fault, and its result counts only once committed."""
+    """Work that one task submits and one of the store's threads settles.
 
-    __slots__ = ("abandoned", "access", "future", "queued_at", "started_at", "work")
+    `work` may be run again after a fault, and its result counts only once committed. `outcome` is that result
+    or an error, and is set before `is_done`.
+    """
+
+    __slots__ = (
+        "_then",
+        "abandoned",
+        "access",
+        "is_done",
+        "outcome",
+        "queued_at",
+        "started_at",
+        "woken",
+        "work",
+    )
 
     def __init__(self, work: Callable[[Sql], T], access: Access) -> None:
         self.work, self.access = work, access
-        self.future: Future[T] = Future()
-        self.future.set_running_or_notify_cancel()
         self.queued_at = time.monotonic()
         self.started_at: float | None = None
+        self.outcome: T | Exception | None = None
+        self.is_done = False
         self.abandoned = False
         """Nobody waits for it any more, so it must not be started or tried again."""
+        self.woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._then: Callable[[], None] | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.is_done and not isinstance(self.outcome, Exception)
+
+    def result(self) -> T:
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return cast(T, self.outcome)
+
+    def when_done(self, then: Callable[[], None]) -> None:
+        """Call `then` once the job is done, even if its loop has closed. It may be called twice."""
+        self._then = then
+        if self.is_done:
+            then()
+
+    async def wait(self) -> T:
+        """Return the result of a read, which a cancellation can simply leave behind."""
+        await self.woken
+        return self.result()
 
     async def finish(self, is_stuck: Callable[[Job[Any]], bool]) -> T:
-        """The result. A cancellation is held back until the job is done, unless the job is stuck.
+        """Return the result of a write. A cancellation is held back until the job is done or stuck.
 
         A task that is cleaning up after a cancellation does not wait for a stuck job either.
         """
-        loop, task, future = asyncio.get_running_loop(), asyncio.current_task(), self.future
-        cancellation = None
-        while not future.done():
-            woken = loop.create_future()
-            future.add_done_callback(partial(_wake, loop, woken))
+        task, cancellation = asyncio.current_task(), None
+        while not self.is_done:
             try:
                 if cancellation is None and not (task and task.cancelling()):
-                    await woken
+                    await self.woken
                 elif is_stuck(self):
                     self.abandoned = True
                     raise cancellation or StoreError("The run was cancelled, and its store does not answer.")
                 else:
-                    await asyncio.wait([woken], timeout=_LOOK_AGAIN_SECONDS)
+                    await asyncio.wait([self.woken], timeout=_LOOK_AGAIN_SECONDS)
             except asyncio.CancelledError as error:
                 if self.abandoned:
                     raise
                 cancellation = error
+                self.woken = self.woken.get_loop().create_future()  # The old one was cancelled too.
         if cancellation is not None:
-            raise cancellation from future.exception()
-        return future.result()
+            raise cancellation from self.outcome if isinstance(self.outcome, Exception) else None
+        return self.result()
 
 
-def _wake(loop: asyncio.AbstractEventLoop, woken: asyncio.Future[None], _: object) -> None:
-    def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
+def settle(jobs: Sequence[Job[Any]], outcomes: Sequence[Any]) -> None:
+    """Give each job its outcome. A loop is woken once for all of its jobs, since that takes a system call."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[Job[Any]]] = {}
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        job.outcome, job.is_done = outcome, True
+        if job._then:
+            job._then()
+        by_loop.setdefault(job.woken.get_loop(), []).append(job)
+    for loop, its_jobs in by_loop.items():
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(_wake, its_jobs)
 
-    with suppress(RuntimeError):  # The loop has closed.
-        loop.call_soon_threadsafe(wake)
+
+def _wake(jobs: list[Job[Any]]) -> None:
+    for job in jobs:
+        if not job.woken.done():
+            job.woken.set_result(None)

@@ -86,8 +86,8 @@ class DurableJournal:
         try:
             await job.finish(store._is_stuck)
         finally:
-            if job.future.done() and job.future.exception() is None:
-                added, self.queue_was_empty = job.future.result()
+            if job.succeeded:
+                added, self.queue_was_empty = job.result()
                 self._held = []
                 folded.count(added)  # Late outcomes are among them, and change no state.
                 for entry in entries:
@@ -106,7 +106,7 @@ class DurableJournal:
             raise StoreError(
                 f"The store did not confirm the last write to session {session_id!r}. Open the session again."
             )
-        return [Row.of(entry) for entry in entries]
+        return [Row.of(entry, self._lease.token) for entry in entries]
 
     async def _correct_lists(self) -> None:
         store, outline = self._store, self._folded.outline

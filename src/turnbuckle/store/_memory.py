@@ -101,7 +101,7 @@ class _Session:
     def add_receipt_rows(self, sql: Sql, entries: Sequence[Entry], start: int) -> None:
         for position, entry in enumerate(entries, start):
             if type(entry) is Receipted:
-                rows.add(sql, self.id, position, [Row.of(entry)])
+                rows.add(sql, self.id, position, [Row.of(entry, stamp=0)])
 
 
 class _MemoryJournal:

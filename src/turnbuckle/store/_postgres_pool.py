@@ -20,7 +20,7 @@ from psycopg import errors
 from turnbuckle.exceptions import StoreError
 from turnbuckle.store import _postgres_schema as schema
 from turnbuckle.store._base import Access
-from turnbuckle.store._jobs import Job
+from turnbuckle.store._jobs import Job, settle
 from turnbuckle.store._postgres_connection import Connection, watchdog
 from turnbuckle.store._postgres_url import Address
 from turnbuckle.store._rows import new_token
@@ -113,9 +113,10 @@ class Pool:
     def run(self, jobs: list[Job[Any]]) -> None:
         for job in jobs:
             try:
-                job.future.set_result(self._transact(job))
+                outcome = self._transact(job)
             except Exception as error:
-                job.future.set_exception(error)
+                outcome = error
+            settle([job], [outcome])
 
     def rest(self) -> None:
         with suppress(IndexError):

@@ -31,11 +31,11 @@ class Row(NamedTuple):
     entry: Entry
     data: bytes
     stamp: int
-    """Random, so that a position and a stamp name one history, even after a delete or a restored backup."""
+    """The writer's random token. With a position it names one history, even after a delete or a restore."""
 
     @classmethod
-    def of(cls, entry: Entry) -> Row:
-        return cls(entry, encode(entry), new_token())
+    def of(cls, entry: Entry, stamp: int) -> Row:
+        return cls(entry, encode(entry), stamp)
 
 
 def new_token() -> int:
@@ -184,7 +184,8 @@ def reindex(sql: Sql, info: SessionInfo, entries: Sequence[Entry]) -> None:
 
 def replace_journal(sql: Sql, info: SessionInfo, entries: Sequence[Entry]) -> None:
     sql("DELETE FROM entries WHERE session_id = ?", (escape(info.id),))
-    add(sql, info.id, 0, [Row.of(entry) for entry in entries])
+    stamp = new_token()
+    add(sql, info.id, 0, [Row.of(entry, stamp) for entry in entries])
     index.clear(sql, info.id)
     reindex(sql, info, entries)
 

@@ -15,13 +15,14 @@ from turnbuckle.exceptions import SessionBusyError, UserError
 from turnbuckle.store import _locks, _sqlite_file
 from turnbuckle.store._base import Access
 from turnbuckle.store._durable import DurableStore
-from turnbuckle.store._jobs import Job
+from turnbuckle.store._jobs import Job, settle
 from turnbuckle.store._journal import Lease
 from turnbuckle.store._search import SQLiteSearch
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers
 
 _MAX_GROUP = 256
+_FAULTS = (sqlite3.Error, OSError)
 
 
 class SQLiteStore(DurableStore):
@@ -111,13 +112,7 @@ class _File:
                     outcomes = self._run_on(connection, jobs)
         except Exception as error:
             outcomes = [error] * len(jobs)
-        for job, outcome in zip(jobs, outcomes, strict=True):
-            if isinstance(outcome, sqlite3.Error | OSError):
-                outcome = _sqlite_file.explain(self.path, outcome)
-            if isinstance(outcome, Exception):
-                job.future.set_exception(outcome)
-            else:
-                job.future.set_result(outcome)
+        settle(jobs, [_sqlite_file.explain(self.path, o) if isinstance(o, _FAULTS) else o for o in outcomes])
 
     def _run_on(self, connection: sqlite3.Connection, jobs: list[Job[Any]]) -> list[Any]:
         """Each job's result or error. One job's failure does not undo another's work."""

@@ -75,6 +75,7 @@ def first_number(microseconds: int) -> int:
     return 1000 * min(max(microseconds, 0), _LAST_MOMENT)
 
 
+@lru_cache(1024)
 def term(field: str, value: str | None) -> str:
     """It is longer than any word, so no text can pass for a field's value."""
     text = f"{field}={value or ''}"

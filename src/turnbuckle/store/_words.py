@@ -15,6 +15,7 @@ MAX_NOTE_WORDS = 10_000
 MAX_QUERY_WORDS = 200
 _MAX_WORD_LENGTH = 24
 
+_ACCENT = re.compile("[\u0300-\u036f]")
 _UNSPACED = r"\u0e00-\u0eff\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3"
 _INDIC = r"\u0900-\u0963\u0966-\u0dff"  # whose vowel signs are not \w
 _FILLER = "a about an and are at be did do does for how i in is it me my of on or s the to was what when with"
@@ -26,7 +27,7 @@ def _pattern() -> re.Pattern[str]:
 
 
 def _split(text: str) -> Iterator[str]:
-    unaccented = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text).casefold())
+    unaccented = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
     for match in _pattern().finditer(unicodedata.normalize("NFC", unaccented)):
         run, word = match.groups()
         if run:  # No spaces mark the words of these scripts, so characters and their pairs stand in.

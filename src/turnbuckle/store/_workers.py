@@ -31,13 +31,14 @@ class Workers(Generic[T]):
         _all.add(self)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._jobs: deque[T] = deque()
         self._running = self._idle = 0
         self._stopping: list[Future[None]] = []
 
     def submit(self, job: T) -> None:
-        with self._changed:
+        with self._lock:
             if len(self._jobs) >= self._idle and self._running < self._threads:
                 threading.Thread(target=self._serve, name="turnbuckle-store", daemon=True).start()
                 self._running += 1
@@ -47,7 +48,7 @@ class Workers(Generic[T]):
     def stop(self) -> Future[None]:
         """End the threads once the jobs are done. A later job starts them again."""
         stopped: Future[None] = Future()
-        with self._changed:
+        with self._lock:
             if self._running:
                 self._stopping.append(stopped)
                 self._changed.notify_all()
@@ -57,7 +58,7 @@ class Workers(Generic[T]):
 
     def _serve(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._idle += 1
                 self._changed.wait_for(lambda: self._jobs or self._stopping, IDLE_SECONDS)
                 self._idle -= 1
