@@ -30,7 +30,7 @@ from turnbuckle.runtime._builder import Snapshot
 from turnbuckle.temporal import _reports as reports
 from turnbuckle.temporal._errors import describe
 from turnbuckle.temporal._progress import ConfirmingJournal, Heartbeat
-from turnbuckle.temporal._wire import ADVANCE, CLOSE, LOOK, RECORD, Report, TurnRequest
+from turnbuckle.temporal._wire import ADVANCE, CLOSE, LOOK, RECORD, Report, TurnInput
 from turnbuckle.turn.journal import Store
 from turnbuckle.turn.pending import Answer
 from turnbuckle.turn.people import Principal
@@ -50,7 +50,7 @@ class Activities:
     grace: float
 
     @activity.defn(name=ADVANCE)
-    async def advance(self, turn: TurnRequest) -> Report:
+    async def advance(self, turn: TurnInput) -> Report:
         """Run the turn until it ends or has to wait."""
         heartbeat = Heartbeat()
         if heartbeat.progress.begun:
@@ -73,7 +73,7 @@ class Activities:
             beating.cancel()
 
     @activity.defn(name=LOOK)
-    async def look(self, turn: TurnRequest, asked: list[str]) -> float:
+    async def look(self, turn: TurnInput, asked: list[str]) -> float:
         """Return the seconds until the next check, or 0 if the turn can continue.
 
         This only reads, and takes no lock.
@@ -87,7 +87,7 @@ class Activities:
         return reports.next_look(state.pending) if asked and still == asked else 0
 
     @activity.defn(name=RECORD)
-    async def record(self, turn: TurnRequest, plain: dict[str, Any]) -> None:
+    async def record(self, turn: TurnInput, plain: dict[str, Any]) -> None:
         answers = msgspec.convert(plain, dict[str, Answer])
         with _for_temporal():
             store = self._agent(turn).store
@@ -96,7 +96,7 @@ class Activities:
                 await sessions.answer(store, turn.session_id, answers)
 
     @activity.defn(name=CLOSE)
-    async def close(self, turn: TurnRequest) -> Report:
+    async def close(self, turn: TurnInput) -> Report:
         """End the turn in its journal, unless it has completed after all."""
         with _for_temporal():
             agent = self._agent(turn)
@@ -108,14 +108,14 @@ class Activities:
                 ending = reports.ending_of(turn, await agent.store.entries(turn.session_id))
         return ending if ending and ending.status == "completed" else Report("cancelled")
 
-    def _agent(self, turn: TurnRequest) -> Snapshot:
+    def _agent(self, turn: TurnInput) -> Snapshot:
         if turn.agent not in self.agents:
             hint = did_you_mean(turn.agent, self.agents)
             raise UserError(f"The worker has no agent named {turn.agent!r:.80}. {hint}")
         agent = self.agents[turn.agent]._snapshot()
         return replace(agent, store=self.store or agent.store)
 
-    async def _attend(self, turn: TurnRequest, agent: Snapshot, session: Session) -> Report:
+    async def _attend(self, turn: TurnInput, agent: Snapshot, session: Session) -> Report:
         running = asyncio.create_task(self._run(turn, agent, session))
         try:
             await asyncio.wait([running])
@@ -145,7 +145,7 @@ class Activities:
             return reports.suspended(result.run_id, result.pending)
         return reports.ended(result.run_id, "completed", result.output)
 
-    async def _run(self, turn: TurnRequest, agent: Snapshot, session: Session) -> AgentRunResult[Any]:
+    async def _run(self, turn: TurnInput, agent: Snapshot, session: Session) -> AgentRunResult[Any]:
         deps = self.deps(turn.agent, turn.session_id) if self.deps else None
         options: Any = {"deps": await deps if isawaitable(deps) else deps, "usage_limits": self.usage_limits}
         if turn.prompt is None or (session.state.turn and reports.is_of(turn, session.state.turn)):
@@ -170,11 +170,11 @@ class Activities:
             session.detach()
 
 
-def _principal(turn: TurnRequest) -> Principal | None:
+def _principal(turn: TurnInput) -> Principal | None:
     return msgspec.convert(turn.principal, Principal) if turn.principal else None
 
 
-async def _ending(turn: TurnRequest, session: Session) -> Report | None:
+async def _ending(turn: TurnInput, session: Session) -> Report | None:
     """How the turn ended, if there is nothing left to run."""
     latest, end = session.state.turn, session.state.ended
     if latest and reports.is_of(turn, latest):
@@ -190,7 +190,7 @@ async def _ending(turn: TurnRequest, session: Session) -> Report | None:
     return report
 
 
-async def _open(turn: TurnRequest, agent: Snapshot, heartbeat: Heartbeat) -> Session:
+async def _open(turn: TurnInput, agent: Snapshot, heartbeat: Heartbeat) -> Session:
     journal = await agent.store.open(turn.session_id)
     if turn.prompt is not None:
         journal = ConfirmingJournal(journal, heartbeat)

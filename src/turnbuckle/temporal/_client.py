@@ -29,7 +29,7 @@ from turnbuckle.host._history import prompt_message
 from turnbuckle.messages import UserContent
 from turnbuckle.temporal._errors import TemporalError, calling_temporal, describe
 from turnbuckle.temporal._progress import HEARTBEAT_SECONDS
-from turnbuckle.temporal._wire import KEY_MEMO, MAX_PAYLOAD_BYTES, SUSPENDED_MEMO, Report, Status, TurnRequest
+from turnbuckle.temporal._wire import KEY_MEMO, MAX_PAYLOAD_BYTES, SUSPENDED_MEMO, Report, Status, TurnInput
 from turnbuckle.temporal._workflow import TurnWorkflow
 from turnbuckle.turn.pending import Answers, DeferredToolRequests, PendingCall
 from turnbuckle.turn.people import Principal
@@ -131,7 +131,7 @@ class TemporalClient:
         prompt_message(prompt, None)
         text, content = (prompt, None) if isinstance(prompt, str) else ("", to_plain(prompt))
         _check_size("prompt", content or text)
-        turn = TurnRequest(
+        turn = TurnInput(
             agent_name, session_id, self._heartbeat_timeout, turn_id, stem, text, to_plain(principal), content
         )
         with calling_temporal():
@@ -153,7 +153,7 @@ class TemporalClient:
         `on_record` is called once Temporal has the request, which happens without a worker.
         """
         with calling_temporal():
-            while other := await self._start(TurnRequest(agent_name, session_id, self._heartbeat_timeout)):
+            while other := await self._start(TurnInput(agent_name, session_id, self._heartbeat_timeout)):
                 with suppress(_NoTurn, WorkflowUpdateFailedError), _open_turn(session_id):  # it just ended
                     await other.signal(TurnWorkflow.wake)
                     on_record()
@@ -205,7 +205,7 @@ class TemporalClient:
                 return True
         return False
 
-    async def _start(self, turn: TurnRequest) -> WorkflowHandle[Any, Report] | None:
+    async def _start(self, turn: TurnInput) -> WorkflowHandle[Any, Report] | None:
         """Start the session's workflow, or else return the one that is in the way."""
         try:
             await self.temporal.start_workflow(

@@ -11,19 +11,19 @@ from turnbuckle._text import to_plain
 from turnbuckle.exceptions import ModelAPIError, StoreError
 from turnbuckle.gate._ledger import now
 from turnbuckle.temporal._errors import describe
-from turnbuckle.temporal._wire import MAX_PAYLOAD_BYTES, Report, TurnRequest
+from turnbuckle.temporal._wire import MAX_PAYLOAD_BYTES, Report, TurnInput
 from turnbuckle.turn.journal import Entry, TurnEnded, TurnResumed, TurnStarted
 from turnbuckle.turn.pending import PendingCall
 
 _SOONEST_LOOK, _LATEST_LOOK = 2.0, 600.0
 
 
-def is_of(turn: TurnRequest, started: TurnStarted) -> bool:
+def is_of(turn: TurnInput, started: TurnStarted) -> bool:
     """Whether this submission, or another with its key, is what started a turn."""
     return turn.id in (None, started.turn_id) or bool(turn.key and started.turn_id.startswith(turn.key))
 
 
-def ending_of(turn: TurnRequest, entries: Sequence[Entry]) -> Report | None:
+def ending_of(turn: TurnInput, entries: Sequence[Entry]) -> Report | None:
     """How the turn ended, wherever in the session it is. None if it has not, or has not begun."""
     started, report = None, None
     for entry in entries:

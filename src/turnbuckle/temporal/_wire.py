@@ -24,7 +24,7 @@ SUSPENDED_MEMO = "suspended"
 
 
 @dataclass(frozen=True)
-class TurnRequest:
+class TurnInput:
     """The input of a workflow and its activities: which turn to run, and with which agent."""
 
     agent: str

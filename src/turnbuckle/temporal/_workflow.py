@@ -24,7 +24,7 @@ from turnbuckle.temporal._wire import (
     SHORT_QUEUE,
     SUSPENDED_MEMO,
     Report,
-    TurnRequest,
+    TurnInput,
 )
 
 MAX_RETRIES = 8
@@ -43,14 +43,14 @@ class TurnWorkflow:
     """
 
     @workflow.init
-    def __init__(self, turn: TurnRequest, waiting: Report | None) -> None:
+    def __init__(self, turn: TurnInput, waiting: Report | None) -> None:
         self._turn = turn
         self._shown = waiting
         self._woken = False
         self._cancelled = False
 
     @workflow.run
-    async def run(self, turn: TurnRequest, waiting: Report | None) -> Report:
+    async def run(self, turn: TurnInput, waiting: Report | None) -> Report:
         """Run the turn. `waiting` carries a long wait over into a new run, which has a fresh history."""
         # In a task of its own, since an activity that finishes as it is cancelled swallows the cancellation.
         driving = asyncio.create_task(self._drive(waiting))
