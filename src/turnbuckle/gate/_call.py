@@ -18,10 +18,10 @@ from turnbuckle._text import new_id, to_plain
 from turnbuckle.exceptions import ApprovalRequired, CallDeferred, ModelRetry, OutcomeUnknown, ToolFailed
 from turnbuckle.gate import _doubt as doubt
 from turnbuckle.gate._decide import NO_HISTORY, Circumstances, Ruling, action_for, repeated_attempts
-from turnbuckle.gate._delegation import ChildWaiting, doubts_of, started_by
+from turnbuckle.gate._delegation import ChildWaiting
 from turnbuckle.gate._ledger import Writable, now
 from turnbuckle.gate._receipts import AttemptResult, answerers, grants_not_named
-from turnbuckle.gate._recovery import undelivered, unknown_result, unknown_results
+from turnbuckle.gate._recovery import doubts_of_call, unknown_result, unknown_results
 from turnbuckle.gate._request import Admission, Admitted, CallRequest, Denied, Reported, Unknown, Waiting
 from turnbuckle.gate._session_gate import SessionGate
 from turnbuckle.gate._state import CallState
@@ -61,9 +61,7 @@ class GatedCall:
         self.override: tuple[str, dict[str, Any]] | None = None
         """If an approver replaced the arguments, the id of that question and the new arguments."""
         self.override_digest = ""
-        """The digest of the new arguments, set by the caller after validating them. The approval covers only
-        these.
-        """
+        """The digest of the new arguments, set once the caller validates them. Only these are approved."""
         self._gate = gate
         self._ledger = gate.ledger
         self._on_ruling = on_ruling
@@ -82,9 +80,7 @@ class GatedCall:
 
     @property
     def succeeded(self) -> bool:
-        """Whether the last attempt returned. An attempt with no outcome yet is a success that `report` is
-        holding.
-        """
+        """Whether the last attempt returned. One with no outcome is a success that `report` is holding."""
         history = self.history
         return bool(history.intents) and history.status_of(history.intents[-1]) in (None, "passed")
 
@@ -119,9 +115,7 @@ class GatedCall:
         return Denied(message)
 
     def refuse(self, reason: str) -> None:
-        """End a waiting call without running it. Work that its tool handed to an outside system may still
-        happen.
-        """
+        """End a waiting call without running it. Work that its tool sent elsewhere may still happen."""
         history = self.history
         if history.sent_out:
             self._unwritten.append(unknown_result(history.sent_out, reason))
@@ -175,11 +169,9 @@ class GatedCall:
         report_by: datetime | None = None,
         call_key: str | None = None,
     ) -> Admission:
-        """Decide one attempt. If it may run, commit its intent together with the grants and budgets that it
-        uses.
+        """Decide one attempt. If it may run, commit its intent with the grants and budgets that it uses.
 
-        A caller that will not hold the session while the tool runs passes `witness` or `report_by`. See
-        `Intent`.
+        A caller that releases the session while the tool runs passes `witness` or `report_by`. See `Intent`.
         """
         if settled := self.stopped or self.reported:
             return settled
@@ -315,8 +307,7 @@ class GatedCall:
     def _asked_by_the_tool(self, request: CallRequest, intent: Intent | None) -> Ruling:
         """Build the ruling for an approval that a tool or hook asked for.
 
-        An approval skips the repeat check, so the ruling must warn the approver if the call may already have
-        run.
+        An approval skips the repeat check, so the ruling warns the approver if the call may already have run.
         """
         given = replace(self._circumstances(), attempts_before=len(self.history.intents))
         repeated = repeated_attempts(request, given)
@@ -408,25 +399,11 @@ class GatedCall:
         `delivered` says whether its caller gets a result. If not, even what succeeded is in doubt.
         """
         ledger, history = self._ledger, self.history
-        state = ledger.state
-        if history is NO_HISTORY or (delivered and not state.doubts and not ledger.children):
+        if history is NO_HISTORY or (delivered and not ledger.state.doubts and not ledger.children):
             return []
-        intents = [each for call in (history, *history.inner_calls) for each in call.intents]
-        ids = [doubt.attempt_id(ledger.turn.turn_id, intent) for intent in intents]
-        found = {id: state.doubts[id] for id in ids if id in state.doubts}
-        if not delivered:
-            found = {each.id: each for each in undelivered(ledger, history)} | found
-        if ledger.children:
-            live = {attempt.id for attempt in ledger.doubts}
-            for id in started_by(state, ledger.children, self.id):
-                child = ledger.children[id]
-                if not (delivered and child.status == "completed"):
-                    theirs = doubts_of(id, child, delivered=False)
-                    found |= {
-                        each.id: each for each in theirs if each.id in live or each.id not in child.doubts
-                    }
+        found = doubts_of_call(ledger, self.id, delivered=delivered)
         settled = self._settled_by_report(delivered=delivered)
-        return [attempt for attempt in found.values() if attempt.id not in settled]
+        return [attempt for attempt in found if attempt.id not in settled]
 
     def _settled_by_report(self, *, delivered: bool) -> tuple[str, ...]:
         """A person who says what became of an unknown attempt ends the doubt, once the caller is told."""

@@ -7,7 +7,15 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from turnbuckle.gate import _doubt as doubt
-from turnbuckle.gate._delegation import Children, as_parent_questions, attempts_in, child_id, shared_doubts
+from turnbuckle.gate._delegation import (
+    Children,
+    as_parent_questions,
+    attempts_in,
+    child_id,
+    doubts_of,
+    shared_doubts,
+    started_by,
+)
 from turnbuckle.gate._ledger import Ledger, Writable, now
 from turnbuckle.gate._receipts import AttemptResult, answerers
 from turnbuckle.gate._request import CallRequest
@@ -159,6 +167,25 @@ def undelivered(ledger: Ledger, call: CallState) -> Iterator[EarlierAttempt]:
         for intent in each.intents:
             if each.status_of(intent) == "passed" and doubt.can_be_in_doubt(intent.effects):
                 yield doubt.earlier_attempt(ledger.turn.turn_id, intent, doubt.NOT_DELIVERED)
+
+
+def doubts_of_call(ledger: Ledger, call_id: str, *, delivered: bool) -> Iterable[EarlierAttempt]:
+    """Return a call's doubts, with its nested calls' and its delegates'. See `GatedCall.in_doubt`."""
+    state = ledger.state
+    call = state.calls[call_id]
+    intents = [intent for each in (call, *call.inner_calls) for intent in each.intents]
+    ids = [doubt.attempt_id(ledger.turn.turn_id, intent) for intent in intents]
+    found = {id: state.doubts[id] for id in ids if id in state.doubts}
+    if not delivered:
+        found = {each.id: each for each in undelivered(ledger, call)} | found
+    if ledger.children:
+        live = {attempt.id for attempt in ledger.doubts}
+        for id in started_by(state, ledger.children, call_id):
+            child = ledger.children[id]
+            if not (delivered and child.status == "completed"):
+                theirs = doubts_of(id, child, delivered=False)
+                found |= {each.id: each for each in theirs if each.id in live or each.id not in child.doubts}
+    return found.values()
 
 
 async def doubt_finished_calls(ledger: Ledger) -> None:
