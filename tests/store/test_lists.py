@@ -200,6 +200,13 @@ async def test_pages_show_each_row_once_even_if_all_have_the_same_time(store, ol
         assert [name for name in found if name[0] == "a"] == in_order
 
 
+async def test_receipts_stay_in_order_when_only_the_first_has_another_sessions_time(store):
+    await write(store, "a", STARTED, receipted("a", tool_call_id="a0"))
+    await write(store, "b", STARTED, *(receipted("b", tool_call_id=f"b{n}") for n in range(3)))
+    rows = await every_page(store.list_receipts, None, limit=7, oldest_first=True)
+    assert [row.receipt.tool_call_id for row in rows] == ["a0", "b0", "b1", "b2"]
+
+
 async def test_a_session_says_why_it_needs_attention(store):
     async def after(*entries):
         await write(store, "s", *entries)

@@ -161,7 +161,10 @@ def _unlist(sql: Sql, key: str) -> None:
 
 
 def add_rows(sql: Sql, table: List, rows: list[ListRow]) -> None:
-    """A row whose number is taken, even by a writer that has yet to commit, gets one just after it."""
+    """A row whose number is taken, even by a writer that has yet to commit, gets one just after it.
+
+    The later rows of its session move with it, so that they stay in order.
+    """
     statement = (
         f"INSERT INTO {table} (number, session_id, key, terms, data) VALUES {{}} ON CONFLICT DO NOTHING"
     )
@@ -173,9 +176,16 @@ def add_rows(sql: Sql, table: List, rows: list[ListRow]) -> None:
         kept = set(
             select_in(sql, f"SELECT number, session_id, key FROM {table} WHERE number IN ({{}})", numbers)
         )
-        rows = [
-            row._replace(number=_free_after(sql, table, row.number)) for row in rows if row[:3] not in kept
-        ]
+        moving: list[ListRow] = []
+        displaced: set[str] = set()
+        for row in rows:
+            if row[:3] not in kept:
+                displaced.add(row.session_id)
+            elif row.session_id in displaced:
+                sql(f"DELETE FROM {table} WHERE number = ?", (row.number,))
+            if row.session_id in displaced:
+                moving.append(row)
+        rows = [row._replace(number=_free_after(sql, table, row.number)) for row in moving]
 
 
 def _spread(rows: list[ListRow]) -> list[ListRow]:
