@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from turnbuckle import Agent, AgentSpec
-from turnbuckle.exceptions import SpecError, UserError
+from turnbuckle.exceptions import SpecError, TurnbuckleWarning, UserError
 from turnbuckle.policy import Budget, Deny, Grant, Policy, Review, ToolTerms
 
 RULES = """\
@@ -114,7 +114,7 @@ def test_paths_start_at_the_file(load, tmp_path):
         ("reviews:", 2, "not a blank"),
         ("reviews:\n  - effect: a\n    roles: lead, finance", 4, "Write [lead, finance]"),
         ("reviews:\n  - effect: a\n    roles: [' lead']", 4, "starts or ends with a space"),
-        ("deny:\n  - a\n  - payments.", 4, "Write 'payments' or 'payments.*'"),
+        ("deny:\n  - a\n  - effect: payments.", 4, "Write 'payments' or 'payments.*'"),
         ("reviews:\n  - effect: a\n    approvers: 0", 4, "from 1 to 100"),
         ("budgets:\n  - effect: a", 3, "'limit' is missing"),
         ("budgets:\n  - effect: a\n    limit: -1", 4, "cannot be negative"),
@@ -132,6 +132,11 @@ def test_a_mistake_is_refused_with_its_line(load, text, line, words):
         load(f"strict: false\n{text}\n")
     assert f"policy.yaml:{line}: " in str(caught.value)
     assert words in str(caught.value)
+
+
+def test_a_denied_name_that_ends_with_a_dot_loads_with_a_warning(load):
+    with pytest.warns(TurnbuckleWarning, match="Write 'payments' or"):
+        assert load("deny: [payments.]").deny == ("payments.",)
 
 
 def test_an_empty_or_missing_file_is_no_policy(load, tmp_path):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from turnbuckle._effects import name_fault, pattern_fault
 from turnbuckle._text import did_you_mean
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import TurnbuckleWarning, UserError
 
 T = TypeVar("T")
 
@@ -73,15 +74,21 @@ def rule_id(owner: str, value: object) -> str | None:
     return given
 
 
-def effect(what: str, value: object, *, exact: bool = False) -> str:
-    """The name of one effect or, unless it must be `exact`, a glob."""
+def effect(what: str, value: object, *, exact: bool = False, lenient: bool = False) -> str:
+    """The name of one effect or, unless it must be `exact`, a glob.
+
+    `lenient` only warns of a last dot. It is for `deny`'s plain names, where released policies may have one.
+    """
     name = text(what, value)
     if fault := name_fault(name) if exact else pattern_fault(name):
         raise UserError(f"{what} must be well formed. {fault}")
     if name.endswith("."):  # It would match nothing, so a denial would silently let the call through.
         stem = name.rstrip(".")[:80]
         choices = repr(stem) if exact else f"{stem!r} or {stem + '.*'!r}"
-        raise UserError(f"{what} must be well formed. {name!r:.80} ends with a dot. Write {choices}.")
+        message = f"{what} must be well formed. {name!r:.80} ends with a dot. Write {choices}."
+        if not lenient:
+            raise UserError(message)
+        warnings.warn(message, TurnbuckleWarning, stacklevel=2)
     return name
 
 

@@ -127,9 +127,7 @@ class Policy:
         self._index: dict[str, _Rules]
         vars(self).update(
             grants=_distinct("grants", grants, Grant),
-            deny=tuple(
-                each if isinstance(each, Deny) else _check.effect("Each of deny", each) for each in denials
-            ),
+            deny=tuple(each if isinstance(each, Deny) else _denied_name(each) for each in denials),
             strict=_check.instance("strict", strict, bool),
             approval_ttl=approval_ttl,
             matrices=tuple(by_runner.values()),
@@ -332,7 +330,11 @@ def _read_tool(name: str, entry: Any) -> ToolTerms:
 
 
 def _read_denial(entry: Any) -> str | Deny:
-    return Deny.from_dict(entry) if isinstance(entry, Mapping) else _check.effect("Each of deny", entry)
+    return Deny.from_dict(entry) if isinstance(entry, Mapping) else _denied_name(entry)
+
+
+def _denied_name(name: object) -> str:
+    return _check.effect("Each of deny", name, lenient=True)
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
