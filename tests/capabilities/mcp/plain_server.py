@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 
 ANY = {"type": "object"}
@@ -45,7 +44,7 @@ def call(name, arguments):
     if name == "grow":
         tools.append({"name": "grown", "inputSchema": ANY})
         send(method="notifications/tools/list_changed")
-    if name == "leave":  # It stops reading before it answers, so its exit is noticed only later.
+    if name == "leave":  # It stops reading before it answers, and then stays until it is ended.
         os.close(0)
     if name == "pid":
         return text(str(os.getpid()))
@@ -81,7 +80,6 @@ for line in sys.stdin:
     if "id" in request and (reply := answer(request["method"], request.get("params") or {})):
         send(id=request["id"], **reply)
     if (request.get("params") or {}).get("name") == "leave":
-        time.sleep(0.5)  # The slow exit is what is tested. With its input closed, it has no event to wait on.
-        break
+        signal.pause()
 while "STUBBORN" in os.environ:
     signal.pause()

@@ -214,11 +214,15 @@ class Transport:
         async def send(child: Child) -> None:
             async for each in to_send:
                 is_call = getattr(each.message, "method", None) == "tools/call"
-                if child.stdin.is_closing() or (is_call and self.closed.is_set()):
+                if is_call and self.closed.is_set():
                     continue
-                text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
-                child.stdin.write(f"{text}\n".encode())
-                if is_call and not child.stdin.is_closing():  # Writing to a pipe with no reader closes it.
+                if not child.stdin.is_closing():
+                    text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
+                    child.stdin.write(f"{text}\n".encode())
+                if child.stdin.is_closing():  # Writing to a pipe with no reader closes it.
+                    if not await child.ends_within(_EXIT_GRACE):  # If it does end, `watch` says how.
+                        hang_up("It stopped reading its input.")
+                elif is_call:
                     self.calls_written = (self.calls_written or 0) + 1
 
         async def watch(child: Child) -> None:
