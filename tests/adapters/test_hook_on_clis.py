@@ -172,7 +172,7 @@ def test_a_model_that_calls_tools_from_scripts_is_gated_and_its_bookkeeping_does
     def call_every_tool(request):
         groups = [group for item in request.body["input"] for group in item.get("tools", ())]
         calls = [
-            Call(tool["name"], namespace=group["name"])
+            Call(tool["name"], {"timeout_ms": "invalid, so that no tool waits"}, namespace=group["name"])
             for group in groups
             for tool in group["tools"]
             if tool["type"] == "function"
