@@ -178,8 +178,9 @@ class Outline:
         return tuple([reason for reason, holds in reasons.items() if holds])
 
     def _set(self, table: dict[Any, V], key: Any, value: V | None) -> None:
-        self._overwritten.append((table, key, table.get(key)))
-        _put(table, key, value)
+        if (before := table.get(key)) is not value:
+            self._overwritten.append((table, key, before))
+            _put(table, key, value)
 
     def _apply(self, entry: Entry) -> None:
         match entry:
