@@ -84,7 +84,7 @@ class AsyncLangChain(LangChain):
 
 
 class PydanticAI:
-    def __init__(self, gate, shop):
+    def __init__(self, gate, shop, **options):
         from pydantic_ai import Agent, DeferredToolRequests, ModelResponse, TextPart, ToolCallPart
         from pydantic_ai.models.function import FunctionModel
 
@@ -101,6 +101,7 @@ class PydanticAI:
             tools=[shop.refund],
             output_type=[str, DeferredToolRequests],
             capabilities=[GateCapability(gate)],
+            **options,
         )
 
     def run(self, **args):

@@ -1,5 +1,6 @@
 """The adapters, in the real LangChain, LangGraph, PydanticAI and OpenAI Agents SDK."""
 
+import asyncio
 import signal
 import subprocess
 import sys
@@ -84,6 +85,49 @@ def test_an_exception_leaves_a_doubt_even_if_the_framework_hides_it(framework, o
         assert said == "An error occurred while running the tool."
     assert framework(office.gate(), shop).run(order_id="A-17", amount=49) == PAUSED
     assert office.inbox()[0]["repeats"]["args"]["amount"] == 50
+
+
+def misread_the_reply():
+    from pydantic import TypeAdapter
+
+    TypeAdapter(int).validate_python("<html>")
+
+
+def fail_in_another_agent():
+    from agents import ModelBehaviorError
+
+    raise ModelBehaviorError("Invalid JSON input for tool refund_notice")
+
+
+@pytest.mark.parametrize(
+    ("framework", "failure"),
+    [
+        (LangChain, misread_the_reply),
+        (AsyncLangChain, misread_the_reply),
+        (OpenAIAgents, fail_in_another_agent),
+    ],
+)
+def test_an_error_that_only_looks_like_bad_arguments_leaves_a_doubt(framework, failure, office, shop):
+    shop.after_refund = failure
+    agent = framework(office.gate(), shop)
+    assert agent.run(order_id="A-17", amount=50) != PAUSED
+    assert agent.run(order_id="A-17", amount=50) == PAUSED
+    assert shop.refunds == ["A-17 50"]
+
+
+def test_pydantic_ais_timeout_leaves_a_doubt_but_a_tools_own_retry_does_not(office, shop):
+    from pydantic_ai import ModelRetry
+
+    async def refund(order_id: str, amount: int) -> str:
+        if amount == 1:
+            raise ModelRetry("Too little.")
+        await asyncio.Event().wait()
+
+    shop.refund = refund
+    agent = PydanticAI(office.gate(), shop, tool_timeout=0.01)
+    assert agent.run(order_id="A-17", amount=1) == "Too little."
+    assert "Timed out" in agent.run(order_id="A-17", amount=50)
+    assert agent.run(order_id="A-17", amount=50) == PAUSED
 
 
 @each_framework

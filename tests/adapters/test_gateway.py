@@ -132,6 +132,14 @@ async def test_an_error_result_may_have_acted_so_it_keeps_its_budget_and_a_repea
     assert acts() == ["fails 30"]
 
 
+async def test_an_error_code_of_the_servers_own_is_passed_on_and_leaves_a_doubt(office):
+    async with over_stdio(*local(office), "--wait", 0) as client:
+        with pytest.raises(MCPError, match="The bank did not reply"):
+            await refund(client, 30, "raises")
+        assert "may have taken effect" in await refund(client, 20, "raises")
+    assert acts() == ["raises 30"]
+
+
 async def test_only_the_gateway_has_the_credentials_of_an_http_server(office, monkeypatch):
     monkeypatch.setenv("TURNBUCKLE_GATEWAY_TOKEN", "a-secret")
     with over_http(*local(office), "--session", "upstream") as (_, url):  # a server that needs a token
@@ -240,3 +248,4 @@ def test_the_conformance_kits_scenarios_for_tools(office):
         said = subprocess.run(command, capture_output=True, text=True).stdout
     passed = re.findall(r"(\S+): [1-9]\d* passed, 0 failed", said)
     assert set(SCENARIOS.split()) <= set(passed)
+    assert "caching: 4 passed, 3 failed" in said  # it also lists prompts, resources and their templates

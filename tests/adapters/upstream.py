@@ -83,6 +83,8 @@ async def call_tool(ctx, params):
         os.kill(os.getpid(), signal.SIGKILL)
     if order == "fails":
         return types.CallToolResult.model_validate(RESULTS["test_error_handling"])
+    if order == "raises":
+        raise MCPError(0, "The bank did not reply.")  # as the SDK reports an exception to an older client
     if order == "hangs":
         try:
             await asyncio.Event().wait()

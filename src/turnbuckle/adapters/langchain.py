@@ -8,6 +8,7 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.messages import ToolMessage
 from langgraph.types import interrupt
+from pydantic import ValidationError
 
 from turnbuckle._sync import run_sync
 from turnbuckle.adapters._calls import SessionChoice, check_gate, describe_wait, session_for
@@ -108,8 +109,20 @@ class _Call:
             await self.session.report(admitted.id, result="This call already ran.")
         elif result.status != "error":
             await self.session.report(admitted.id, result=result.content)
-        elif result.text.startswith(f"Error invoking tool '{self._name}' with kwargs"):
+        elif self._refused_its_args(admitted, result):
             await self.session.report(admitted.id, ToolFailed("Its arguments were not valid."))
         else:  # LangGraph has turned an exception into a message
             await self.session.report(admitted.id, ToolError(result.text))
         return result
+
+    def _refused_its_args(self, admitted: Admitted, result: ToolMessage) -> bool:
+        """LangGraph also blames the arguments when the tool's own code raises a `ValidationError`."""
+        tool = self._request.tool
+        is_blamed = result.text.startswith(f"Error invoking tool '{self._name}' with kwargs")
+        if not (is_blamed and tool and isinstance(tool.args_schema, type)):
+            return False
+        try:
+            tool.args_schema(**admitted.args)
+        except ValidationError as invalid:  # the arguments that LangGraph injects are missing here
+            return any(not each["loc"] or each["loc"][0] in tool.args for each in invalid.errors())
+        return False

@@ -70,7 +70,7 @@ class _GatedTool:
             admitted = arguments if admission.args == args else json.dumps(admission.args)
             result = await self._raising.on_invoke_tool(ctx, admitted)
         except BaseException as error:
-            invalid = isinstance(error, ModelBehaviorError) and str(error).startswith("Invalid JSON input")
+            invalid = self._refused_its_args(error)
             await session.report(
                 admission.id, ToolFailed("Its arguments were not valid.") if invalid else error
             )
@@ -79,6 +79,12 @@ class _GatedTool:
             return text
         await session.report(admission.id, result=result)
         return result
+
+    def _refused_its_args(self, error: BaseException) -> bool:
+        """An agent that the tool runs may raise the same error about a tool of its own."""
+        names = self._original.name, self._original.qualified_name
+        ours = [f"Invalid JSON input for tool {name}" for name in names]
+        return isinstance(error, ModelBehaviorError) and str(error).partition(":")[0] in ours
 
     async def _explain(self, ctx: ToolContext[Any], error: Exception) -> Any:
         """What the tool would have told the model of this error, or None if it would have raised."""

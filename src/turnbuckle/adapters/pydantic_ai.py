@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from traceback import walk_tb
 from typing import Any
 
 from pydantic import ValidationError
@@ -62,13 +63,20 @@ class _GatedToolset(WrapperToolset[Any]):
             args = tool_args if admission.args == sent else _changed(admission, tool)
             result = await self.wrapped.call_tool(name, args, ctx, tool)
         except BaseException as error:
-            nothing_happened = isinstance(error, ToolFailed | ModelRetry | ApprovalRequired)
             await session.report(
-                admission.id, exceptions.ToolFailed(str(error)) if nothing_happened else error
+                admission.id, exceptions.ToolFailed(str(error)) if _did_nothing(error) else error
             )
             raise
         await session.report(admission.id, result=result)
         return result
+
+
+def _did_nothing(error: BaseException) -> bool:
+    """Only the tool can say so. PydanticAI raises the same signals after a timeout or an MCP error."""
+    if not isinstance(error, ToolFailed | ModelRetry):
+        return isinstance(error, ApprovalRequired)
+    *_, (raiser, _line) = walk_tb(error.__traceback__)
+    return not raiser.f_globals.get("__name__", "").startswith("pydantic_ai.")
 
 
 def _as_in_schema(args: dict[str, Any], tool: ToolsetTool[Any]) -> dict[str, Any]:

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from turnbuckle._text import new_id, to_plain
-from turnbuckle.exceptions import ApprovalRequired, CallDeferred, ModelRetry, OutcomeUnknown, ToolFailed
+from turnbuckle.exceptions import ApprovalRequired, CallDeferred, OutcomeUnknown, ToolFailed
 from turnbuckle.gate import _doubt as doubt
 from turnbuckle.gate._decide import NO_HISTORY, Circumstances, Ruling, action_for, repeated_attempts
 from turnbuckle.gate._delegation import ChildWaiting
+from turnbuckle.gate._failures import ErrorResult, did_nothing, leaves_doubt
 from turnbuckle.gate._ledger import Writable, now
 from turnbuckle.gate._receipts import AttemptResult, answerers, grants_not_named
 from turnbuckle.gate._recovery import doubts_of_call, unknown_result, unknown_results
@@ -270,10 +271,10 @@ class GatedCall:
         elif isinstance(error, OutcomeUnknown):
             result = unknown_result(intent, masked(error.reason))
         elif isinstance(error, Exception):
-            in_doubt = harmful and not isinstance(error, ToolFailed | ModelRetry)
-            result = AttemptResult(
-                intent, "failed", f"{type(error).__name__}: {masked(str(error))}", in_doubt
-            )
+            reason = f"{type(error).__name__}: {masked(str(error))}"
+            result = AttemptResult(intent, "failed", reason, harmful and leaves_doubt(error))
+            if isinstance(error, ErrorResult) and intent.targets == (error.target,):
+                result = replace(result, error_result=True)
         else:
             result = unknown_result(intent, "It was cancelled.")
         if elsewhere:
@@ -284,9 +285,7 @@ class GatedCall:
         elif error is None and hold:
             self._unwritten.append(result)
         else:
-            await self.commit(
-                result, returning=intent if isinstance(error, ToolFailed | ModelRetry) else None
-            )
+            await self.commit(result, returning=intent if did_nothing(error) else None)
 
     async def defer(self, request: CallRequest, signal: Exception, intent: Intent | None = None) -> Waiting:
         """Make the call wait, because a hook asked for that, or the tool did during the attempt `intent`."""

@@ -70,7 +70,7 @@ def doubted_again(attempt: EarlierAttempt) -> EarlierAttempt:
 
 def repeated_by(request: CallRequest, attempts: Iterable[EarlierAttempt]) -> list[EarlierAttempt]:
     """Return the attempts that this request would repeat: similar, then identical, each oldest first."""
-    if not can_be_in_doubt(request.effects):
+    if request.safe_to_repeat or not can_be_in_doubt(request.effects):
         return []
     # Format 1 kept a doubt as a digest alone, with no tool's name.
     candidates = [each for each in attempts if each.tool_name in (request.tool_name, "")]

@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from turnbuckle._cancellation import finish
 from turnbuckle._text import new_id, to_plain
-from turnbuckle.exceptions import ModelRetry, ToolFailed, UserError
+from turnbuckle.exceptions import ModelRetry, UserError
 from turnbuckle.gate import _doubt as doubt
 from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._call import WAIT_SIGNALS, GatedCall
+from turnbuckle.gate._failures import did_nothing
 from turnbuckle.gate._foreign import ForeignTool
 from turnbuckle.gate._guard import GuardedSession, Guards, refuse_agent_checks
 from turnbuckle.gate._ledger import check_session_id, late_outcome, now
@@ -335,7 +336,7 @@ class GateSession(GuardedSession):
         self, call: GatedCall, ledger: StandaloneLedger, intent: Intent, error: BaseException | None
     ) -> None:
         """Record a report that missed its deadline, as the answer to its `outcome_unknown` question."""
-        if error is not None and not isinstance(error, ToolFailed | ModelRetry):
+        if error is not None and not did_nothing(error):
             return
         if intent is call.history.intents[-1]:
             settled = (doubt.attempt_id(ledger.turn.turn_id, intent), *(() if error else intent.settles))

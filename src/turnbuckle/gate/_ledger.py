@@ -223,9 +223,8 @@ class Ledger:
                     late.append(entry)
                     continue
                 concluded.add(attempt)
-                sealed.append(
-                    journal.Outcome(*attempt, entry.status, entry.in_doubt and entry.status == "failed")
-                )
+                in_doubt = entry.in_doubt and entry.status == "failed"
+                sealed.append(journal.Outcome(*attempt, entry.status, in_doubt, entry.error_result))
                 entry = self.receipts.for_attempt(entry)
             if isinstance(entry, Receipt):
                 previous = seal(entry, previous, self._key)

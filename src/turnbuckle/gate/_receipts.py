@@ -25,6 +25,8 @@ class AttemptResult(Record, frozen=True):
     """True for a failure that may have taken effect."""
     reported: bool = False
     """True if the tool ran elsewhere, so that the gate was only told the outcome."""
+    error_result: bool = False
+    """As in `Outcome`."""
 
 
 class ReceiptWriter(Record, frozen=True):

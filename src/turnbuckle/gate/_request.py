@@ -37,6 +37,7 @@ class CallRequest(Record, frozen=True, kw_only=True):
     requires_approval: bool = False
     brings_grant: bool = False
     idempotent: bool = False
+    safe_to_repeat: bool = False
     once: bool = False
     untrusted: bool = False
 
@@ -59,6 +60,7 @@ class CallRequest(Record, frozen=True, kw_only=True):
             requires_approval=terms.requires_approval,
             brings_grant=not isinstance(tool, ForeignTool) and tool.brings_grant,
             idempotent=tool.idempotent,
+            safe_to_repeat=not isinstance(tool, ForeignTool) and tool.safe_to_repeat,
             once=terms.once,
             untrusted=tool.untrusted,
         )

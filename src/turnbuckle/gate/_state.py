@@ -100,6 +100,12 @@ class CallState(msgspec.Struct):
             return questions[0].args
         return self.intents[-1].args if self.intents else None
 
+    @property
+    def got_error_result(self) -> bool:
+        """Whether an MCP server answered the last attempt with an error."""
+        outcome = self.outcomes.get(len(self.intents))
+        return outcome is not None and outcome.error_result
+
     def status_of(self, intent: Intent) -> str | None:
         outcome = self.outcomes.get(intent.attempt)
         return outcome.status if outcome else None
@@ -259,7 +265,9 @@ class LedgerState:
             if self.doubts or intent.settles:
                 self._settle((*intent.settles, *self._continued_by(intent, call)))
             return
-        if call.left_in_doubt(intent):
+        if outcome.error_result:  # its target only names the tool, and would make every later call ask
+            self._doubt_attempts([replace(intent, targets=())], doubt.FAILED)
+        elif call.left_in_doubt(intent):
             self._doubt_attempts([intent], doubt.FAILED if outcome.status == "failed" else doubt.INTERRUPTED)
         else:
             self.attempted.pop((intent.tool_call_id, intent.attempt), None)

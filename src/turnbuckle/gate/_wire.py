@@ -6,7 +6,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 from msgspec import Struct
 
-from turnbuckle.exceptions import ApprovalRequired, ModelRetry, OutcomeUnknown, ToolFailed
+from turnbuckle.exceptions import ApprovalRequired, OutcomeUnknown, ToolFailed
+from turnbuckle.gate._failures import did_nothing
 from turnbuckle.gate._request import Admission, Admitted, Denied, Reported, Waiting
 from turnbuckle.turn.masking import masked
 from turnbuckle.turn.pending import PendingCall
@@ -85,7 +86,7 @@ def outcome_of(error: BaseException | None) -> tuple[Outcome, str]:
     if error is None:
         return "passed", ""
     message = masked(str(error))[:MAX_MESSAGE]
-    if isinstance(error, ToolFailed | ModelRetry | ApprovalRequired):
+    if did_nothing(error) or isinstance(error, ApprovalRequired):
         return "nothing_happened", message
     if isinstance(error, OutcomeUnknown) or not isinstance(error, Exception):
         return "unknown", message or "It was cancelled."

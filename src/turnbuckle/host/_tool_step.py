@@ -239,7 +239,8 @@ class ToolStep:
         if session.unsent:  # so that a crash cannot keep the result and lose what the tool enqueued
             await session.send_unsent()
         doubts = call.in_doubt(delivered=delivered)
-        if doubts and not (delivered and call.succeeded):
+        # A server's error reaches the model word for word, as it does through the gateway.
+        if doubts and not (delivered and call.succeeded) and not call.history.got_error_result:
             result = with_doubts(result, doubts)
         # The result is committed with the step's message, unless someone will see it before then.
         is_private = not (self._events.listening or session.children or call.history.is_inner)

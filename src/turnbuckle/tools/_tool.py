@@ -78,7 +78,7 @@ _GATE_FIELDS = (
     "timeout",
     *_FLAGS,
 )
-_FIELDS = _DEFINITION_FIELDS | {*_GATE_FIELDS, "brings_grant"}
+_FIELDS = _DEFINITION_FIELDS | {*_GATE_FIELDS, "brings_grant", "safe_to_repeat"}
 
 _PROXY_MARKS = ("__name__", "__wrapped__", "__signature__")
 """An object with one of these attributes is a proxy for another function, which may differ by instance."""
@@ -124,6 +124,8 @@ class Tool(Generic[P, R]):
     timeout: float | None = None
     brings_grant: bool = False
     """Set by a built-in capability when adding that capability to an agent grants this tool's effects."""
+    safe_to_repeat: bool = False
+    """Set by `MCP(safe_to_repeat=...)`. An earlier attempt that is in doubt does not make a call ask."""
 
     __name__: str
     _signature: Signature

@@ -145,6 +145,8 @@ class Outcome(_Entry, frozen=True, tag="outcome"):
     status: Literal["passed", "failed", "unknown", "deferred"]
     in_doubt: bool = False
     """True for a failure that may have taken effect. An unknown outcome is always in doubt."""
+    error_result: bool = False
+    """True if an MCP server answered with an error. The doubt is then about the arguments, not the target."""
 
 
 class LateOutcome(_Entry, frozen=True, tag="late_outcome"):

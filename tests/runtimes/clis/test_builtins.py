@@ -9,7 +9,7 @@ import pytest
 from tests.runtimes.clis.rig import on
 from turnbuckle.capabilities import Hooks
 from turnbuckle.exceptions import SkipToolExecution, TurnbuckleWarning
-from turnbuckle.policy import Grant, Policy
+from turnbuckle.policy import Budget, Grant, Policy
 from turnbuckle.runtime.clis._gemini import GeminiConversation
 from turnbuckle.testing import Call, Reply
 from turnbuckle.tools import Tool
@@ -121,6 +121,25 @@ async def test_the_shell_is_approved_inline_and_cannot_see_the_key(rig):
     assert "PATH=" in environment
     assert "scripted-dummy-key" not in environment
     assert not (rig.workspace / "forbidden").exists()
+
+
+@on("claude-code", "codex")
+async def test_a_command_that_exits_with_an_error_may_be_repeated_but_counts(rig):
+    rig.api.add(*(rig.shell("echo ran >> log; exit 3") for _ in range(3)), "Done.")
+    policy = Policy(grants=[Grant("shell.execute")], budgets=[Budget("shell.execute", limit=2)])
+    result = await rig.agent(ON, policy=policy).run("Go.")
+    assert [r.status for r in result.receipts] == ["failed", "failed", "denied"]
+    assert (rig.workspace / "log").read_text() == "ran\n" * 2
+
+
+@on("claude-code")
+async def test_a_command_that_times_out_is_not_repeated_unasked(rig):
+    args = {"command": "echo ran | tee -a log; tail -f /dev/null", "timeout": 1000}
+    rig.api.add(Call("Bash", args), Call("Bash", args))
+    result = await rig.agent(ON, policy=Policy(grants=[Grant("shell.execute")])).run("Go.")
+    assert [(r.status, r.in_doubt) for r in result.receipts] == [("failed", True)]
+    assert "may have taken effect" in rig.heard()
+    assert result.pending[0].repeats.args["command"] == args["command"]
 
 
 @on("claude-code", "codex")

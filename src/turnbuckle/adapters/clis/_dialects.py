@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from turnbuckle._exit_status import command_exited
 from turnbuckle._text import did_you_mean
 from turnbuckle.adapters.clis import _tools
 from turnbuckle.exceptions import OutcomeUnknown, ToolFailed, UserError
@@ -73,7 +74,7 @@ class Dialect:
         """What the tool of an after-event would have raised, if it were a Python function."""
         if event.is_interrupt:
             return OutcomeUnknown("It was interrupted.")
-        if event.error is None or (event.tool_name == "Bash" and re.match(r"Exit code \d", event.error)):
+        if event.error is None or (event.tool_name == "Bash" and command_exited(event.error)):
             return None  # a command that ends with any status has run, and the model is told how
         return self._failure(event, event.error)
 

@@ -35,6 +35,9 @@ class MCP(AbstractCapability[AgentDepsT]):
     `server` is `id` or its key in the file. This capability grants that effect, except for tools that their
     server marks destructive.
 
+    A call that fails may have acted first, so repeating it asks. `safe_to_repeat` names the tools that only
+    read or do no harm twice, or is True for all of them.
+
     A server is connected while a turn uses it. To stay connected between turns, use `with` or `async with`.
     These blocks may nest or overlap, in any task or thread. A server that dies meanwhile is started again.
 
@@ -59,6 +62,7 @@ class MCP(AbstractCapability[AgentDepsT]):
         login_store: Path | str | LoginStore | None = None,
         allowed_tools: Sequence[str] | None = None,
         blocked_tools: Sequence[str] = (),
+        safe_to_repeat: Sequence[str] | bool = False,
         tool_prefix: str | bool | None = None,
         include_instructions: bool = True,
         elicit: Callable[[str, dict[str, Any]], Mapping[str, Any] | None] | None = None,
@@ -72,6 +76,9 @@ class MCP(AbstractCapability[AgentDepsT]):
         super().__init__(id=id, description=description, defer_loading=defer_loading)
         check_limits("MCP", timeout=timeout, startup_timeout=startup_timeout, max_output=max_output)
         check_lists("MCP", args=args, allowed_tools=allowed_tools, blocked_tools=blocked_tools)
+        if not isinstance(safe_to_repeat, bool):
+            check_lists("MCP", safe_to_repeat=safe_to_repeat)
+            safe_to_repeat = tuple(safe_to_repeat or ())
         if sum(map(bool, (url, command, config))) != 1:
             raise UserError("MCP takes exactly one of url=, command= and config=.")
         _only_with("url=", url, native=native, headers=headers, authorization_token=authorization_token)
@@ -119,6 +126,7 @@ class MCP(AbstractCapability[AgentDepsT]):
             connectors=dict(zip(self._connectors.values(), _prefixes(servers, tool_prefix), strict=True)),
             allowed=None if allowed_tools is None else tuple(allowed_tools),
             blocked=tuple(blocked_tools),
+            safe_to_repeat=safe_to_repeat,
             timeout=timeout,
             max_output=max_output,
             is_local=lambda ctx: self._provider_side(ctx) is None,

@@ -21,7 +21,7 @@ from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
 from turnbuckle._version import __version__
-from turnbuckle.capabilities._mcp.link import CallNotDelivered, CallRefused, Elicit
+from turnbuckle.capabilities._mcp.link import CallFailed, CallNotDelivered, CallRefused, Elicit
 from turnbuckle.capabilities._mcp.transports import Transport
 from turnbuckle.exceptions import MCPConnectionError, MCPLoginRequiredError, OutcomeUnknown, ToolFailed
 
@@ -35,6 +35,8 @@ _INCONCLUSIVE = frozenset(
     {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT}
     | {types.PARSE_ERROR, types.INVALID_REQUEST, types.INTERNAL_ERROR}
 )
+_PROTOCOL_CODES = range(-32768, -31999)
+"""The error codes that JSON-RPC reserves."""
 _UNUSED_FIELDS = ("outputSchema", "icons")
 """We never read these fields, so they are dropped in case a mistake in one invalidates its tool."""
 
@@ -205,7 +207,7 @@ class Connection:
     async def call(
         self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT | None = None
     ) -> types.CallToolResult:
-        """Send the call. Raises `ToolFailed` only if it was not sent, or the server itself refused it.
+        """Send the call. Raises `ToolFailed` only if it was not sent, or the server answered with an error.
 
         The SDK sends it a second time only with a new token, after the server has refused the old one.
         """
@@ -223,7 +225,8 @@ class Connection:
                 raise CallNotDelivered(f"The call was not sent. {self._explain(error)}") from None
             if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE:
                 said = self.transport.scrubbed(str(error))
-                raise CallRefused(error.error.model_copy(update={"message": said})) from None
+                kind = CallRefused if error.code in _PROTOCOL_CODES else CallFailed
+                raise kind(error.error.model_copy(update={"message": said})) from None
             if isinstance(error, ConnectionClosedError):
                 self.transport.closed.set()
             reason = f"The MCP server {self._server.name!r} gave no result. {self._explain(error)}"

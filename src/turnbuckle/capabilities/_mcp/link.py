@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from turnbuckle.capabilities._mcp.endpoint import Server
 from turnbuckle.capabilities._mcp.oauth import LoginStore
 from turnbuckle.exceptions import MCPConnectionError, ToolFailed, TurnbuckleWarning, UserError
+from turnbuckle.gate._failures import FailedInDoubt
 
 if TYPE_CHECKING:
     from mcp import types
@@ -50,9 +51,17 @@ class CallNotDelivered(ToolFailed):
 class CallRefused(ToolFailed):
     """The server answered the call with a JSON-RPC error."""
 
+    summary = "The server refused the call"
+
     def __init__(self, error: types.ErrorData) -> None:
-        super().__init__(f"The server refused the call: {error.message:.2000}")
+        super().__init__(f"{self.summary}: {error.message:.2000}")
         self.error = error
+
+
+class CallFailed(CallRefused, FailedInDoubt):
+    """The code is the server's own, such as the SDK's 0 for an exception, so its tool may have run."""
+
+    summary = "The call failed at the server"
 
 
 async def _on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -21,6 +21,7 @@ from turnbuckle.capabilities._mcp.endpoint import Server
 from turnbuckle.capabilities._mcp.link import Connector, Link
 from turnbuckle.capabilities._mcp.translate import tool_name, tool_result
 from turnbuckle.exceptions import TurnbuckleWarning, UserError
+from turnbuckle.gate._failures import ErrorResult, FailedInDoubt
 from turnbuckle.tools import Tool
 from turnbuckle.toolsets import AbstractToolset
 from turnbuckle.turn.run_context import RunContext
@@ -59,6 +60,7 @@ class ServerTools(AbstractToolset[Any]):
     """Each server's connector, with the prefix for its tools."""
     allowed: Sequence[str] | None
     blocked: Sequence[str]
+    safe_to_repeat: Sequence[str] | bool
     timeout: float
     max_output: int
     is_local: Callable[[RunContext[Any]], bool]
@@ -123,7 +125,10 @@ class ServerTools(AbstractToolset[Any]):
     def _convert(self, links: TenantLinks, listings: Sequence[Listing | None]) -> Iterator[Tool]:
         # Check only if all servers answered, since a filter may name a missing server's tool.
         if all(listings):
-            _check_filters("MCP", self, {tool.name for each in listings if each for tool in each.tools})
+            offered = {tool.name for each in listings if each for tool in each.tools}
+            _check_filters("MCP", self, offered)
+            if not isinstance(self.safe_to_repeat, bool):
+                _check_names("MCP's safe_to_repeat has", self.safe_to_repeat, offered)
         all_prefixes = [prefix for prefix in links.prefixes.values() if prefix]
         names = set()
         for (link, prefix), listing in zip(links.prefixes.items(), listings, strict=True):
@@ -151,10 +156,15 @@ class ServerTools(AbstractToolset[Any]):
 
     def _tool(self, link: Link, listed: types.Tool, name: str) -> Tool:
         async def call(**arguments: Any) -> Any:
-            return tool_result(await link.call(listed.name, arguments), self.max_output, link.server)
+            try:
+                return tool_result(await link.call(listed.name, arguments), self.max_output, link.server)
+            except FailedInDoubt as failure:
+                raise ErrorResult(failure.message, target) from None
 
         server = link.server.name
         target = f"{server.replace('%', '%25').replace('/', '%2F')}/{listed.name}"
+        safe = self.safe_to_repeat
+        is_safe = safe if isinstance(safe, bool) else listed.name in safe
         tool = Tool.from_schema(
             call,
             name,
@@ -163,11 +173,13 @@ class ServerTools(AbstractToolset[Any]):
             effects="mcp.call",
             target=lambda _: target,
             untrusted=True,
+            idempotent=is_safe,
             timeout=self.timeout,
             metadata={"mcp_server": server, "mcp_tool": listed.name},
         )
         # A server's hints are unverified, so only `destructiveHint`, which removes the grant, is believed.
-        return tool.replace(brings_grant=not (listed.annotations and listed.annotations.destructive_hint))
+        is_destructive = listed.annotations and listed.annotations.destructive_hint
+        return tool.replace(brings_grant=not is_destructive, safe_to_repeat=is_safe)
 
 
 async def _release(tenants: Sequence[TenantLinks]) -> None:
@@ -175,8 +187,12 @@ async def _release(tenants: Sequence[TenantLinks]) -> None:
 
 
 def _check_filters(owner: str, filters: ServerTools | Server, offered: set[str]) -> None:
-    for name in sorted({*(filters.allowed or ()), *filters.blocked} - offered):
-        _warn(f"{owner} filters on the tool {name!r}, which is not on offer. {did_you_mean(name, offered)}")
+    _check_names(f"{owner} filters on", [*(filters.allowed or ()), *filters.blocked], offered)
+
+
+def _check_names(subject: str, names: Sequence[str], offered: set[str]) -> None:
+    for name in sorted(set(names) - offered):
+        _warn(f"{subject} the tool {name!r}, which is not on offer. {did_you_mean(name, offered)}")
 
 
 def _passes(name: str, filters: ServerTools) -> bool:

@@ -13,7 +13,7 @@ import msgspec
 from turnbuckle._text import to_json
 from turnbuckle.capabilities._bounded import clip
 from turnbuckle.capabilities._mcp.endpoint import Server, digest
-from turnbuckle.exceptions import ToolFailed
+from turnbuckle.gate._failures import FailedInDoubt
 from turnbuckle.messages import BinaryContent, ToolReturn
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def tool_result(result: types.CallToolResult, max_output: int, server: Server) -
     if result.is_error:
         said = value or (structured and to_json(structured).decode())
         said = said and server.resolved().scrubbed(said)  # it may quote the request, with its credentials
-        raise ToolFailed(clip(said or "The tool failed, and its server did not say why.", max_output))
+        raise FailedInDoubt(clip(said or "The tool failed, and its server did not say why.", max_output))
     # If there are non-text blocks, the structured form repeats their bytes in base64, so leave it out.
     if structured is not None and all(block.type == "text" for block in result.content):
         value = _with_structure(structured, texts)

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from turnbuckle._exit_status import command_exited
 from turnbuckle._text import new_id, to_json
 from turnbuckle.exceptions import UserError
 from turnbuckle.messages import FinishReason, SystemPromptPart, ToolCallPart, ToolResultPart
@@ -247,7 +248,8 @@ class ClaudeConversation(Conversation):
                 failed = request["callback_id"] == "PostToolUseFailure"
                 text = ended["error"] if failed else _text_of(ended["tool_response"])
                 if ended["tool_use_id"] in self._allowed:
-                    yield BuiltinEnded(ended["tool_use_id"], text, failed, lambda: reply({}))
+                    cut_short = failed and not command_exited(text)
+                    yield BuiltinEnded(ended["tool_use_id"], text, failed, lambda: reply({}), cut_short)
                 elif failed:
                     reply({})
                 else:

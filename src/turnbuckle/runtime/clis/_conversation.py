@@ -74,6 +74,8 @@ class BuiltinEnded(Record, frozen=True):
     text: str
     failed: bool
     release: Callable[[], None] | None = None
+    cut_short: bool = False
+    """True if the CLI says that a failed command did not end by itself."""
 
 
 class Finished(Record, frozen=True):

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnbuckle.exceptions import OutcomeUnknown, ToolFailed
+from turnbuckle.gate._failures import CommandFailed, FailedInDoubt
 from turnbuckle.messages import (
     ModelResponse,
     PartDeltaEvent,
@@ -42,7 +43,7 @@ from turnbuckle.runtime.clis._conversation import (
 from turnbuckle.runtime.clis._process import Json
 from turnbuckle.turn.definitions import ModelRequestParameters
 from turnbuckle.turn.nodes import End
-from turnbuckle.turn.protocols import Host
+from turnbuckle.turn.protocols import BuiltinTool, Host
 from turnbuckle.usage import RequestUsage, RunUsage
 
 _COUNTS = (
@@ -227,7 +228,7 @@ class Driver:
             asked.allow(args)
             report = await self._report_of(asked.call.tool_call_id)
             if report.failed:
-                raise ToolFailed(report.text)
+                raise _failure(asked.tool, report)
             return report.text
 
         result = await self._host.authorize(self._response([asked.call]), asked.tool, run)
@@ -269,3 +270,10 @@ class Driver:
             raise _Stale
         if self._misled or waited > self._cli.patience or await self._host.prepare_step() != self._offer:
             raise _Stale
+
+
+def _failure(tool: BuiltinTool, report: BuiltinEnded) -> ToolFailed:
+    """A CLI's file and web tools do nothing when they fail, but a command has run up to its error."""
+    if "shell.execute" not in tool.effects:
+        return ToolFailed(report.text)
+    return (FailedInDoubt if report.cut_short else CommandFailed)(report.text)
