@@ -164,7 +164,8 @@ class _Eraser:
                 raise UserError(
                     f"It is a delegation. Erase session {session.parent_id!r}, which repeats its text."
                 )
-            self.count += session.id in await self._store.erase_family(session.id, self._remains)
+            erased = await self._store.erase_family(session.id, self._remains)
+            self.count += session.id in erased
         except (UserError, StoreError) as error:
             self.skipped[session.id] = f"Session {session.id!r} was not erased. {error}"
 

@@ -251,6 +251,23 @@ async def test_no_file_of_an_open_sqlite_store_keeps_an_erased_word(tmp_path, co
     assert SECRET.encode() not in files()
 
 
+async def test_sessions_that_are_erased_together_are_all_counted(store):
+    for number in range(40):
+        await write(store, f"s{number}", replace(STARTED, principal=Principal("customer-1")), ENDED)
+    assert (await erase(store, owner=Principal("customer-1"))).count == 40
+
+
+async def test_old_copies_of_rows_in_sqlites_unused_space_are_erased(tmp_path, connect):
+    store = connect(path := tmp_path / "erased.db")
+    await write(store, "s", STARTED, said(f"{SECRET} " * 50_000), ENDED)
+    with closing(sqlite3.connect(path)) as other:  # SQLite leaves smaller copies when it rebalances pages.
+        other.executescript(
+            "PRAGMA secure_delete = OFF; CREATE TABLE old AS SELECT * FROM entries; DROP TABLE old"
+        )
+    await erase(store, "s")
+    assert SECRET.encode() not in path.read_bytes()
+
+
 async def test_no_table_or_index_keeps_an_erased_word(address, connect, api):
     store = connect(address)
     await store.subscribe("hook")

@@ -22,6 +22,8 @@ from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers
 
 _MAX_GROUP = 256
+_MAX_REWRITTEN_BYTES = 256 * 2**20
+"""An erasure rewrites a file up to this size. A larger one would hold writers up for too long."""
 _FAULTS = (sqlite3.Error, OSError)
 
 
@@ -63,7 +65,9 @@ class SQLiteStore(DurableStore):
 
     async def purge_indexes(self) -> None:
         await super().purge_indexes()
-        await self._read(_empty_log)  # as a read, since a checkpoint cannot run in a transaction
+        # These are submitted as reads, since neither can run in a transaction.
+        await self._read(_rewrite_file)
+        await self._read(_empty_log)
 
     def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
         return sql(
@@ -173,6 +177,13 @@ class _File:
                 identity.append(status.st_mtime_ns)
                 identity.append(Path(f"{self.path.resolve()}-wal").stat().st_mtime_ns)
         return identity
+
+
+def _rewrite_file(sql: Sql) -> None:
+    """When SQLite rebalances a page, it can leave a row's old copy in the page's unused space."""
+    [(size,)] = sql("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchall()
+    if size <= _MAX_REWRITTEN_BYTES:
+        sql("VACUUM")
 
 
 def _empty_log(sql: Sql) -> None:
