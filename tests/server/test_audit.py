@@ -67,6 +67,9 @@ async def test_verifying_finds_an_old_edit_and_a_damaged_row_spoils_only_itself(
     await people.turn("refund Z", "theirs", by="zed")
     first, *_, last = await verification(people)
     assert (first["checked"], first["total"], last["checked"], last["result"]["ok"]) == (0, 5, 5, True)
+    heads = (await verification(people, with_heads=True))[-1]["heads"]
+    rows = (await people.get("receipts/search"))["receipts"]
+    assert (heads, last["heads"]) == ({row["session_id"]: row["receipt"]["hash"] for row in rows}, {})
 
     change = "UPDATE entries SET data = CAST({} AS BLOB) WHERE kind = 'receipt' AND session_id = '{}'"
     tamper(tmp_path, change.format("replace(CAST(data AS TEXT), ':40', ':4')", "edited"))

@@ -58,6 +58,8 @@ class Progress(Struct):
     failed: int = 0
     """How many chains do not hold. `failures` has the first 100."""
     failures: list[Verification] = []
+    heads: dict[str, str] = {}
+    """On the last line, if they were asked for: the last hash of each chain that holds."""
     result: Verification | None = None
     error: str | None = None
 
@@ -73,6 +75,7 @@ class Progress(Struct):
 class Verify(Body):
     tenant: Name | None = None
     heads: Annotated[dict[str, str], Field(description="By session, hashes from an earlier check.")] = {}
+    with_heads: Annotated[bool, Field(description="Whether to return each chain's last hash.")] = False
 
 
 class Erase(Body):
@@ -137,16 +140,23 @@ async def verify_receipts(caller: Reads, body: Verify, service: Served) -> Respo
     tenant = tenant_seen_by(for_staff(caller), body.tenant)
     progress = Progress(await lists_of(service.store).count_receipts(Filter(tenant=tenant)))
 
+    heads: dict[str, str] = {}
+
+    def on_chain(chain: Verification) -> None:
+        progress.add(chain)
+        if body.with_heads:
+            heads.update(chain.heads)
+
     async def lines() -> AsyncGenerator[bytes]:
         keys = service.receipt_keys
         checking = asyncio.create_task(
-            audit.verify_store(service.store, keys, heads=body.heads, tenant=tenant, on_chain=progress.add)
+            audit.verify_store(service.store, keys, heads=body.heads, tenant=tenant, on_chain=on_chain)
         )
         try:
             while not checking.done():
                 yield to_json(progress) + b"\n"
                 await asyncio.wait([checking], timeout=_PROGRESS_SECONDS)
-            progress.result = checking.result()
+            progress.result, progress.heads = checking.result(), heads
         except StoreError as error:
             progress.error = replies.describe(error)
         finally:
