@@ -1,6 +1,7 @@
 """What the server's lists cost at 100,000 sessions, and one more turn at turn 10 and at turn 10,000.
 
-Run it as `server_volume.py [STORE] [SESSIONS]`, on Linux. It fills the store as `store_volume.py` does.
+Run it as `server_volume.py [STORE] [SESSIONS]`, on Linux. It fills the store as `store_volume.py` does,
+and adds a budget account and a stored grant for each session.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ import statistics
 import sys
 import tempfile
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import aiohttp
@@ -19,18 +21,44 @@ from store_volume import FILTERS, fill
 
 from turnbuckle import Agent, ModelRequest, ModelResponse, TextPart
 from turnbuckle.models.function import FunctionModel
-from turnbuckle.store import open_store
+from turnbuckle.policy import Budget, Policy
+from turnbuckle.store import Account, Charge, StoredGrant, open_store
 from turnbuckle.turn import journal
 
 ROUNDS, SECRET = 7, "a-token-for-the-benchmark"
 LISTS = ("sessions", "attention", "calls", "pending", "receipts/search", "receipts")
+RULE_LISTS = ("budgets", "grants")
+RULE_FILTERS = {
+    "none": {},
+    "a tenant": {"tenant": "tenant-7"},
+    "a common word": {"text": "order"},
+    "a rare word": {"text": "order 70"},
+    "a word of the older half": {"text": "spring"},
+    "two common words that never meet": {"text": "spring autumn"},
+}
+BUDGET = Budget("payments.refund", sum="amount", limit=100, per="target")
 
 
 async def say_hello(messages, info):
     return ModelResponse([TextPart("Hello.")])
 
 
-clerk = Agent(FunctionModel(say_hello), name="clerk")
+clerk = Agent(FunctionModel(say_hello), name="clerk", policy=Policy(budgets=[BUDGET]))
+
+
+async def write_rules(store, total):
+    def changes(number):
+        now, tenant = datetime.now(UTC), f"tenant-{number % 50}"
+        target = f"{'spring' if number < total / 2 else 'autumn'} order {number}"
+        yield Charge(Account(BUDGET.id, tenant, target), Decimal(40))
+        terms = {"tool_name": "refund", "effects": (BUDGET.effect,), "tenant": tenant, "targets": (target,)}
+        yield StoredGrant(id=f"always_{number}", created_at=now, expires_at=now + timedelta(days=30), **terms)
+
+    writer = await store.open("rules")
+    for start in range(0, total, 500):
+        numbers = range(start, min(start + 500, total))
+        await writer.append([], [change for number in numbers for change in changes(number)])
+    await writer.close()
 
 
 async def write_turns(store, session_id, count):
@@ -77,8 +105,11 @@ class Server:
 
 
 async def measure(server):
-    rows = [[name, *[await server.pages(path, where) for path in LISTS]] for name, where in FILTERS.items()]
-    table(["A page of 50: wall (server CPU)", *(f"`{path}`" for path in LISTS)], rows)
+    for paths, filters in ((LISTS, FILTERS), (RULE_LISTS, RULE_FILTERS)):
+        rows = [
+            [name, *[await server.pages(path, where) for path in paths]] for name, where in filters.items()
+        ]
+        table(["A page of 50: wall (server CPU)", *(f"`{path}`" for path in paths)], rows)
 
     taken = {"10": [], "10,000": []}
     for _ in range(5 * ROUNDS):
@@ -98,6 +129,8 @@ async def main(address, total):
     store = open_store(address)
     if not await store.sessions(limit=1):
         await fill(store, total)
+    if not (await store.list_grants(limit=1)).items:
+        await write_rules(store, total)
     await write_turns(store, "turns 10", 10)
     await write_turns(store, "turns 10,000", 10_000)
     await store.close()

@@ -201,7 +201,10 @@ class _Eraser:
             *(entry for entry in entries if isinstance(entry, journal.LateOutcome)),
             journal.TurnEnded(state.ended.status),
         ]
-        return Remains(left, list(_notes(entries)))
+        charges = (
+            charge for entry in entries if isinstance(entry, journal.Intent) for charge in entry.charges
+        )
+        return Remains(left, list(_notes(entries)), [each.account for each in charges if each.for_target])
 
     def _key(self, session_id: str, receipts: list[Receipt], is_keyed: bool) -> bytes | None:
         """The key that the chain verifies with. An erasure must not vouch for a chain that was altered."""

@@ -234,7 +234,10 @@ def test_accounts(terms, accounts):
     action = call({"lines": [{"price": 0.1}, {"price": 1000.2}]}, ("pay", "pay.out"), now=NIGHT, **fields)
     with localcontext(prec=2):
         charges = [each.charge for each in policy.charges(action)]
-    assert charges == [Charge(Account("b", *account), Decimal("1000.3"), Decimal(9)) for account in accounts]
+    assert charges == [
+        Charge(Account("b", *account), Decimal("1000.3"), Decimal(9), terms.get("per") == "target")
+        for account in accounts
+    ]
 
 
 @pytest.mark.parametrize(

@@ -5,22 +5,26 @@ import sqlite3
 import tracemalloc
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from hashlib import sha256
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
+from tests.rules.desk import making
 from tests.store.postgres import query
 from tests.store.samples import AT, ENDED, LATE, STARTED, asked, intent, receipted, said, started_by, write
 from tests.store.test_durable import tamper
 from turnbuckle import Agent, sessions, tool
-from turnbuckle.audit import erase, verify_store
+from turnbuckle.audit import Erasure, erase, verify_store
 from turnbuckle.capabilities import Memory
 from turnbuckle.exceptions import UserError
-from turnbuckle.policy import Grant, Policy, Principal, from_json_lines, seal, to_json_lines, verify
+from turnbuckle.gate import Gate
+from turnbuckle.policy import Budget, Grant, Policy, Principal, from_json_lines, seal, to_json_lines, verify
 from turnbuckle.store import Claim, Filter, MemoryStore, RequestKey, StoredGrant, copy_store
 from turnbuckle.testing import Call
 from turnbuckle.turn.journal import Receipted
-from turnbuckle.turn.pending import EarlierAttempt, ToolApproved
+from turnbuckle.turn.pending import AlwaysAllow, EarlierAttempt, ToolApproved
 
 KEY = b"a-long-random-key"
 SECRET = "kettlesmith"
@@ -297,3 +301,99 @@ async def test_no_table_or_index_keeps_an_erased_word(address, connect, api):
     ]
     with pytest.raises(UserError, match="was erased"):
         await agent.run("Hello again", session_id="s")
+
+
+@tool(effects=["payments.pay"], target="to")
+def pay(to: str, amount: int) -> str:
+    return f"Paid {to}."
+
+
+PER_TARGET = Budget("payments.pay", sum="amount", limit=100, per="target", id="each")
+
+
+async def paid(store, session_id, to, amount):
+    """The status of the call's receipt."""
+    budgets = [PER_TARGET, Budget("payments.pay", limit=9, per="principal", id="person")]
+    policy = Policy([Grant("payments.pay")], budgets=budgets)
+    agent = Agent(making([("pay", {"to": to, "amount": amount})]), tools=[pay], policy=policy, store=store)
+    return (await agent.run("Pay.", session_id=session_id, principal=Principal("ann"))).receipts[-1].status
+
+
+async def scopes(store, budget_id="each"):
+    totals = await store.accounts(budget_id=budget_id)
+    assert set((await store.list_accounts(budget_id, "")).items) == totals.keys()
+    return {account.scope: total for account, total in totals.items()}
+
+
+DIGEST = f"sha256:{sha256(SECRET.encode()).hexdigest()}"
+
+
+async def test_an_erased_target_loses_its_name_and_keeps_its_total(store):
+    await paid(store, "s", SECRET.upper(), 60)
+    await paid(store, "other", "baker", 10)
+    assert await scopes(store) == {SECRET: 60, "baker": 10}
+    await erase(store, "s")
+    assert await scopes(store) == {DIGEST: 60, "baker": 10}
+    assert await scopes(store, "person") == {"ann": 2}
+    assert (await store.list_accounts("each", "", text=SECRET)).items == []
+
+    assert await paid(store, "too much", SECRET, 41) == "denied"
+    assert await scopes(store) == {DIGEST: 60, "baker": 10}
+    assert await paid(store, "the rest", SECRET, 40) == "passed"
+    assert await scopes(store) == {SECRET: 100, "baker": 10}
+    await erase(store, "the rest")
+    assert await scopes(store) == {DIGEST: 100, "baker": 10}
+
+
+async def test_a_copy_keeps_an_erased_targets_total_and_never_brings_back_its_name(store):
+    source, onward = MemoryStore(), MemoryStore()
+    await paid(source, "s", SECRET, 60)
+    await copy_store(source, store)
+    await erase(store, "s")
+    await copy_store(source, store)
+    await copy_store(store, onward)
+    for each in (store, onward):
+        assert await scopes(each) == {DIGEST: 60}
+        assert await paid(each, "later", SECRET, 41) == "denied"
+
+
+async def test_nothing_of_an_erased_customers_calls_is_left_in_the_store(address, connect):
+    def stored():
+        if address.startswith("postgres"):
+            return everything_in(address).lower()
+        files = Path(address).parent.glob("agent.db*")
+        return b"".join(path.read_bytes() for path in files if "-shm" not in path.name).lower()
+
+    @tool(effects=["payments.pay"], target=lambda args: args["to"], once=True)
+    def pay_all(to: list[str], amount: int, memo: str) -> str:
+        return f"Paid {to} for {memo}."
+
+    def paying(*to, memo="rent"):
+        return "pay_all", {"to": list(to), "amount": 1, "memo": memo}
+
+    store, calls, customer = connect(address), [], Principal("customer-1")
+    policy = Policy([Grant("mail.send")], budgets=[PER_TARGET])
+    agent = Agent(making(calls), tools=[pay_all], policy=policy, store=store)
+    always = ToolApproved(by="lead", always=AlwaysAllow("tenant"))
+
+    async def converse(session_id, call, principal=None):
+        calls.append(call)
+        [question] = (await agent.run("Pay.", session_id=session_id, principal=principal)).pending
+        await agent.resume(session_id, {question.id: always})
+        return question
+
+    await store.subscribe("hook")
+    await converse("s", paying(f"{SECRET}target", "shared", memo=f"{SECRET}memo"), customer)
+    # This call is shown the claim of the one above, and its session is not erased.
+    assert (await converse("other", paying("shared"))).repeats.targets == ("shared",)
+    alone = Gate(policy, store=store).session("alone", principal=customer)
+    admitted = await alone.admit(send, {"to": f"{SECRET}address"}, call_id="c1", request_id="r1")
+    await alone.report(admitted.id, result=f"{SECRET}result")
+    await store.begin_request(RequestKey(key=f"{SECRET}key", session_id="s", value=f"{SECRET}reply"))
+    kinds = ("target", "memo", "address", "result", "reply")
+    assert [kind for kind in kinds if f"{SECRET}{kind}".encode() not in stored()] == []
+
+    assert await erase(store, owner=customer) == Erasure(2, {})
+    assert SECRET[2:].encode() not in stored()
+    assert (await store.find_request(f"{SECRET}key")).key == f"{SECRET}key"
+    assert (await converse("again", paying(f"{SECRET}target"))).repeats.kind == "once"

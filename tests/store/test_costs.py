@@ -4,13 +4,15 @@ import asyncio
 import sqlite3
 import sys
 import threading
+from functools import partial
 
 import pytest
 
 from tests.store.postgres import query
 from tests.store.samples import ENDED, STARTED, asked, intent, question, receipted, said, started_by, write
 from tests.store.test_outbox import count
-from turnbuckle.store import ATTENTION, Filter, _postgres_connection, _search
+from tests.store.test_rules import charge, grant
+from turnbuckle.store import ATTENTION, Account, Filter, _postgres_connection, _search
 
 FILTERS = [
     Filter(),
@@ -28,7 +30,11 @@ async def fill(store, names):
         facts = {"targets": (name,), "args": {"item": "kettle"}}
         return [*start, receipted(name, **facts), question(f"ask {name}", **facts)]
 
-    await asyncio.gather(*(write(store, name, *entries(name)) for name in names))
+    def rules(name):
+        account = Account("refunds", "acme", f"kettle {name}")
+        return [charge(1, account=account), grant(name, tenant="acme", targets=(account.scope,))]
+
+    await asyncio.gather(*(write(store, name, *entries(name), spend=rules(name)) for name in names))
 
 
 async def read_pages(store):
@@ -37,6 +43,12 @@ async def read_pages(store):
             page = await read(where, limit=5)
             await read(where, limit=5, cursor=page.cursor)
     await store.list_sessions(Filter(attention=ATTENTION), limit=5)
+    for read in (partial(store.list_accounts, "refunds", ""), store.list_grants):
+        for where in ({}, {"tenant": "acme"}, {"tenant": "zenith"}, {"text": "kettle"}, {"text": "first"}):
+            page = await read(**where, limit=5)
+            await read(**where, limit=5, cursor=page.cursor)
+    await store.read_journals({"first": 0, "1": 2})
+    await store.descendants(["first", "1"])
 
 
 @pytest.mark.slow
@@ -70,6 +82,15 @@ async def test_a_page_scans_no_table_in_postgres(postgres_url, connect, monkeypa
             postgres_url,
             f"SET search_path = turnbuckle; INSERT INTO {table} SELECT n, 'old' || n, key, terms, data"
             f" FROM {table}, generate_series(1, 20000) AS n WHERE session_id = '0'; ANALYZE {table}",
+        )
+
+    for table in ("account_list", "grant_list"):
+        query(
+            postgres_url,
+            f"SET search_path = turnbuckle; INSERT INTO {table}"
+            " SELECT number - n, '', 'old' || n, terms, data"
+            f" FROM (SELECT min(number) AS number FROM {table}) AS oldest, generate_series(1, 20000) AS n,"
+            f" (SELECT terms, data FROM {table} WHERE terms @@ '7') AS model; ANALYZE {table}",
         )
 
     def explained(connection, statement, values=(), **options):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tests.store.postgres import query
 from tests.store.relay import relayed
 from tests.store.samples import AT, ENDED, STARTED, answered, asked, intent, started_by, write
-from turnbuckle.exceptions import StoreError
+from turnbuckle.exceptions import StoreError, UserError
 from turnbuckle.store import (
     Account,
     Charge,
@@ -166,3 +166,53 @@ async def test_a_retried_commit_charges_once(postgres_server, postgres_url, conn
         await journal.close()
         await store.close()
     assert query(postgres_url, "SELECT count(*) FROM turnbuckle.entries") == [(1,)]
+
+
+async def every_page(read, *arguments, **filters):
+    rows, cursor = [], None
+    while True:
+        page = await read(*arguments, **filters, cursor=cursor, limit=2)
+        rows += page.items
+        if (cursor := page.cursor) is None:
+            return rows
+
+
+async def test_accounts_are_paged_and_searched(store):
+    orders = [Account("refunds", tenant, f"order {n}") for n, tenant in enumerate(["acme", "", "acme"] * 2)]
+    awkward = Account("refunds", "acme", "\0\udc80")
+    for account in (*orders, awkward, REFUNDS, replace(orders[0], budget_id="mail"), orders[0]):
+        await write(store, "s", spend=[charge(1, account=account)])
+        await store.list_accounts("refunds", "")
+    with pytest.raises(Conflict):
+        await write(store, "s", spend=[charge(1, account=Account("refunds", scope="new")), charge(9, 1)])
+
+    assert await every_page(store.list_accounts, "refunds", "") == [awkward, *reversed(orders)]
+    assert await every_page(store.list_accounts, "refunds", "", tenant="") == [orders[4], orders[1]]
+    assert await every_page(store.list_accounts, "refunds", "", text="ACME orders 3") == [orders[3]]
+    assert await every_page(store.list_accounts, "refunds", REFUNDS.period) == [REFUNDS]
+    with pytest.raises(UserError, match="not a cursor"):
+        await store.list_accounts("refunds", "", cursor="next")
+
+
+async def test_only_the_grants_in_force_are_paged_and_searched(store):
+    async def ids(source=store, **filters):
+        return [each.id for each in await every_page(source.list_grants, **filters)]
+
+    same_day = datetime.now(UTC) + timedelta(days=2)
+    await write(store, "s", STARTED, spend=[grant("expired", expires_at=AT - timedelta(days=3650))])
+    await write(store, "s", spend=[grant("soon", session_id="s"), grant("revoked")])
+    for name in "abc":
+        made = grant(name, tenant="acme", by="lead", targets=(f"order {name}",), expires_at=same_day)
+        await write(store, "s", spend=[made])
+    assert await ids() == ["c", "b", "a", "revoked", "soon"]
+    await copy_store(store, copy := MemoryStore())
+    await store.revoke_grant("revoked")
+    assert await ids(tenant="") == ["soon"]
+    assert await ids(text="refund lead order b") == await ids(grant_id="b", tenant="acme") == ["b"]
+    assert await ids(grant_id="b", tenant="zenith") == []
+
+    await copy_store(copy, store)
+    await copy_store(store, copy)
+    assert await ids(tenant="") == await ids(copy, tenant="") == ["soon"]
+    await store.delete("s")
+    assert await ids() == ["c", "b", "a"]

@@ -124,6 +124,15 @@ def once_keys(request: CallRequest, tenant: str | None) -> list[str]:
     return [sha256(canonical_json([tenant, request.tool_name, each])).hexdigest() for each in subjects]
 
 
+def seen_by(request: CallRequest, holder: EarlierAttempt) -> EarlierAttempt:
+    """The holder with only the targets that this request names too.
+
+    It is copied into the request's session, which erasing the holder's session does not reach.
+    """
+    names = _names(request)
+    return replace(holder, targets=tuple(target for target in holder.targets if loosely(target) in names))
+
+
 def value_digests(args: Mapping[str, Any]) -> dict[str, str]:
     """Return a short digest of each argument. Numbers compare by value, so 50 and 50.0 are the same."""
     return {name: sha256(canonical_json(_by_value(value))).hexdigest()[:16] for name, value in args.items()}

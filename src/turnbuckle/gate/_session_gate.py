@@ -107,7 +107,8 @@ class SessionGate:
             shared["totals"] = await rule_store(self.ledger.store, "A budget").totals(accounts)
         if request.once:
             store = rule_store(self.ledger.store, f"The once tool {request.tool_name!r}")
-            shared["holders"] = await store.holders(self.once_keys(request))
+            holders = await store.holders(self.once_keys(request))
+            shared["holders"] = {key: doubt.seen_by(request, holder) for key, holder in holders.items()}
         return shared
 
     def once_keys(self, request: CallRequest) -> list[str]:

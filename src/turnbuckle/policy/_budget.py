@@ -123,10 +123,9 @@ class Budget(Rule):
     def _charges(self, action: Action, arguments: Arguments, now: datetime) -> list[BudgetCharge]:
         amount, period = self._amount(arguments), self.period_at(now)
         tenant = action.principal.tenant if action.principal and self.per != "store" else None
-        return [
-            BudgetCharge(self, Charge(Account(self.id, tenant or "", scope, period), amount, self.limit))
-            for scope in self._scopes(action)
-        ]
+        accounts = [Account(self.id, tenant or "", scope, period) for scope in self._scopes(action)]
+        for_target = self.per == "target"
+        return [BudgetCharge(self, Charge(account, amount, self.limit, for_target)) for account in accounts]
 
     def _amount(self, arguments: Arguments) -> Decimal:
         if self.sum is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import asdict, replace
@@ -17,15 +18,15 @@ from turnbuckle.store._outline import asks_about_doubt
 
 T = TypeVar("T")
 
-_MAX_READS = 12
-"""Of the store, for one page. After that the page is sent short, with its cursor."""
+_SPARE_READS = 8
+"""Of the store, for one page, beyond one for each part. Then the page is sent short, with its cursor."""
 
 
-class _Part(NamedTuple, Generic[T]):
+class Part(NamedTuple, Generic[T]):
     """One stretch of a list that is made of several. `keeps` leaves out the rows of earlier stretches."""
 
-    where: Filter
-    oldest_first: bool
+    read: Callable[..., Awaitable[Page[T]]]
+    """It takes `cursor` and `limit`."""
     keeps: Callable[[T], bool] = lambda _: True
 
 
@@ -73,17 +74,18 @@ async def needing_attention(
     service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
 ) -> Page[ListedSession]:
     """Each session comes once, under its most urgent reason."""
+    store = lists_of(service.store)
     reasons = [reason for reason in ATTENTION if where.attention is None or reason in where.attention]
 
-    def part(reason: str) -> _Part[ListedSession]:
+    def part(reason: str) -> Part[ListedSession]:
         more_urgent = set(reasons[: reasons.index(reason)])  # type: ignore[arg-type]
-        return _Part(
-            replace(narrowed(where, caller), attention=reason),
-            oldest_first=reason in ("waiting", "answered"),
+        wanted = replace(narrowed(where, caller), attention=reason)
+        return Part(
+            partial(store.list_sessions, wanted, oldest_first=reason in ("waiting", "answered")),
             keeps=lambda row: more_urgent.isdisjoint(row.attention),
         )
 
-    return await _joined(lists_of(service.store).list_sessions, [*map(part, reasons)], cursor, limit)
+    return await joined([*map(part, reasons)], cursor, limit)
 
 
 async def waiting_sessions(
@@ -108,21 +110,24 @@ async def waiting_calls(
         rows = await _scan_calls(service, caller, where)
         return slice_of(rows, cursor, limit), len(rows)
     store, where = lists_of(service.store), await _answerable(service, caller, where, cursor)
-    parts: list[_Part[ListedCall]] = [_Part(where, True)]
+    read = partial(store.list_waiting, oldest_first=True)
+    parts: list[Part[ListedCall]] = [Part(partial(read, where))]
     if where.status is None:
         parts = [
-            _Part(replace(where, status="in_doubt"), True),
-            _Part(where, True, lambda row: not (row.call and asks_about_doubt(row.call))),
+            Part(partial(read, replace(where, status="in_doubt"))),
+            Part(partial(read, where), lambda row: not (row.call and asks_about_doubt(row.call))),
         ]
-    return await _joined(store.list_waiting, parts, cursor, limit), await store.count_waiting(where)
+    return await joined(parts, cursor, limit), await store.count_waiting(where)
 
 
 async def _scan_calls(service: Service, caller: Caller, where: Filter) -> list[ListedCall]:
     """For a store with no lists of its own. It reads every session that may be waiting."""
-    rows: list[ListedCall] = []
-    for session in (await waiting_sessions(service, caller, where, None, 0)).items:
-        if waiting := await reading.waiting_in(service, caller, session):
-            rows += (ListedCall(session=session, question_id=call.id, call=call) for call in waiting.calls)
+    listed = {row.id: row for row in (await waiting_sessions(service, caller, where, None, 0)).items}
+    rows = [
+        ListedCall(session=listed[waiting.session_id], question_id=call.id, call=call)
+        for waiting in await reading.waiting_in(service, caller, list(listed.values()))
+        for call in waiting.calls
+    ]
     return sorted(rows, key=lambda row: not (row.call and asks_about_doubt(row.call)))
 
 
@@ -133,17 +138,15 @@ async def _answerable(service: Service, caller: Caller, where: Filter, cursor: s
     return replace(narrowed(where, caller), served_by=list(service.agents))
 
 
-async def _joined(
-    read: Callable[..., Awaitable[Page[T]]], parts: Sequence[_Part[T]], cursor: str | None, limit: int
-) -> Page[T]:
+async def joined(parts: Sequence[Part[T]], cursor: str | None, limit: int) -> Page[T]:
     """The parts, one after another. A cursor is a part's number, a dot, and the store's cursor in it."""
     number, _, inner = (cursor or "0.").partition(".")
     if number not in map(str, range(len(parts))):
         raise _bad_cursor(cursor)
     index, items = int(number), list[T]()
-    for _ in range(_MAX_READS):
+    for _ in range(len(parts) + _SPARE_READS):
         part, room = parts[index], limit - len(items)
-        page = await read(part.where, cursor=inner or None, limit=room or 1, oldest_first=part.oldest_first)
+        page = await part.read(cursor=inner or None, limit=room or 1)
         kept = [row for row in page.items if part.keeps(row)]
         if kept and not room:  # The page is full, and that read only showed that there is more.
             break

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from copy import copy
+from typing import NamedTuple
 
+from turnbuckle.exceptions import StoreError
 from turnbuckle.host._usage import read_side_request, request_of
 from turnbuckle.messages import ModelRequest, ModelResponse
 from turnbuckle.server import _replies as replies
 from turnbuckle.server._callers import Caller
 from turnbuckle.server._sequels import Sequels
+from turnbuckle.store._batches import in_batches
 from turnbuckle.store._outline import title_of
 from turnbuckle.turn.journal import (
     SIDE_REQUEST,
@@ -29,6 +33,13 @@ from turnbuckle.usage import RequestUsage, request_cost
 _MAX_READERS = 1024
 _MAX_ENTRIES = 200_000
 _EARLIER_TURNS = 16
+
+
+class _Fetched(NamedTuple):
+    """Entries that were read for a reader while it stood at `place`."""
+
+    place: tuple[int, int]
+    entries: list[Entry]
 
 
 class Reader:
@@ -75,10 +86,18 @@ class Reader:
     def erased(self) -> bool:
         return bool(self.state.last_receipt and self.state.last_receipt.erases)
 
-    async def read(self) -> None:
+    @property
+    def place(self) -> tuple[int, int]:
+        """Where the next read starts, and where the last one ended."""
+        return self._anchor, self.position
+
+    async def read(self, fetched: _Fetched | None = None) -> None:
         async with self._lock:
             known = self._latest[self._anchor - self.position :]
-            entries = await self._store.entries(self.session_id, start=self._anchor)
+            if fetched and fetched.place == self.place:
+                entries = fetched.entries
+            else:
+                entries = await self._store.entries(self.session_id, start=self._anchor)
             if entries[: len(known)] == known:
                 entries = entries[len(known) :]
             else:
@@ -185,12 +204,35 @@ class Readers:
         self._entries = 0
 
     async def read(self, session_id: str) -> Reader:
+        return await self._catch_up(self._reader_of(session_id))
+
+    async def read_many(self, session_ids: Iterable[str]) -> dict[str, Reader | StoreError]:
+        """One read of the store brings what is new in all of them. A damaged session gives its error."""
+        readers = {id: self._reader_of(id) for id in session_ids}
+        places = {id: reader.place for id, reader in readers.items()}
+        journals = await in_batches(self._store).read_journals(
+            {id: start for id, (start, _) in places.items()}
+        )
+        found: dict[str, Reader | StoreError] = {}
+        for id, entries in journals.items():
+            if isinstance(entries, StoreError):
+                found[id] = entries
+                continue
+            try:
+                found[id] = await self._catch_up(readers[id], _Fetched(places[id], entries))
+            except StoreError as error:  # The reader had to read again by itself.
+                found[id] = error
+        return found
+
+    def _reader_of(self, session_id: str) -> Reader:
         kept = self._kept.get(session_id)
-        reader = kept[0] if kept else Reader(self._store, session_id)
-        await reader.read()
-        self.forget(session_id)
+        return kept[0] if kept else Reader(self._store, session_id)
+
+    async def _catch_up(self, reader: Reader, fetched: _Fetched | None = None) -> Reader:
+        await reader.read(fetched)
+        self.forget(reader.session_id)
         if reader.position:
-            self._kept[session_id] = reader, reader.position
+            self._kept[reader.session_id] = reader, reader.position
             self._entries += reader.position
         while len(self._kept) > 1 and (len(self._kept) > _MAX_READERS or self._entries > _MAX_ENTRIES):
             self.forget(next(iter(self._kept)))

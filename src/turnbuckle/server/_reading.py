@@ -17,9 +17,9 @@ from turnbuckle.runtime._selection import Selected
 from turnbuckle.server import _replies as replies
 from turnbuckle.server._callers import Caller
 from turnbuckle.server._reader import Reader
-from turnbuckle.server._replies import Refused
 from turnbuckle.server._service import Service
-from turnbuckle.store import ListedReceipt, ListedSession
+from turnbuckle.store import ListedReceipt, ListedSession, ListStore, SessionInfo
+from turnbuckle.store._batches import in_batches
 from turnbuckle.turn.journal import Answered, Asked, Entry, Intent, LateOutcome, Receipted, Store, TurnStarted
 from turnbuckle.turn.pending import PendingCall, ToolOutcome
 from turnbuckle.turn.receipt import Receipt
@@ -28,20 +28,21 @@ from turnbuckle.turn.session import SessionState
 _PROMPT_SHOWN = 500
 
 
-async def waiting_in(service: Service, caller: Caller, row: ListedSession) -> replies.Waiting | None:
+async def waiting_in(
+    service: Service, caller: Caller, rows: Sequence[ListedSession]
+) -> list[replies.Waiting]:
     """A delegation's questions are also its caller's, so this is for sessions at the top."""
-    if row.id in service.running:
-        return None
-    try:
-        reader = await service.read(caller, row.id)
-    except Refused:  # deleted since it was listed
-        return None
-    except StoreError as error:  # One damaged journal must not hide the others.
-        replies.log.warning("Session %r is left out of the inbox: %s", row.id, error)
-        return None
-    await service.notice_crash(reader)
-    calls = list(reader.state.pending)
-    return replies.Waiting(row.id, row.agent, _prompt(reader.state), calls) if calls else None
+    idle = [row for row in rows if row.id not in service.running]
+    readers, found = await service.readers.read_many(row.id for row in idle), []
+    for row in idle:
+        if isinstance(reader := readers[row.id], StoreError):  # One damaged journal must not hide the others.
+            replies.log.warning("Session %r is left out of the inbox: %s", row.id, reader)
+        elif caller.may_see(reader.state.owner):  # Its id may be someone else's since it was listed.
+            if "crashed" in row.attention or not isinstance(service.store, ListStore):
+                await service.notice_crash(reader)
+            if calls := list(reader.state.pending):
+                found.append(replies.Waiting(row.id, row.agent, _prompt(reader.state), calls))
+    return found
 
 
 def _prompt(state: SessionState) -> str | None:
@@ -52,31 +53,53 @@ def _prompt(state: SessionState) -> str | None:
     return None
 
 
-async def chains(service: Service, session_id: str) -> list[replies.Chain]:
-    """The chains of a session and its delegations, each checked with its agent's key."""
-    found, family = [], [session_id]
-    for member in family:
-        try:
-            found += await _chain(service, member)
-        except StoreError as error:
-            if not await service.store.sessions(limit=1):  # This raises too if the whole store is away.
-                raise
-            message = replies.describe(error)
-            damaged = Verification(ok=False, count=0, message=message, problem="altered", session_id=member)
-            found.append(replies.Chain(member, damaged, []))
-        family += (child.id for child in await service.store.sessions(parent_id=member))
+async def chains(service: Service, session_ids: Sequence[str]) -> list[replies.Chain]:
+    """The chains of these sessions, each followed by its delegations', and checked with its agent's key."""
+    store = in_batches(service.store)
+    members = _with_delegations(session_ids, await store.descendants(session_ids))
+    journals = await store.read_journals(dict.fromkeys(members, 0))
+    turns = {id: _latest_turn(entries) for id, entries in journals.items()}
+    # A delegation signs with the key of its caller, which is not among these if it was asked for by itself.
+    if callers := {turn.caller for turn in turns.values() if turn and turn.caller} - turns.keys():
+        others = await store.read_journals(dict.fromkeys(callers, 0))
+        turns |= {id: _latest_turn(entries) for id, entries in others.items()}
+        journals |= others
+    found = []
+    for id in members:
+        entries, turn = journals[id], turns[id]
+        signer = turn.caller if turn and turn.caller else id
+        if isinstance(entries, StoreError):
+            found.append(_damaged(id, entries))
+        elif receipts := [entry.receipt for entry in entries if isinstance(entry, Receipted)]:
+            if isinstance(error := journals[signer], StoreError):
+                found.append(_damaged(id, error))
+            else:
+                verification = verify(receipts, service.receipt_key(turns[signer]))
+                found.append(replies.Chain(id, verification, receipts, _reports(entries)))
     return found
 
 
-async def _chain(service: Service, session_id: str) -> list[replies.Chain]:
-    entries = await service.store.entries(session_id)
-    if not (receipts := [entry.receipt for entry in entries if isinstance(entry, Receipted)]):
-        return []
-    turn = SessionState(entries).turn
-    if turn and turn.caller:  # a delegation signs with its caller's key
-        turn = (await service.readers.read(turn.caller)).state.turn
-    verification = verify(receipts, service.receipt_key(turn))
-    return [replies.Chain(session_id, verification, receipts, _reports(entries))]
+def _with_delegations(session_ids: Sequence[str], descendants: Sequence[SessionInfo]) -> list[str]:
+    children: dict[str | None, list[str]] = {}
+    for info in descendants:
+        children.setdefault(info.parent_id, []).append(info.id)
+    members = []
+    for session_id in session_ids:
+        family = [session_id]
+        for member in family:
+            family += children.pop(member, ())
+        members += family
+    return list(dict.fromkeys(members))
+
+
+def _latest_turn(entries: list[Entry] | StoreError) -> TurnStarted | None:
+    return None if isinstance(entries, StoreError) else SessionState(entries).turn
+
+
+def _damaged(session_id: str, error: StoreError) -> replies.Chain:
+    message = replies.describe(error)
+    failed = Verification(ok=False, count=0, message=message, problem="altered", session_id=session_id)
+    return replies.Chain(session_id, failed, [])
 
 
 def _reports(entries: Sequence[Entry]) -> list[replies.Report]:
@@ -109,9 +132,10 @@ def _reports(entries: Sequence[Entry]) -> list[replies.Report]:
 
 async def receipt_rows(store: Store, listed: Sequence[ListedReceipt]) -> list[replies.ReceiptRow]:
     reports: dict[tuple[str, int], replies.Report] = {}
-    for id in {row.session_id for row in listed if row.receipt and row.receipt.status == "unknown"}:
-        with suppress(StoreError):  # Verifying reports a damaged journal.
-            reports |= {(id, report.sequence): report for report in _reports(await store.entries(id))}
+    unknown = {row.session_id: 0 for row in listed if row.receipt and row.receipt.status == "unknown"}
+    for id, entries in (await in_batches(store).read_journals(unknown) if unknown else {}).items():
+        if not isinstance(entries, StoreError):  # Verifying reports a damaged journal.
+            reports |= {(id, report.sequence): report for report in _reports(entries)}
     return [
         replies.ReceiptRow(
             row.session_id,

@@ -6,6 +6,7 @@ from turnbuckle._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from turnbuckle.store._audit import AuditStore, Remains
+    from turnbuckle.store._batches import BatchStore
     from turnbuckle.store._copy import copy_store
     from turnbuckle.store._lists import (
         ATTENTION,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
         ListStore,
         ModelUsage,
         Page,
+        RuleListStore,
         SessionUsage,
     )
     from turnbuckle.store._memory import MemoryStore
@@ -42,10 +44,11 @@ else:
         __name__,
         {
             "turnbuckle.store._audit": "AuditStore Remains",
+            "turnbuckle.store._batches": "BatchStore",
             "turnbuckle.store._copy": "copy_store",
             "turnbuckle.store._lists": (
                 "ATTENTION Filter ListStore ListedCall ListedReceipt ListedSession "
-                "ModelUsage Page SessionUsage"
+                "ModelUsage Page RuleListStore SessionUsage"
             ),
             "turnbuckle.store._memory": "MemoryStore",
             "turnbuckle.store._open": "open_store",
@@ -65,6 +68,7 @@ __all__ = [
     "ATTENTION",
     "Account",
     "AuditStore",
+    "BatchStore",
     "Change",
     "Charge",
     "Claim",
@@ -95,6 +99,7 @@ __all__ = [
     "RequestKey",
     "RequestRepeated",
     "RequestStore",
+    "RuleListStore",
     "RuleStore",
     "SQLiteStore",
     "SessionInfo",

@@ -8,14 +8,17 @@ from typing import Protocol, runtime_checkable
 from turnbuckle._record import Record
 from turnbuckle.store._lists import ListedReceipt, ListStore, Page
 from turnbuckle.turn.journal import Entry
+from turnbuckle.turn.shared import Account
 
 
 class Remains(Record, frozen=True):
-    """What an erasure leaves of one session, and the notes that go with the rest."""
+    """What an erasure leaves of one session, and what goes from the rest of the store."""
 
     entries: Sequence[Entry]
     notes: Sequence[tuple[str, str]] = ()
     """The namespace and text of each."""
+    accounts: Sequence[Account] = ()
+    """Those that name one of the session's targets. Each loses the name and keeps its total."""
 
 
 @runtime_checkable

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from turnbuckle._text import new_id
+from turnbuckle.exceptions import StoreError
 from turnbuckle.store import _rows as rows
 from turnbuckle.store import _rule_rows as rule_rows
 from turnbuckle.store._audit import Remains
@@ -125,6 +126,12 @@ class DurableStore(Tables, BuiltinStore):
     async def entries(self, session_id: str, *, start: int = 0) -> list[Entry]:
         return await self._scan(lambda sql: [row.entry for row in rows.read(sql, session_id, max(start, 0))])
 
+    async def read_journals(self, starts: Mapping[str, int]) -> dict[str, list[Entry] | StoreError]:
+        return await self._scan(lambda sql: rows.read_many(sql, starts))
+
+    async def descendants(self, session_ids: Sequence[str]) -> list[SessionInfo]:
+        return await self._scan(lambda sql: rows.descendants(sql, session_ids))
+
     async def sessions(
         self,
         *,
@@ -147,14 +154,17 @@ class DurableStore(Tables, BuiltinStore):
     async def erase_family(self, session_id: str, erase: Callable[[str, list[Entry]], Remains]) -> list[str]:
         def work(sql: Sql, family: list[str]) -> list[str]:
             found = [info for name in family if (info := rows.find(sql, name))]
+            accounts: list[Account] = []
             for info in found:
                 self._cache.take(info.id)
                 rows.lock(sql, info.id)
                 remains = erase(info.id, [row.entry for row in rows.read(sql, info.id, 0)])
                 rows.replace_journal(sql, info, remains.entries)
                 rows.erase_notes(sql, remains.notes)
-                rule_rows.erase(sql, info.id)
-            return [info.id for info in found]
+                accounts += remains.accounts
+            erased_ids = [info.id for info in found]
+            rule_rows.erase(sql, erased_ids, accounts)
+            return erased_ids
 
         return await self._with_family(session_id, work)
 

@@ -11,7 +11,7 @@ from turnbuckle.store._base import to_microseconds
 from turnbuckle.store._codec import dump, escape
 from turnbuckle.store._outline import Outline
 from turnbuckle.store._sql import Sql, insert, select_in
-from turnbuckle.store._terms import List, first_number
+from turnbuckle.store._terms import JOURNAL_LISTS, List, first_number
 from turnbuckle.turn.journal import Entry, Receipted
 from turnbuckle.turn.session import SessionState
 
@@ -156,7 +156,7 @@ def clear(sql: Sql, session_id: str) -> None:
 
 
 def _unlist(sql: Sql, key: str) -> None:
-    for table in List:
+    for table in JOURNAL_LISTS:
         sql(f"DELETE FROM {table} WHERE session_id = ?", (key,))
 
 

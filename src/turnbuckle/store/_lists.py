@@ -1,4 +1,4 @@
-"""Lists of sessions, waiting calls and receipts: what they hold, and how to ask for a page of one."""
+"""Lists of sessions, waiting calls, receipts, accounts and grants, and how to ask for a page of one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from turnbuckle._record import Record
 from turnbuckle.turn.journal import SessionInfo
 from turnbuckle.turn.pending import PendingCall
 from turnbuckle.turn.receipt import Receipt
+from turnbuckle.turn.shared import Account, StoredGrant
 from turnbuckle.usage import RequestUsage, request_cost
 
 T = TypeVar("T")
@@ -211,3 +212,40 @@ class ListStore(Protocol):
 
     async def in_use(self, session_ids: Sequence[str]) -> set[str]:
         """Those of these sessions that a live writer holds, empty ones included."""
+
+
+@runtime_checkable
+class RuleListStore(Protocol):
+    """What lets the server page a `RuleStore`'s accounts and grants without reading them all.
+
+    A `tenant` of None means every tenant. Each word of `text` must be in the row.
+    """
+
+    async def list_accounts(
+        self,
+        budget_id: str,
+        period: str,
+        *,
+        tenant: str | None = None,
+        text: str = "",
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> Page[Account]:
+        """One budget's accounts for one period, the newest first.
+
+        `text` is looked for in the tenant and the scope.
+        """
+
+    async def list_grants(
+        self,
+        *,
+        grant_id: str | None = None,
+        tenant: str | None = None,
+        text: str = "",
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> Page[StoredGrant]:
+        """The grants in force, the last to expire first.
+
+        `text` is looked for in the ids, the tool, the approver and the targets.
+        """

@@ -9,14 +9,14 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from msgspec.structs import asdict
 
 from turnbuckle._text import new_id
-from turnbuckle.exceptions import SessionBusyError
+from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.store import _request_rows as request_rows
 from turnbuckle.store import _rows as rows
 from turnbuckle.store._audit import Remains
@@ -218,6 +218,15 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
             session = self._sessions.get(session_id)
             return session.entries[max(start, 0) :] if session else []
 
+    async def read_journals(self, starts: Mapping[str, int]) -> dict[str, list[Entry] | StoreError]:
+        return {id: await self.entries(id, start=start) for id, start in starts.items()}
+
+    async def descendants(self, session_ids: Sequence[str]) -> list[SessionInfo]:
+        with self._lock:
+            names = {name for id in session_ids for name in self._family(id)[1:]}
+            found = [session for name in names if (session := self._sessions[name]).entries]
+            return [each.info() for each in sorted(found, key=lambda each: (-each.updated_at, each.id))]
+
     async def sessions(
         self,
         *,
@@ -257,10 +266,11 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
                 new = self._sessions[name] = _Session(name, old.parent_id)
                 new.add(remains.entries)
                 new.created_at, new.updated_at = old.created_at, old.updated_at
-                self._erase_rules(name)
+                self._erase_rules(name, remains.accounts)
                 for namespace, text in remains.notes:
                     notes = self._notes.get(namespace, {})
                     self._notes[namespace] = {id: kept for id, kept in notes.items() if kept[0].text != text}
+            self._list_rules(sql)
             return list(family)
 
     def _idle_family(self, session_id: str) -> list[str]:
@@ -308,7 +318,7 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
                 with self._transaction() as sql:
                     rows.remove(sql, name)
             if self._grants:
-                self._grants = {id: k for id, k in self._grants.items() if k.grant.session_id != name}
+                self._remove_grants(name)
             if session.parent_id is not None:
                 self._children[session.parent_id].remove(name)
                 if not self._children[session.parent_id]:
@@ -361,7 +371,15 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
         with self._lock, self._transaction() as sql:
             return work(sql)
 
-    _read = _scan = _write
+    _read = _write
+
+    async def _scan(self, work: Callable[[Sql], T]) -> T:
+        with self._lock:
+            if self._changed_accounts or self._changed_grants:
+                with self._transaction() as sql:  # It is apart from `work`, which may raise and roll back.
+                    self._list_rules(sql)
+            with self._transaction() as sql:
+                return work(sql)
 
     @contextmanager
     def _transaction(self) -> Iterator[Sql]:

@@ -46,7 +46,8 @@ def _take(sql: Sql, request: RequestKey) -> bool:
             digest(request.scope, request.key),
             request.session_id and escape(request.session_id),
             time + microseconds(request.keep),
-            dump(replace(request, value=None)),
+            # A caller's own key may name a customer or an order, so only its digest is stored.
+            dump(replace(request, key="", scope="", value=None)),
             dump(request.value),
             time,
         ),
@@ -58,7 +59,7 @@ def find(sql: Sql, scope: str, key: str) -> RequestKey | None:
     statement = "SELECT data, value FROM requests WHERE id = ? AND expires_at > ?"
     for data, value in sql(statement, (digest(scope, key), now())).fetchall():
         try:
-            return replace(load(data, RequestKey), value=value and load(value, object))
+            return replace(load(data, RequestKey), key=key, scope=scope, value=value and load(value, object))
         except UNREADABLE as error:
             raise StoreError(f"The request with the key {key!r:.80} is damaged: {error}.") from None
     return None

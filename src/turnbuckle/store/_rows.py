@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.store import _index as index
 from turnbuckle.store._base import closed, now, to_datetime, to_microseconds
 from turnbuckle.store._codec import UNREADABLE, decode, encode, escape, unescape
-from turnbuckle.store._sql import Sql, insert
+from turnbuckle.store._rule_rows import remove_grants
+from turnbuckle.store._sql import Sql, insert, select_in, select_with
 from turnbuckle.store._words import words
 from turnbuckle.turn.journal import Entry, LateOutcome, Note, SessionInfo
 
@@ -49,6 +50,26 @@ def read(sql: Sql, session_id: str, start: int) -> list[Row]:
         (escape(session_id), start),
     ).fetchall()
     return _decoded(session_id, start, found)
+
+
+def read_many(sql: Sql, starts: Mapping[str, int]) -> dict[str, list[Entry] | StoreError]:
+    stored: dict[str, list[Any]] = {escape(session_id): [] for session_id in starts}
+    # SQLite takes a CROSS JOIN's tables in the order written, so it looks each session up by its key.
+    for key, *row in select_with(
+        sql,
+        "SELECT session_id, position, stamp, kind, data FROM (VALUES {}) AS wanted CROSS JOIN entries"
+        " WHERE session_id = wanted.column1 AND position >= wanted.column2",
+        [(escape(session_id), max(start, 0)) for session_id, start in starts.items()],
+    ):
+        stored[key].append(row)
+    found: dict[str, list[Entry] | StoreError] = {}
+    for session_id, start in starts.items():
+        try:
+            decoded = _decoded(session_id, max(start, 0), sorted(stored[escape(session_id)]))
+            found[session_id] = [row.entry for row in decoded]
+        except StoreError as error:
+            found[session_id] = error
+    return found
 
 
 def read_after(sql: Sql, session_id: str, length: int, stamp: int) -> list[Row] | None:
@@ -166,11 +187,23 @@ def family(sql: Sql, session_id: str) -> list[str]:
     return [unescape(key) for (key,) in found]
 
 
+def descendants(sql: Sql, session_ids: Sequence[str]) -> list[SessionInfo]:
+    found = select_in(
+        sql,
+        "WITH RECURSIVE family (id) AS (SELECT id FROM sessions WHERE parent_id IN ({})"
+        " UNION SELECT sessions.id FROM sessions JOIN family ON sessions.parent_id = family.id)"
+        f" SELECT {INFO_COLUMNS} FROM family JOIN sessions USING (id)",
+        map(escape, session_ids),
+    )
+    by_id = [session_info(row) for _, row in sorted({row[0]: row for row in found}.items())]
+    return sorted(by_id, key=lambda info: info.updated_at, reverse=True)
+
+
 def remove(sql: Sql, session_id: str) -> bool:
     key = escape(session_id)
     existed = sql("DELETE FROM sessions WHERE id = ?", (key,)).rowcount > 0
     sql("DELETE FROM entries WHERE session_id = ?", (key,))
-    sql("DELETE FROM stored_grants WHERE session_id = ?", (key,))
+    remove_grants(sql, session_id)
     index.clear(sql, session_id)
     return existed
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from turnbuckle.store import _rule_lists as lists
 from turnbuckle.store import _rules as rules
 from turnbuckle.store._base import KeptGrant, Rules, now, to_microseconds
 from turnbuckle.store._codec import digest, dump, escape, load, unescape
-from turnbuckle.store._rules import Shares
+from turnbuckle.store._rules import Shares, account_key
 from turnbuckle.store._sql import Sql, select_in
 from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.shared import Account, Claim, GrantSpent, GrantUse, StoredGrant
@@ -27,14 +28,18 @@ def apply(sql: Sql, session_id: str, changes: Sequence[Any]) -> None:
     uses = {use.grant_id: use.max_uses for use in rules.of_kind(GrantUse, changes)}
     for grant_id, max_uses in sorted(uses.items()):
         _use_grant(sql, grant_id, max_uses)
-    charges = rules.by_account(changes)
-    for account in sorted(charges, key=_account_key):
-        _update_account(sql, account, partial(rules.charged, charges=charges[account]))
+    named = []
+    for key, charges in sorted(rules.by_account(changes).items()):
+        account = charges[0].account
+        before = _update_account(sql, key, account, partial(rules.charged, charges=charges))
+        if before != account.scope:  # It is new, or an erasure took the name that this session uses again.
+            named.append(account)
+    _name_accounts(sql, named)
     for claim in sorted(rules.of_kind(Claim, changes), key=lambda claim: claim.key):
         if not _claim(sql, claim):
             raise rules.claim_lost()
-    for grant in sorted(rules.of_kind(StoredGrant, changes), key=lambda grant: grant.id):
-        _keep_grant(sql, KeptGrant(grant, session_id, to_microseconds(grant.expires_at)))
+    grants = rules.of_kind(StoredGrant, changes)
+    _keep_grants(sql, [KeptGrant(grant, session_id, to_microseconds(grant.expires_at)) for grant in grants])
 
 
 def _use_grant(sql: Sql, grant_id: str, max_uses: int) -> None:
@@ -50,22 +55,33 @@ def _use_grant(sql: Sql, grant_id: str, max_uses: int) -> None:
         raise GrantSpent(grant_id)
 
 
-def _account_key(account: Account) -> str:
-    return digest(*astuple(account))
+def _update_account(
+    sql: Sql, key: str, account: Account, change: Callable[[Shares, str], Shares]
+) -> str | None:
+    """Returns the scope that the account is stored under, or None if it is new.
 
-
-def _update_account(sql: Sql, account: Account, change: Callable[[Shares, str], Shares]) -> None:
-    """`change` is given the account and this store's id. It does the sums, since SQLite has no decimals."""
-    key = _account_key(account)
+    `change` is given the account and this store's id. It does the sums, since SQLite has no decimals.
+    """
     sql(
         "INSERT INTO accounts (key, budget_id, tenant, scope, period, shares) VALUES (?, ?, ?, ?, ?, ?)"
         " ON CONFLICT (key) DO UPDATE SET shares = accounts.shares",  # This locks the row.
         (key, *map(escape, astuple(account)), dump({})),
     )
-    [(shares, store_id)] = sql(
-        "SELECT shares, (SELECT id FROM store) FROM accounts WHERE key = ?", (key,)
+    [(scope, data, store_id)] = sql(
+        "SELECT scope, shares, (SELECT id FROM store) FROM accounts WHERE key = ?", (key,)
     ).fetchall()
-    sql("UPDATE accounts SET shares = ? WHERE key = ?", (dump(change(load(shares, Shares), store_id)), key))
+    shares = load(data, Shares)
+    sql("UPDATE accounts SET shares = ? WHERE key = ?", (dump(change(shares, store_id)), key))
+    return unescape(scope) if shares else None
+
+
+def _name_accounts(sql: Sql, accounts: Sequence[Account]) -> None:
+    """Store and list each account under the scope that it has here."""
+    rename = "UPDATE accounts SET scope = ? WHERE key = ?"
+    keyed = sorted({account_key(account): account for account in accounts}.items())
+    lists.write_accounts(
+        sql, [each for key, each in keyed if sql(rename, (escape(each.scope), key)).rowcount]
+    )
 
 
 def _claim(sql: Sql, claim: Claim) -> bool:
@@ -89,9 +105,15 @@ def _claim(sql: Sql, claim: Claim) -> bool:
     return sql(statement, (*new, key, *old)).rowcount > 0
 
 
-def _keep_grant(sql: Sql, kept: KeptGrant) -> None:
+def _keep_grants(sql: Sql, grants: Sequence[KeptGrant]) -> None:
+    in_order = sorted(grants, key=lambda kept: kept.grant.id)
+    lists.write_grants(sql, {kept.grant.id: kept for kept in in_order if _keep_grant(sql, kept)})
+
+
+def _keep_grant(sql: Sql, kept: KeptGrant) -> bool:
+    """Whether that changed anything."""
     grant = kept.grant
-    sql(
+    written = sql(
         "INSERT INTO stored_grants (id, tool_key, tenant, session_id, made_in, created_at, ends_at, data)"
         " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET ends_at = excluded.ends_at"
         " WHERE excluded.ends_at < stored_grants.ends_at",
@@ -106,10 +128,11 @@ def _keep_grant(sql: Sql, kept: KeptGrant) -> None:
             dump(grant),
         ),
     )
+    return written.rowcount > 0
 
 
 def totals(sql: Sql, accounts: Sequence[Account]) -> dict[Account, Decimal]:
-    keys = {account: _account_key(account) for account in accounts}
+    keys = {account: account_key(account) for account in accounts}
     found = dict(select_in(sql, "SELECT key, shares FROM accounts WHERE key IN ({})", keys.values()))
     return {account: rules.total(load(found.get(key, b"{}"), Shares)) for account, key in keys.items()}
 
@@ -148,7 +171,17 @@ def stored_grants(sql: Sql, tenant: str | None) -> list[StoredGrant]:
 def revoke_grant(sql: Sql, grant_id: str, tenant: str | None) -> bool:
     condition, values = _in_tenant(tenant)
     revoke = f"UPDATE stored_grants SET ends_at = 0 WHERE id = ? AND ends_at > 0 AND {condition}"
-    return sql(revoke, (escape(grant_id), *values)).rowcount > 0
+    if revoked := sql(revoke, (escape(grant_id), *values)).rowcount > 0:
+        lists.write_grants(sql, {grant_id: None})
+    return revoked
+
+
+def remove_grants(sql: Sql, session_id: str) -> None:
+    """Remove the grants that cover only this session."""
+    key = escape(session_id)
+    if found := sql("SELECT id FROM stored_grants WHERE session_id = ?", (key,)).fetchall():
+        sql("DELETE FROM stored_grants WHERE session_id = ?", (key,))
+        lists.write_grants(sql, {unescape(grant_id): None for (grant_id,) in found})
 
 
 def _in_tenant(tenant: str | None) -> tuple[str, list[str]]:
@@ -163,15 +196,20 @@ def _live_grants(sql: Sql, condition: str, values: list[str]) -> list[StoredGran
     return [load(data, StoredGrant) for (data,) in found]
 
 
-def erase(sql: Sql, session_id: str) -> None:
-    """Take the session's arguments and targets out of its claims, and revoke the grants that it made."""
-    key = escape(session_id)
-    for claim, data in sql("SELECT key, holder FROM claims WHERE session_id = ?", (key,)).fetchall():
+def erase(sql: Sql, session_ids: Sequence[str], accounts: Sequence[Account]) -> None:
+    """Take the sessions' targets out of these accounts and their claims, and revoke the grants they made."""
+    keys = [escape(session_id) for session_id in session_ids]
+    _name_accounts(sql, [rules.erased_account(account) for account in accounts])
+    for claim, data in sorted(
+        select_in(sql, "SELECT key, holder FROM claims WHERE session_id IN ({})", keys)
+    ):
         holder = rules.erased_holder(load(data, EarlierAttempt))
         sql("UPDATE claims SET holder = ? WHERE key = ? AND holder = ?", (dump(holder), claim, data))
-    for grant_id, data in sql("SELECT id, data FROM stored_grants WHERE made_in = ?", (key,)).fetchall():
+    grants = sorted(select_in(sql, "SELECT id, data FROM stored_grants WHERE made_in IN ({})", keys))
+    for grant_id, data in grants:
         grant = rules.erased_grant(load(data, StoredGrant))
         sql("UPDATE stored_grants SET ends_at = 0, data = ? WHERE id = ?", (dump(grant), grant_id))
+    lists.write_grants(sql, {unescape(grant_id): None for grant_id, _ in grants})
 
 
 def export(sql: Sql) -> Rules:
@@ -192,12 +230,14 @@ def merge(sql: Sql, theirs: Rules) -> None:
             " DO UPDATE SET uses = excluded.uses WHERE excluded.uses > grant_uses.uses",
             (escape(grant_id), origin, count),
         )
-    for account in sorted(theirs.accounts, key=_account_key):
-        _update_account(sql, account, partial(_merge_shares, theirs.accounts[account]))
+    new = []  # The others keep the scope that they have here, so a copy never brings back an erased name.
+    for key, account in sorted({account_key(account): account for account in theirs.accounts}.items()):
+        if _update_account(sql, key, account, partial(_merge_shares, theirs.accounts[account])) is None:
+            new.append(account)
+    lists.write_accounts(sql, new)
     for key in sorted(theirs.holders):
         _claim(sql, Claim(key, theirs.holders[key]))
-    for kept in sorted(theirs.grants, key=lambda kept: kept.grant.id):
-        _keep_grant(sql, kept)
+    _keep_grants(sql, theirs.grants)
 
 
 def _merge_shares(theirs: Shares, ours: Shares, _store_id: str) -> Shares:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from decimal import Context, Decimal
 from functools import reduce
+from hashlib import sha256
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from turnbuckle.exceptions import StoreError
+from turnbuckle.store._codec import digest
 from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.shared import Account, Charge, Conflict, StoredGrant
 
@@ -18,6 +21,7 @@ T = TypeVar("T")
 MAX_DIGITS = 400
 """On each side of an amount's decimal point. Every float fits."""
 
+_DIGEST = re.compile("sha256:[0-9a-f]{64}")
 _ZERO = Decimal()
 _EXACT = Context(prec=3 * MAX_DIGITS)
 
@@ -37,10 +41,24 @@ def of_kind(kind: type[T], changes: Iterable[Any]) -> list[T]:
     return [change for change in changes if isinstance(change, kind)]
 
 
-def by_account(changes: Iterable[Any]) -> dict[Account, list[Charge]]:
-    charges: dict[Account, list[Charge]] = {}
+def erased_account(account: Account) -> Account:
+    """The account with a digest in place of the name in its scope."""
+    if _DIGEST.fullmatch(account.scope):
+        return account
+    name = account.scope.encode("utf-8", "surrogatepass")
+    return replace(account, scope=f"sha256:{sha256(name).hexdigest()}")
+
+
+def account_key(account: Account) -> str:
+    """The key is the same with or without the name, so a total goes on counting after an erasure."""
+    return digest(*astuple(erased_account(account)))
+
+
+def by_account(changes: Iterable[Any]) -> dict[str, list[Charge]]:
+    """The charges, by the key of their account."""
+    charges: dict[str, list[Charge]] = {}
     for charge in of_kind(Charge, changes):
-        charges.setdefault(charge.account, []).append(charge)
+        charges.setdefault(account_key(charge.account), []).append(charge)
     return charges
 
 

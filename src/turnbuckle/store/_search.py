@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from turnbuckle.store._sql import Sql
-from turnbuckle.store._terms import Query
+from turnbuckle.store._terms import List, Query
 
 _WINDOW = 2000
 
@@ -45,7 +45,7 @@ class SQLiteSearch:
         return int(sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()[0][0])
 
     def purge(self, sql: Sql) -> None:
-        for index in ("session_list_index", "waiting_list_index", "receipt_list_index", "note_index"):
+        for index in (*(f"{table}_index" for table in List), "note_index"):
             sql(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
 
     def _numbers(self, query: Query) -> tuple[str, tuple[object, ...]]:

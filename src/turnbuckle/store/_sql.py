@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from turnbuckle.store._base import now
@@ -37,14 +37,21 @@ def run_steps(sql: Sql, migrations: Iterable[Iterable[Step]]) -> None:
 
 def insert(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> int:
     """Runs `statement` with the rows in place of its `{}`, in as few parts as it can. Counts those added."""
+    return sum(cursor.rowcount for cursor in _run_with(sql, statement, rows))
+
+
+def select_with(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> list[Any]:
+    """Runs `statement` with the rows in place of its `{}`, in as few parts as it can."""
+    return [row for cursor in _run_with(sql, statement, rows) for row in cursor.fetchall()]
+
+
+def _run_with(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> Iterator[Cursor]:
     if not rows:
-        return 0
-    marks, step, added = f"({', '.join(['?'] * len(rows[0]))})", _MAX_VALUES // len(rows[0]), 0
+        return
+    marks, step = f"({', '.join(['?'] * len(rows[0]))})", _MAX_VALUES // len(rows[0])
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
-        values = [value for row in part for value in row]
-        added += sql(statement.format(", ".join([marks] * len(part))), values).rowcount
-    return added
+        yield sql(statement.format(", ".join([marks] * len(part))), [value for row in part for value in row])
 
 
 def sweep(sql: Sql, table: str, added: int) -> None:

@@ -14,6 +14,7 @@ from turnbuckle.messages import ModelRequest
 from turnbuckle.store import _list_rows as list_rows
 from turnbuckle.store import _outbox_rows as outbox_rows
 from turnbuckle.store import _request_rows as request_rows
+from turnbuckle.store import _rule_lists as rule_lists
 from turnbuckle.store._base import Access, check_name, now, to_datetime
 from turnbuckle.store._codec import encode
 from turnbuckle.store._lists import MAX_PAGE, Filter, ListedCall, ListedReceipt, ListedSession, Page
@@ -25,12 +26,13 @@ from turnbuckle.store._sql import Sql
 from turnbuckle.store._terms import List, Query, query
 from turnbuckle.turn.journal import MessageAdded
 from turnbuckle.turn.people import Principal
+from turnbuckle.turn.shared import Account, StoredGrant
 
 T = TypeVar("T")
 
 
 class Tables(ABC):
-    """Implements `ListStore`, `OutboxStore`, `RequestStore`, `QueueStore` and the reading in `AuditStore`."""
+    """Implements the lists, `OutboxStore`, `RequestStore`, `QueueStore` and the reading in `AuditStore`."""
 
     _search: Search
 
@@ -85,6 +87,31 @@ class Tables(ABC):
     ) -> Page[ListedReceipt]:
         wanted = query(List.RECEIPTS, where or Filter(), cursor, oldest_first)
         return await self._page(wanted, limit, list_rows.receipts)
+
+    async def list_accounts(
+        self,
+        budget_id: str,
+        period: str,
+        *,
+        tenant: str | None = None,
+        text: str = "",
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> Page[Account]:
+        wanted = rule_lists.accounts_query(budget_id, period, tenant, text).from_cursor(cursor)
+        return await self._page(wanted, limit, partial(rule_lists.read, List.ACCOUNTS, Account))
+
+    async def list_grants(
+        self,
+        *,
+        grant_id: str | None = None,
+        tenant: str | None = None,
+        text: str = "",
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> Page[StoredGrant]:
+        wanted = rule_lists.grants_query(grant_id, tenant, text).from_cursor(cursor)
+        return await self._page(wanted, limit, partial(rule_lists.read, List.GRANTS, StoredGrant))
 
     async def _page(
         self, wanted: Query, limit: int, read: Callable[[Sql, list[Any]], dict[int, T]]

@@ -29,6 +29,7 @@ MAX_VALUES = 1000
 _MAX_TEXT = 2000
 _MAX_ARGUMENT = 200
 _LAST_MOMENT = 2**62 // 1000
+LAST_NUMBER = 2**63 - 2
 
 
 class List(StrEnum):
@@ -37,7 +38,12 @@ class List(StrEnum):
     SESSIONS = "session_list"
     WAITING = "waiting_list"
     RECEIPTS = "receipt_list"
+    ACCOUNTS = "account_list"
+    GRANTS = "grant_list"
 
+
+JOURNAL_LISTS = (List.SESSIONS, List.WAITING, List.RECEIPTS)
+"""The lists that are made from sessions' journals."""
 
 _COMMON_FIELDS = ("agent", "owner", "tenant", "tool", "target", "person", "status", "session_id")
 _STANDALONE = ("standalone", "True")
@@ -68,6 +74,14 @@ class Query(NamedTuple):
         if self.oldest_first:
             return self._replace(low=max(self.low, number + 1))
         return self._replace(high=min(self.high, number - 1))
+
+    def from_cursor(self, cursor: str | None) -> Query:
+        if cursor is None:
+            return self
+        is_number = isinstance(cursor, str) and cursor.isdecimal() and len(cursor) < 20
+        if not (is_number and int(cursor) <= LAST_NUMBER):
+            raise UserError(f"{cursor!r:.80} is not a cursor. Pass the one that came with the last page.")
+        return self.after(int(cursor))
 
 
 def first_number(microseconds: int) -> int:
@@ -135,9 +149,13 @@ def _terms(
     fields: Sequence[tuple[str, str | None]],
     texts: Iterable[str | None],
 ) -> str:
-    text = " ".join([each[:_MAX_ARGUMENT] for each in texts if each])[:_MAX_TEXT]
     own = [term(*field) for field in fields[:MAX_VALUES]]
-    return " ".join([_whose(session_id, agent, owner, tenant), *own, *words(text, MAX_WORDS)])
+    return " ".join([_whose(session_id, agent, owner, tenant), *own, *words_of(texts)])
+
+
+def words_of(texts: Iterable[str | None]) -> list[str]:
+    """The words by which a row with these texts is found."""
+    return words(" ".join([each[:_MAX_ARGUMENT] for each in texts if each])[:_MAX_TEXT], MAX_WORDS)
 
 
 @lru_cache(1024)
@@ -170,15 +188,16 @@ def query(table: List, where: Filter, cursor: str | None = None, oldest_first: b
         clauses.append([*(term("agent", agent) for agent in agents), term(*_STANDALONE)])
     if table is List.SESSIONS and where.parent_id is None and where.session_id is None:
         clauses.append([term("parent_id", None)])
-    if where.text and where.text.strip():
-        clauses += [[word] for word in words(where.text[:_MAX_TEXT], MAX_QUERY_WORDS)] or [[]]
-    low, high = _bound("since", where.since, 0), _bound("until", where.until, 2**63 - 1) - 1
-    found = Query(table, clauses, low, high, oldest_first)
-    if cursor is None:
-        return found
-    if not (isinstance(cursor, str) and cursor.isdecimal() and len(cursor) < 20 and int(cursor) < 2**63 - 1):
-        raise UserError(f"{cursor!r:.80} is not a cursor. Pass the one that came with the last page.")
-    return found.after(int(cursor))
+    clauses += text_clauses(where.text)
+    low, high = _bound("since", where.since, 0), _bound("until", where.until, LAST_NUMBER + 1) - 1
+    return Query(table, clauses, low, high, oldest_first).from_cursor(cursor)
+
+
+def text_clauses(text: str | None) -> list[list[str]]:
+    """Text that has no words, such as "?", matches nothing."""
+    if not (text and text.strip()):
+        return []
+    return [[word] for word in words(text[:_MAX_TEXT], MAX_QUERY_WORDS)] or [[]]
 
 
 def _one_of(table: List, field: str, given: object) -> list[str]:

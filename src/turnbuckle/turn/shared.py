@@ -28,7 +28,10 @@ class Account(Record, frozen=True):
     tenant: str = ""
     """The tenant. It is empty for a store-wide budget, and for sessions with no tenant."""
     scope: str = ""
-    """The principal, session or target that the budget is kept for, if it is kept for one."""
+    """The principal, session or target that the budget is kept for, if it is kept for one.
+
+    An erased target is "sha256:" and the digest of its name. That is the same account as the name's.
+    """
     period: str = ""
     """The period, such as "2030-01-31" for a day. It is empty for a budget that never resets."""
 
@@ -40,6 +43,8 @@ class Charge(Record, frozen=True):
     amount: Decimal
     limit: Decimal | None = None
     """The most that the account's total may reach. None means no limit."""
+    for_target: bool = False
+    """Whether the account's scope names a target, which erasing the session then removes."""
 
 
 class Claim(Record, frozen=True):

@@ -1,6 +1,5 @@
 """The lists of sessions. Each takes the same filters, and gives a cursor when it has more."""
 
-import asyncio
 from typing import Annotated, Literal
 
 from fastapi import Query, Response
@@ -64,8 +63,7 @@ async def list_pending(
 ) -> Response:
     """The calls that wait for an answer, by session. `/v1/calls` says more about each."""
     page = await listing.waiting_sessions(service, caller, where, cursor, limit)
-    found = await asyncio.gather(*(reading.waiting_in(service, caller, row) for row in page.items))
-    waiting = [each for each in found if each]
+    waiting = await reading.waiting_in(service, caller, page.items)
     return reply(replies.Inbox(waiting[:limit], bool(page.cursor or waiting[limit:]), page.cursor))
 
 
@@ -85,6 +83,4 @@ async def list_receipts(
     else:
         page = await listing.sessions(service, caller, where, cursor, limit)
         ids, cursor = [session.id for session in page.items], page.cursor
-    families = await asyncio.gather(*(reading.chains(service, id) for id in ids))
-    chains = [chain for family in families for chain in family]
-    return reply(replies.Chains(chains, cursor is not None, cursor))
+    return reply(replies.Chains(await reading.chains(service, ids), cursor is not None, cursor))
