@@ -1,4 +1,8 @@
-"""Agents over HTTP, with a console for the people who approve their calls."""
+"""Serves agents over HTTP, with a console for the people who approve their calls.
+
+A request passes `_access` and reaches one of `_routes`. `_commands` changes sessions, and `_service` keeps
+track of the running turns. The store holds all lasting state, so several servers can share one.
+"""
 
 from importlib.util import find_spec
 

@@ -32,7 +32,7 @@ _HEADERS = {
 
 
 class Guard:
-    """Refuses other hosts and origins and long bodies, and leaves the caller in `scope["auth"]`.
+    """Middleware that checks a request's host, origin and size, and puts its caller in `scope["auth"]`.
 
     Only paths under /v1/ have a caller. A route elsewhere is open to anyone, or checks a signature itself.
     """
@@ -63,7 +63,7 @@ class Guard:
         return await (self._with_cors if self._is_invited(scope) else self._guarded)(scope, receive, send)
 
     def _is_invited(self, scope: Scope) -> bool:
-        """Whether a page of a named origin is calling a chat route."""
+        """Whether a page from one of the allowed origins is calling a chat route."""
         return Headers(scope=scope).get("origin") in self._origins and _route_path(scope).startswith(
             "/v1/chat/"
         )
@@ -76,7 +76,7 @@ class Guard:
 
         headers, path = Headers(scope=scope), _route_path(scope)
         try:
-            if path != "/health":  # Probes ask by whatever address the machine has.
+            if path != "/health":  # Health probes may use any of the machine's addresses.
                 self._check_site(headers, is_invited=self._is_invited(scope))
             caller = await self._authenticate(Request(scope)) if path.startswith("/v1/") else None
             scope = {**scope, "auth": caller}
@@ -135,7 +135,7 @@ def _host_name(host: str) -> str | None:
 
 
 def _allowed_origin(given: str) -> str:
-    """As a browser writes it, with no path and no default port."""
+    """Normalise an origin to the form that a browser sends, with no path and no default port."""
     scheme, _, host = given.strip().lower().removesuffix("/").partition("://")
     if scheme not in ("http", "https") or not _host_name(host):
         raise UserError(

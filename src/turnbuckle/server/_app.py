@@ -1,4 +1,4 @@
-"""The ASGI app: the API and the console, behind the guard."""
+"""Defines `AgentServer`, the ASGI app that serves the API and the console."""
 
 from __future__ import annotations
 
@@ -40,19 +40,20 @@ _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript",
 
 
 class AgentServer:
-    """An ASGI app that serves named agents. It works under any prefix.
+    """An ASGI app that serves named agents. It can be mounted under any prefix.
 
-    A caller is known by one of `tokens`, by a JWT of the `oidc` provider, or by `authenticate(request)`, a
-    sync or async function that returns a `Principal`, a `Caller` or None.
+    A caller is identified by one of `tokens`, by a JWT of the `oidc` provider, or by `authenticate(request)`,
+    a sync or async function that returns a `Principal`, a `Caller` or None.
 
-    With a `policy`, it is also the gate that `Gate.connect` reaches, and needs no agent.
+    With a `policy`, the server is also the gate that `Gate.connect` reaches, and needs no agent.
 
-    The agents share one store: `store`, which is assigned to each, or the one that they already have.
-    `deps` is a sync or async function that makes a turn's deps, each time that one starts or goes on.
-    `hosts` are the names, beyond loopback, that the server is reached by. With `temporal`, an address or a
-    client, turns run on workers that have the same agents and store. `notify` lists the webhooks and Slack
-    channels that are sent the store's events. Pages of `origins`, such as "https://shop.example", may call
-    the chat routes.
+    The agents share one store: `store`, which is assigned to each, or the one that they already have. `deps`
+    is a sync or async function that makes a turn's deps, each time that a turn starts or resumes. With
+    `temporal`, an address or a client, turns run on workers that have the same agents and store. `notify`
+    lists the webhooks and Slack channels that are sent the store's events.
+
+    `hosts` are the server's host names, besides loopback. Pages from `origins`, such as
+    "https://shop.example", may call the chat routes.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class AgentServer:
         self._guard = Guard(app, app.state.authenticator, hosts, limits.body_bytes, origins)
         shared = _shared(named.values(), store)
         if policy is not None:
-            Gate(policy, store=shared)  # which refuses a store that cannot keep what the policy needs
+            Gate(policy, store=shared)  # this raises if the store lacks something that the policy needs
         if temporal is not None and deps:
             raise UserError("With Temporal, turns run on workers, so give deps to those.")
         if temporal is not None and not shared.durable:
@@ -106,14 +107,15 @@ class AgentServer:
         if self._needs_startup and scope["type"] == "http":
             try:
                 await self.startup()
-            except StoreError as error:  # A turn that began now could ask without anyone being told.
+            # Refuse the request, or a turn could ask for approval with nobody being notified.
+            except StoreError as error:
                 return await refusal(error).response()(scope, receive, send)
         return await self._guard(scope, receive, send)
 
     async def startup(self) -> None:
         """Start sending notifications, and keep the agents' MCP servers up between turns.
 
-        If the host of a mounted app does not call this and there are notifications to send, a request does.
+        If the app that mounts this one does not call it, and there are notifications, the first request does.
         """
         if self._notifier:
             await self._notifier.start()
@@ -121,9 +123,10 @@ class AgentServer:
         self._needs_startup = False
 
     async def shutdown(self) -> None:
-        """Take no new turn, give running ones the grace period, cancel the rest, and end the streams.
+        """Refuse new turns, give running ones the grace period, cancel the rest, and end the streams.
 
-        Cancelling this cuts the grace period short. A mounted app gets no lifespan, so its host calls this.
+        Cancelling this cuts the grace period short. A mounted app gets no lifespan events, so the app that
+        mounts it must call this.
         """
         self._needs_startup = False
         try:
@@ -142,7 +145,7 @@ class AgentServer:
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Replies are msgspec structs, which FastAPI cannot describe."""
+        """Add the schemas of the replies, which are msgspec structs that FastAPI cannot describe."""
         document = super().openapi()
         _, schemas = msgspec.json.schema_components(SHAPES, ref_template=SCHEMA_REF)
         document["components"]["schemas"].update(schemas)
@@ -192,11 +195,11 @@ _EXPECTED = (Refused, TurnbuckleError, RequestValidationError, HTTPException)
 
 
 async def _explain(request: Request, error: Exception) -> Response:
-    """Every refusal has one shape."""
+    """Convert any error to a `Problem` response, so that all refusals have the same shape."""
     match error:
         case Refused():
             return error.response()
-        case RequestValidationError(body=bytes()):  # FastAPI did not take it for JSON
+        case RequestValidationError(body=bytes()):  # FastAPI did not parse the body as JSON
             return Refused(
                 422, "invalid_request", "Send the header 'Content-Type: application/json'."
             ).response()

@@ -1,6 +1,6 @@
-"""Files that a caller sends with a prompt.
+"""Decodes the files that a caller sends with a prompt.
 
-They come by value. An address would be fetched by the model's provider, with the server's account there.
+Files are sent inline, never by URL. The model's provider would fetch a URL using the server's account.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""From a request to its caller: by a token, a provider's JWT, or the application's own function."""
+"""Identifies a request's caller by a token, a provider's JWT, or the application's own function."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ class Authenticator:
             raise UserError("Two tokens have one secret, so a receipt could not say who approved.")
 
     async def __call__(self, request: Request) -> Caller:
-        """Raises `Refused` for a stranger."""
+        """Return the request's caller. Raises `Refused` if it has none."""
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else ""
-        # Digests are compared, all of them, so the time taken says nothing of any secret or its length.
+        # Compare digests, and all of them, so that the timing reveals nothing about any secret or its length.
         given = sha256(secret.encode()).digest()
         if matches := [caller for digest, caller in self.tokens if hmac.compare_digest(digest, given)]:
             return matches[0]
@@ -55,7 +55,7 @@ class Authenticator:
 
 async def _ask(function: Authenticate, request: Request) -> Caller | None:
     try:
-        # A plain function may well look a session up in a database, which must not stall the server.
+        # A sync function may query a database, so run it in a thread.
         found: object
         found = (
             function(request) if iscoroutinefunction(function) else await run_in_threadpool(function, request)

@@ -1,4 +1,4 @@
-"""Who makes a request: what they may do, and whose sessions they see."""
+"""Defines callers and tokens: what each may do, and whose sessions they see."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ Sees: TypeAlias = Literal["own", "tenant", "all"]
 class Caller:
     """A principal, with what the server lets them do. By default an end user, who runs their own sessions.
 
-    `sees` is "own" for an end user, "tenant" for staff, and "all" for an operator of the whole store.
-    Every caller may read what they see. Their streams end at `expires_at`.
+    `sees` is "own" for an end user, "tenant" for staff, and "all" for an operator of the whole store. Every
+    caller may read what they see. Their streams end at `expires_at`.
     """
 
     principal: Principal
@@ -54,13 +54,13 @@ class Caller:
         return self.expires_at is not None and self.expires_at <= datetime.now(UTC)
 
     def acting_for(self, owner: Principal | None) -> Principal:
-        """The principal to act as in this owner's session. Whoever sees every tenant acts within each."""
+        """Return the principal to use in this owner's session. An operator takes the owner's tenant."""
         if self.sees != "all":
             return self.principal
         return replace(self.principal, tenant=owner.tenant if owner else None)
 
     def may_see(self, owner: Principal | None) -> bool:
-        """Whether a session with this owner exists, as far as this caller can tell."""
+        """Whether this caller may see a session with this owner. If not, it appears not to exist."""
         if self.sees == "own":
             return self.principal.is_same_person(owner)
         return self.sees == "all" or self.principal.tenant == (owner.tenant if owner else None)
@@ -73,7 +73,7 @@ def for_staff(caller: Caller) -> Caller:
 
 
 def tenant_seen_by(caller: Caller, asked: str | None = None) -> str | None:
-    """The tenant to ask a store for. None is every tenant, and "" is the sessions that have none."""
+    """Return the tenant to query. None means every tenant, and "" means the sessions that have none."""
     if caller.sees == "all":
         return asked
     own = caller.principal.tenant or ""
@@ -83,7 +83,7 @@ def tenant_seen_by(caller: Caller, asked: str | None = None) -> str | None:
 
 
 def narrowed(where: Filter, caller: Caller) -> Filter:
-    """The filter, cut down to the sessions that the caller sees."""
+    """Restrict the filter to the sessions that the caller may see."""
     if caller.sees == "all":
         return where
     where = replace(where, tenant=_only(caller.principal.tenant or "", where.tenant))
@@ -116,7 +116,7 @@ class Token:
     tenant: str | None = None
 
     def __post_init__(self) -> None:
-        # No message repeats a value: with two fields swapped, any of them could be the secret.
+        # No error quotes a value: if two fields were swapped, any of them could be the secret.
         if not (0 < len(self.name) <= 100 and self.name.isprintable() and self.name.strip()):
             raise UserError("A token's name is 1 to 100 printable characters.")
         object.__setattr__(self, "scopes", checked_scopes("A token's", self.scopes))
@@ -134,9 +134,9 @@ def caller_of(token: Token) -> Caller:
 
 
 def read_tokens(text: str) -> list[Token]:
-    """Entries of the form NAME:SCOPE,SCOPE:SECRET, apart by spaces or lines. A `#` begins a comment.
+    """Parse NAME:SCOPE,SCOPE:SECRET entries, separated by spaces or lines. A `#` begins a comment.
 
-    `role=ROLE` and `tenant=TENANT` may stand among the scopes.
+    The scopes may include `role=ROLE` and `tenant=TENANT`.
     """
     tokens = []
     for number, entry in enumerate(re.sub(r"(?m)(^|\s)#.*", "", text).split(), 1):

@@ -1,4 +1,4 @@
-"""What an approver is shown of one call: all that bears on the answer, and then what became of it."""
+"""Builds cards. A card shows an approver everything relevant to one call, and later its outcome."""
 
 from __future__ import annotations
 
@@ -66,14 +66,14 @@ class Card(Struct, kw_only=True):
     """None if the stored row is damaged."""
     damage: str | None = None
     status: CallStatus = "waiting"
-    """"answered" has yet to be acted on. "withdrawn" ended unanswered or never ran."""
+    """An "answered" call has not been acted on yet. A "withdrawn" one ended unanswered or never ran."""
     budgets: list[BudgetUse] = []
-    """For staff, while the call waits."""
+    """The budgets that the call would use. Only staff see them, and only while the call waits."""
     cannot_answer: str | None = None
     """Why this caller's answer would be refused."""
     answered: Answered | None = None
     receipt: Receipt | None = None
-    """Of the attempt that the answer led to."""
+    """The receipt of the attempt that the answer led to."""
     next_question_id: str | None = None
     """Set if the call has asked again, as after an edit or a crash."""
 
@@ -178,7 +178,7 @@ def _status(card: Card, call: PendingCall, asker: Reader) -> CallStatus:
 
 
 async def _advise(service: Service, caller: Caller, cards: Sequence[Card]) -> None:
-    """Add what depends on the caller and on the moment. All the budgets take one read of the store."""
+    """Fill in the fields that depend on the caller and the time. All the budgets take one store read."""
     costs: list[tuple[Card, BudgetCharge]] = []
     for card in cards:
         if call := card.call:

@@ -1,4 +1,4 @@
-"""What a caller can do to a session, whichever route they come by: start, answer, resume and cancel."""
+"""What a caller can do to a session, by any route: start, answer, resume and cancel."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ async def start(
     session_id, turn_id = ids
 
     async def admit() -> str:
-        """Another process may have written since the request came, so look again as the session's writer."""
+        """Check again as the session's writer, since another process may have started the turn."""
         if turn_id in (await service.read(caller, session_id, new=True)).turns:
             raise AlreadyStarted
         return turn_id
@@ -66,7 +66,7 @@ async def start(
 async def _ids_for_key(
     service: Service, caller: Caller, key: str, content: object, fresh: list[str]
 ) -> list[str]:
-    """The ids of the session and the turn, as the first request with this key chose them.
+    """Return the session id and turn id that the first request with this key chose.
 
     The key only names the turn, and the journal says whether it began. So a crash between the two loses
     nothing, and a request that was refused can be sent again.
@@ -96,7 +96,7 @@ async def answer(
     *,
     wait: bool = False,
 ) -> Session:
-    """Record answers in the caller's name, and carry the turn on if it has nothing left to wait for."""
+    """Record answers in the caller's name, and resume the turn if it has nothing left to wait for."""
     async with service.arrival(session_id):
         for pause in (*_BUSY_PAUSES, None):
             reader = await service.read(caller, session_id)
@@ -104,7 +104,7 @@ async def answer(
                 await _take_answers(service, caller, request, reader, answers)
                 break
             except SessionBusyError:
-                # A question is in the inbox, and people are told of it, a moment before its turn stops.
+                # The session may be busy only because a question is published a moment before its turn stops.
                 task = service.running.get(session_id)
                 if pause is None or (task and not reader.state.pending):
                     raise
@@ -129,7 +129,7 @@ async def _take_answers(
     if any(isinstance(each.always, AlwaysAllow) and each.always.scope == "tenant" for each in approvals):
         for_staff(caller)
     if asked and any(each.override_args is not None for each in approvals):
-        # The first answer stands, so an edit that the tool would refuse must not be recorded.
+        # Validate edited arguments first, since a recorded answer cannot be changed.
         compiled = service.agents[asked.agent]._compiled()
         check_approvals(reader.state, take_answers(reader.state, signed), compiled)
     try:
@@ -138,15 +138,16 @@ async def _take_answers(
         else:
             await service.launch(asked, reader, partial(_answer_and_go_on, service, caller, signed))
     except SessionBusyError:
-        if is_news:  # Otherwise the turn is running on these very answers.
+        if is_news:  # Otherwise the turn is already running with these same answers.
             raise
     except (UserError, Refused):
-        _check_answers(await service.read(caller, reader.session_id), signed)  # Someone may just have won.
+        # Someone else may just have answered first.
+        _check_answers(await service.read(caller, reader.session_id), signed)
         raise
 
 
 def _check_answers(reader: Reader, answers: Mapping[str, Answer]) -> bool:
-    """Refuse an answer that comes too late, naming who was first. Says whether any is not yet recorded."""
+    """Refuse an answer that comes too late, naming who was first. Return whether any answer is new."""
     is_news = False
     for key, given in answers.items():
         question = find_question(reader.state, key)
@@ -165,14 +166,16 @@ def _check_answers(reader: Reader, answers: Mapping[str, Answer]) -> bool:
 async def _answer_and_go_on(
     service: Service, caller: Caller, answers: Mapping[str, Answer], job: Job
 ) -> None:
-    """Goes on only once nothing is unanswered, or the running turn would lock out the next answer.
+    """Record the answers, and resume the turn if it was waiting and no question remains.
 
-    An answer that was acted on long ago carries nothing on, since that is for the scope `run`.
+    Resuming sooner would lock out the next answer. Sending an old answer again does not resume a crashed or
+    failed turn, since that needs the scope `run`.
     """
     await sessions.answer(service.store, job.session_id, answers)
     state = (await service.read(caller, job.session_id)).state
     if state.status == "open" and state.waiting:
-        if service.turns.local:  # otherwise not until Temporal has heard, or nothing might wake the turn
+        # With Temporal, accept only once it has the request, or the turn might never wake.
+        if service.turns.local:
             job.accepted.set()
         await service.turns.resume(job)
 
@@ -191,7 +194,7 @@ async def cancel(service: Service, caller: Caller, session_id: str) -> Session:
     reader = await service.read(caller, session_id)
     if not reader.standalone:
         if session_id not in service.running:
-            service.agent_for(reader)  # refuses what is not this server's to cancel
+            service.agent_for(reader)  # raises if this server does not serve the session's agent
         await service.turns.cancel(session_id)
     if task := service.running.get(session_id):
         task.cancel()

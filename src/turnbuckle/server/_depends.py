@@ -22,7 +22,7 @@ from turnbuckle.store import Filter
 
 SCHEMA_REF = "#/components/schemas/{name}"
 SHAPES: list[type[msgspec.Struct]] = []
-"""The replies that routes have named, for the OpenAPI document."""
+"""The reply types that routes have declared, for the OpenAPI document."""
 
 
 async def _service(request: Request) -> Service:
@@ -115,7 +115,7 @@ def _json(
 def gives(
     shape: type[msgspec.Struct], media_type: str = "application/json"
 ) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`."""
+    """Return the `responses` of a route that replies with `shape`."""
     return {200: _json(shape, "Done.", media_type)}
 
 

@@ -1,4 +1,4 @@
-"""A call that writes files, as diffs. They come from its arguments alone: the server reads no file."""
+"""Shows a call that writes files as diffs. They come from its arguments: the server reads no file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Change(Struct):
 
 
 def changes_of(call: PendingCall) -> tuple[list[Change], list[str]]:
-    """The diffs, and the names of the arguments that they show in full. The others must still be shown."""
+    """Return the diffs, and the names of the arguments that they show in full."""
     if "file.write" not in call.effects:
         return [], []
     args = call.args
@@ -81,7 +81,7 @@ def _patched(change: object) -> Change | None:
 
 
 def _split(text: str) -> list[str]:
-    """Only at line feeds, so that a carriage return or any other separator stays to be seen."""
+    """Split at line feeds only, so that a carriage return or any other separator stays visible."""
     return text.removesuffix("\n").split("\n") if text else []
 
 

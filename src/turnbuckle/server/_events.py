@@ -1,8 +1,8 @@
-"""A session as server-sent events.
+"""Streams a session as server-sent events.
 
-A stream carries the journal, which is never lost, and live events such as text deltas, which are kept only
-in a bounded buffer. An event's id holds a place in both. A turn never waits for a stream: one that falls
-behind the buffer is told so, and goes on.
+A stream carries the journal, which is never lost, and live events such as text deltas, which are kept only in
+a bounded buffer. An event's id holds a position in both. A turn never waits for a stream: a client that falls
+behind the buffer is told that it lost events, and continues.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from turnbuckle.turn.journal import Entry, Store, ValueSet
 from turnbuckle.turn.people import Principal
 
 EVENT_ID = r"^([0-9]{1,12})\.([0-9a-f]{8})\.([0-9]{1,12})$"
-"""Entries sent, the buffer's name, and live events sent."""
+"""An event id: the number of entries sent, the buffer's name, and the number of live events sent."""
 
 _HEARTBEAT_SECONDS = 15
 _POLL_SECONDS = 0.25
@@ -43,7 +43,11 @@ class _ForStaff(bytes):
 
 
 class Channel:
-    """What this process knows of a session beyond its journal."""
+    """One session's live state in this process: whether it runs, its recent events and its listeners.
+
+    `count` includes events that the buffer has dropped. `clear` renames the buffer, so older event ids no
+    longer match.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.running = False
@@ -60,19 +64,19 @@ class Channel:
         """Forget the turns that ran here."""
         self.name = os.urandom(4).hex()
         self.accepted = False
-        """Whether a turn was ever taken on. One may end without having written anything."""
+        """Whether a turn was ever accepted. A turn may end without having written anything."""
         self.error: str | None = None
         self.owner: Principal | None = None
         self.turn_id: str | None = None
         """The turn that the latest run started, if it started one."""
         self.count = self.run_start = 0
-        """Live events so far, and before the latest run."""
+        """How many live events there have been in all, and before the latest run."""
         self._first_turn: str | None = None
         self._buffer: deque[bytes] = deque()
         self._room = self._max_bytes
 
     def is_about(self, reader: Reader) -> bool:
-        """False if the session that ran here is gone, and another has its id."""
+        """False if the session that ran here was deleted, and another now has its id."""
         return None in (self._first_turn, reader.first_turn) or self._first_turn == reader.first_turn
 
     def begin(
@@ -101,7 +105,7 @@ class Channel:
         self.wake(journal=type(event) is not PartDeltaEvent)
 
     def after(self, seen: int) -> list[bytes]:
-        """The events past the first `seen`, or as many of the last of them as are still kept."""
+        """Return the events after the first `seen`, or as many of them as are still buffered."""
         return list(islice(reversed(self._buffer), self.count - seen))[::-1]
 
     def wake(self, *, journal: bool = True) -> None:
@@ -111,7 +115,7 @@ class Channel:
 
 
 class Channels:
-    """The channels in use, and the latest few that were, for the clients that come late or come back."""
+    """The channels in use, and a few recent idle ones for clients that connect late or reconnect."""
 
     def __init__(
         self,
@@ -147,13 +151,13 @@ class Channels:
                     self._idle.popitem(last=False)
 
     def forget_idle(self) -> None:
-        """A channel that is in use is woken, and its streams then notice what has changed."""
+        """Drop the idle channels, and wake the others so that their streams notice any change."""
         self._idle.clear()
         for channel in self._used.values():
             channel.wake()
 
     def close(self) -> None:
-        """End every stream, once it has sent what there is."""
+        """End every stream, once it has sent what is available."""
         self.closed = True
         for channel in self._used.values():
             channel.wake()
@@ -161,16 +165,16 @@ class Channels:
     async def stream(
         self, caller: Caller, session_id: str, last_id: str | None, *, follow: bool
     ) -> AsyncGenerator[bytes]:
-        """Without `follow`, ends as soon as no turn is under way.
+        """Yield the session's events. Without `follow`, end as soon as no turn is in progress.
 
-        It also ends when the caller's sign-in expires, or the session is no longer theirs to see.
+        The stream also ends when the caller's sign-in expires, or they may no longer see the session.
         """
         with self.watch(session_id) as (channel, woken):
             cursor = _Cursor(channel, caller, last_id)
             version, shown, sent_at = -1, None, 0.0
             while not caller.expired:
                 woken.clear()
-                # Noted before the journal is read, so that a turn is never said to be over too early.
+                # Read these before the journal, so that a turn is never reported as over too early.
                 running, error, closed = channel.running, channel.error, self.closed
                 frames: list[bytes] = []
                 view = shown
@@ -205,18 +209,18 @@ class Channels:
                 channel.listeners.remove(woken)
 
     async def _poll(self) -> None:
-        """Notices what any process writes, with one query however many streams are open."""
+        """Wake streams when any process writes, with one query however many streams are open."""
         known: set[tuple[str, datetime]] = set()
         tick = 0
         while any(channel.listeners for channel in self._used.values()):
-            with suppress(StoreError):  # streams meet it too, when they next read
+            with suppress(StoreError):  # streams report the error when they next read
                 latest = {(info.id, info.updated_at) for info in await self._store.sessions(limit=_POLL_ROWS)}
                 changed, known = [session_id for session_id, _ in latest - known], latest
                 for session_id in self._used if len(changed) == _POLL_ROWS else changed:
                     if channel := self._used.get(session_id):
                         channel.wake()
-            # Every stream gets a turn now and then: to show that it lives, and to find what the query
-            # missed, since it goes by other machines' clocks.
+            # Wake every stream now and then, to send a keep-alive and to find changes that the query missed
+            # because other machines' clocks differ.
             tick = (tick + 1) % _HEARTBEAT_TICKS
             for session_id, channel in self._used.items():
                 if hash(session_id) % _HEARTBEAT_TICKS == tick:
@@ -234,7 +238,7 @@ class _Cursor:
     def __init__(self, channel: Channel, caller: Caller, last_id: str | None) -> None:
         self._channel, self._caller, self._buffer_name = channel, caller, channel.name
         self._journal: tuple[str | None, bool] | None = None
-        """The first turn's id and whether it was erased, by which to notice a journal that is replaced."""
+        """The first turn's id and whether it was erased. A change means that the journal was replaced."""
         self._entries, self._live, self._lost = 0, channel.run_start, False
         if match := re.match(EVENT_ID, last_id or ""):
             self._entries = int(match[1])
@@ -280,7 +284,7 @@ class _Cursor:
 
 
 def one_line(json: bytes) -> bytes:
-    """Some clients split lines wherever Unicode does, and JSON leaves these three as they are."""
+    """Escape three Unicode line separators that JSON allows, since some clients split lines at them."""
     if not json.isascii():
         for separator in "\x85\u2028\u2029":
             json = json.replace(separator.encode(), b"\\u%04x" % ord(separator))

@@ -23,7 +23,7 @@ _BEFORE_A_FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[ "\x00\xa0\u3000]*[-=+@\uff1
 
 
 def json_lines(rows: Iterable[ListedReceipt]) -> bytes:
-    """A damaged entry gets a line that is no receipt, so that verifying the file cannot overlook it."""
+    """Encode receipts. A damaged entry gets an invalid line, so that verifying the file reports it."""
     lines = (
         to_json_lines([row.receipt]) if row.receipt else f"{json.dumps(to_plain(row))}\n" for row in rows
     )
@@ -31,7 +31,7 @@ def json_lines(rows: Iterable[ListedReceipt]) -> bytes:
 
 
 def csv_heading() -> bytes:
-    """With a byte order mark, without which Excel does not read UTF-8."""
+    """Return the heading row, with the byte order mark that Excel needs to read UTF-8."""
     return "\ufeff".encode() + _csv([COLUMNS])
 
 

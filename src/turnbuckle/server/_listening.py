@@ -1,4 +1,4 @@
-"""Running the app on a socket, until a signal."""
+"""Runs the app on a socket until a signal stops it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def allow_open_files() -> None:
-    """Each stream is an open file, and the usual allowance is 1,024 or fewer."""
+    """Raise the limit on open files. Each stream uses one, and the usual limit is 1,024 or fewer."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 
@@ -50,7 +50,7 @@ class _Impatient(H11Protocol):
     """Drops a connection that sends no whole request head in time. Uvicorn has no setting for that."""
 
     waiting: ClassVar[dict[_Impatient, asyncio.TimerHandle]] = {}
-    """The connections with no request under way, oldest first."""
+    """The connections with no request in progress, oldest first."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -73,7 +73,8 @@ class _Impatient(H11Protocol):
     def _wait(self) -> None:
         self._stop_waiting()
         self.waiting[self] = self.loop.call_later(HEAD_SECONDS, self._drop)
-        if len(self.waiting) > _open_files_allowed() // 2:  # The other half is for callers who speak.
+        # Keep half of the open files for connections with requests.
+        if len(self.waiting) > _open_files_allowed() // 2:
             next(iter(self.waiting))._drop()
 
     def _stop_waiting(self) -> None:
@@ -90,7 +91,7 @@ def _open_files_allowed() -> int:
 
 
 class Listener(uvicorn.Server):
-    """Uvicorn waits for connections to close before it tells an app to stop, and a stream never would."""
+    """A Uvicorn server that shuts the app down first, since Uvicorn would wait for ever for streams."""
 
     def __init__(self, app: AgentServer) -> None:
         super().__init__(
@@ -114,7 +115,7 @@ class Listener(uvicorn.Server):
         await super().startup(sockets)
 
     def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """Out of files, asyncio would log a traceback for each place in the socket's backlog."""
+        """Log running out of files once a minute. asyncio would log a traceback for each connection."""
         if getattr(context.get("exception"), "errno", None) != errno.EMFILE:
             loop.default_exception_handler(context)
         elif loop.time() - self._complained_at > 60:

@@ -1,4 +1,4 @@
-"""Pages of the store's lists, cut down to what a caller sees."""
+"""Reads pages of the store's lists, restricted to what a caller may see."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SPARE_READS = 8
 
 
 class Part(NamedTuple, Generic[T]):
-    """One stretch of a list that is made of several. `keeps` leaves out the rows of earlier stretches."""
+    """One section of a list that joins several queries. `keeps` drops rows that earlier sections had."""
 
     read: Callable[..., Awaitable[Page[T]]]
     """It takes `cursor` and `limit`."""
@@ -52,7 +52,7 @@ async def sessions(
 
 
 async def _scan(store: Store, where: Filter, cursor: str | None, limit: int) -> Page[ListedSession]:
-    """For a store with no lists of its own."""
+    """List sessions by reading them all, for a store that is not a `ListStore`."""
     parent_id = where.parent_id if isinstance(where.parent_id, str) else None
     rows = [
         ListedSession(**asdict(info))
@@ -73,7 +73,7 @@ def slice_of(rows: list[T], cursor: str | None, limit: int) -> Page[T]:
 async def needing_attention(
     service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
 ) -> Page[ListedSession]:
-    """Each session comes once, under its most urgent reason."""
+    """List the sessions that need a person. Each appears once, under its most urgent reason."""
     store = lists_of(service.store)
     reasons = [reason for reason in ATTENTION if where.attention is None or reason in where.attention]
 
@@ -91,7 +91,7 @@ async def needing_attention(
 async def waiting_sessions(
     service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
 ) -> Page[ListedSession]:
-    """Longest first. From a store with no lists, those that may be waiting."""
+    """List waiting sessions, longest first. Without a `ListStore`, list all that may be waiting."""
     if not isinstance(service.store, ListStore):
         everyone = await sessions(service, caller, replace(where, status=["open", "suspended"]), None, 2**62)
         served = [row for row in everyone.items if row.standalone or row.agent in service.agents]
@@ -105,7 +105,7 @@ async def waiting_sessions(
 async def waiting_calls(
     service: Service, caller: Caller, where: Filter, cursor: str | None, limit: int
 ) -> tuple[Page[ListedCall], int]:
-    """Calls about a doubt, then the others, each longest first. With how many there are in all."""
+    """Return a page of waiting calls, and the total. Calls in doubt come first, then the oldest."""
     if where.status is None and not isinstance(service.store, ListStore):
         rows = await _scan_calls(service, caller, where)
         return slice_of(rows, cursor, limit), len(rows)
@@ -121,7 +121,7 @@ async def waiting_calls(
 
 
 async def _scan_calls(service: Service, caller: Caller, where: Filter) -> list[ListedCall]:
-    """For a store with no lists of its own. It reads every session that may be waiting."""
+    """List waiting calls without a `ListStore`, by reading every session that may be waiting."""
     listed = {row.id: row for row in (await waiting_sessions(service, caller, where, None, 0)).items}
     rows = [
         ListedCall(session=listed[waiting.session_id], question_id=call.id, call=call)
@@ -132,14 +132,14 @@ async def _scan_calls(service: Service, caller: Caller, where: Filter) -> list[L
 
 
 async def _answerable(service: Service, caller: Caller, where: Filter, cursor: str | None) -> Filter:
-    """The filter for what this server can answer. A first page also finds the calls that crashes left."""
+    """Restrict the filter to what this server can answer. A first page also looks for crashed calls."""
     if cursor is None and service.crashes:
         await service.crashes.look()
     return replace(narrowed(where, caller), served_by=list(service.agents))
 
 
 async def joined(parts: Sequence[Part[T]], cursor: str | None, limit: int) -> Page[T]:
-    """The parts, one after another. A cursor is a part's number, a dot, and the store's cursor in it."""
+    """Page through the parts in order. A cursor is a part's number, a dot, and the store's cursor."""
     number, _, inner = (cursor or "0.").partition(".")
     if number not in map(str, range(len(parts))):
         raise _bad_cursor(cursor)

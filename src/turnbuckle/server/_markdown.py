@@ -27,7 +27,7 @@ _PARSER = MarkdownIt("js-default", {"maxNesting": _MAX_DEPTH + 1}).disable("refe
 
 
 def parse(text: str) -> list[Node | str]:
-    """Text that nests too deeply comes back as it is, since the parser would drop the innermost part."""
+    """Parse Markdown. Text that nests too deeply is returned unparsed, so that none of it is dropped."""
     try:
         return _nodes(_PARSER.parse(text), 0)
     except RecursionError:

@@ -22,7 +22,7 @@ from turnbuckle.turn.people import Principal
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
-# No HMAC, since a public key would then pass for the secret.
+# No HMAC, since an attacker could then sign with the public key as the secret.
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 _LEEWAY_SECONDS = 10
 _KEEP_KEYS_SECONDS = 300
@@ -64,7 +64,7 @@ class OIDC:
 
 
 def is_private(address: str) -> bool:
-    """Whether what is sent there is hidden from the network."""
+    """Whether traffic to this address is private: it uses HTTPS, or stays on this machine."""
     try:
         url = URL(address)
     except (ValueError, TypeError):
@@ -80,7 +80,7 @@ class Metadata(msgspec.Struct):
 
 
 class Provider:
-    """Holds the provider's addresses and keys. A JWT with an unknown key has them fetched again."""
+    """Caches the provider's endpoints and keys. A JWT with an unknown key causes a new fetch."""
 
     def __init__(self, settings: OIDC) -> None:
         self.settings = settings
@@ -92,7 +92,7 @@ class Provider:
         return (await self._current())[0]
 
     async def caller(self, token: str) -> Caller:
-        """Raises a 401 that says what is wrong with the JWT."""
+        """Return the JWT's caller, or raise a 401 that says what is wrong with it."""
         try:
             return self._caller_of(await self._claims(token))
         except jwt.ExpiredSignatureError:
@@ -139,7 +139,7 @@ class Provider:
         return Caller(principal, settings.user_scopes, expires_at=expires_at)
 
     async def _current(self, *, again: bool = False) -> tuple[Metadata, list[jwt.PyJWK]]:
-        """If the provider is down, the keys that it last gave stay in use."""
+        """Return the metadata and keys, fetched if stale. If the provider is down, the last ones are used."""
         if again or time.monotonic() - self._fetched_at > _KEEP_KEYS_SECONDS:
             async with self._lock:
                 if time.monotonic() - self._tried_at > _COOL_DOWN_SECONDS:
@@ -167,7 +167,7 @@ class Provider:
         return metadata, [key for key in keys.keys if key.public_key_use in ("sig", None)]
 
     async def exchange(self, code: str, verifier: str, redirect_uri: str) -> str:
-        """The ID token for an authorization code. The server asks, so the provider need not allow CORS."""
+        """Exchange an authorization code for an ID token. Doing it here avoids needing CORS."""
         form = {
             "grant_type": "authorization_code",
             "client_id": self.settings.client_id,
@@ -195,7 +195,7 @@ class Provider:
 
 
 def _claim(claims: Any, name: str) -> Any:
-    """Some providers name claims by URL, so the whole name is tried before its dots are followed."""
+    """Look up a claim by its whole name, which may be a URL, and then as a dotted path."""
     if not isinstance(claims, dict):
         return None
     first, _, rest = name.partition(".")

@@ -1,4 +1,4 @@
-"""Sessions as the server has read them, kept between requests so that each one reads only what is new."""
+"""Caches sessions' state between requests, so that each request reads only new entries."""
 
 from __future__ import annotations
 
@@ -43,7 +43,11 @@ class _Fetched(NamedTuple):
 
 
 class Reader:
-    """One session, folded. Any process may delete or erase it, so each read checks what was read before."""
+    """One session's state, folded from its journal.
+
+    Any process may delete or erase the session. So each read checks that the entries read before are still
+    there, and starts again if they are not.
+    """
 
     def __init__(self, store: Store, session_id: str) -> None:
         self.session_id = session_id
@@ -56,7 +60,7 @@ class Reader:
         self.position = 0
         self.first_turn: str | None = None
         self.answered: dict[str, Answered] = {}
-        """By the id of each question."""
+        """Each question's answer, by the question's id."""
         self.sequels = Sequels()
         self.turns: dict[str, int] = {}
         """Where each turn starts in the journal, by its id."""
@@ -66,7 +70,7 @@ class Reader:
         self._latest: list[Entry] = []
         """The entries from the latest turn's start."""
         self._anchor = 0
-        """The position of the last entry that has a time or a hash, which no other journal can share."""
+        """The position of the last entry that has a time or a hash, which identifies this journal."""
         self._earlier: deque[replies.Session] = deque(maxlen=_EARLIER_TURNS)
         self._usage, self._unpriced = replies.Usage(), 0
 
@@ -107,7 +111,7 @@ class Reader:
                 self._apply(entry)
 
     async def entries(self, start: int) -> list[Entry]:
-        """From `start` up to where the reader stood when this was called."""
+        """Return the entries from `start` up to the reader's position when this was called."""
         wanted = self.position - start
         if wanted <= len(self._latest):
             return self._latest[-wanted:] if wanted > 0 else []
@@ -188,7 +192,10 @@ class Reader:
 
 
 def shown_to(caller: Caller, view: replies.Session) -> replies.Session:
-    """A stored reason may quote any exception, and a delegate's output has not passed its caller's hooks."""
+    """Remove what an end user must not see from a view of a session.
+
+    A stored reason may quote any exception, and a delegate's output has not passed its caller's hooks.
+    """
     if caller.sees == "own":
         view.reason, view.output = "", None if view.caller else view.output
     view.error = view.error or view.reason or None
@@ -196,7 +203,7 @@ def shown_to(caller: Caller, view: replies.Session) -> replies.Session:
 
 
 class Readers:
-    """The readers of the sessions that were used last."""
+    """A cache of the readers of the most recently used sessions."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -1,4 +1,4 @@
-"""From journals to what the API shows of them: a session, the inbox, receipts and the runtime table."""
+"""Builds the API's replies from journals: sessions, the inbox, receipts and the runtime table."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _PROMPT_SHOWN = 500
 async def waiting_in(
     service: Service, caller: Caller, rows: Sequence[ListedSession]
 ) -> list[replies.Waiting]:
-    """A delegation's questions are also its caller's, so this is for sessions at the top."""
+    """Return a top-level session's waiting calls, which include those of its delegations."""
     idle = [row for row in rows if row.id not in service.running]
     readers, found = await service.readers.read_many(row.id for row in idle), []
     for row in idle:
@@ -103,7 +103,7 @@ def _damaged(session_id: str, error: StoreError) -> replies.Chain:
 
 
 def _reports(entries: Sequence[Entry]) -> list[replies.Report]:
-    """A report may be stored before the receipt that it is about, or after it."""
+    """Match later reports to unknown receipts. A report may be stored before or after its receipt."""
     receipts: dict[tuple[str, int], int] = {}
     asked_about: dict[str, tuple[str, int]] = {}
     latest: dict[str, Intent] = {}
@@ -189,7 +189,7 @@ def _calls_by_child(entries: Sequence[Entry]) -> dict[str, str]:
 
 
 def runtimes() -> replies.Runtimes:
-    """With each runtime's own matrix, which an agent's policy may replace."""
+    """List the runtimes, each with its own matrix. An agent's policy may replace that matrix."""
     rows = []
     for name in runtime_names():
         with suppress(RuntimeUnavailableError):  # one broken plugin must not hide the rest

@@ -1,4 +1,4 @@
-"""What the API answers with. These shapes are a promise: a field may be added, but never changed."""
+"""The API's reply types. They are a stable contract: a field may be added, but never changed."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class SignedIn(Struct):
 
 
 class Usage(Struct):
-    """Of a whole session, without its delegations. `cost` is in US dollars, where a price is known."""
+    """A whole session's usage, without its delegations. `cost` is in US dollars, where a price is known."""
 
     requests: int = 0
     input_tokens: int = 0
@@ -151,7 +151,7 @@ class Report(Struct, kw_only=True):
     """What was learnt later about an attempt whose receipt says "unknown". No hash covers it."""
 
     sequence: int
-    """Of that receipt."""
+    """The sequence number of that receipt."""
     status: Literal["passed", "failed"]
     by: str | None
     reported_at: datetime
@@ -185,7 +185,7 @@ class Delegation(Struct, kw_only=True):
     session_id: str
     parent_id: str
     tool_call_id: str | None
-    """The call in the parent that began it."""
+    """The id of the parent's call that started this delegation."""
     agent: str | None
     status: Status
     usage: Usage
@@ -193,7 +193,7 @@ class Delegation(Struct, kw_only=True):
 
 
 class TotalUsage(Struct):
-    """Of a session together with its delegations at any depth, which are also given one by one."""
+    """The usage of a session and all its delegations, in total and for each session."""
 
     usage: Usage
     unpriced_requests: int
@@ -226,6 +226,8 @@ def reply(value: Struct, status: int = 200, headers: dict[str, str] | None = Non
 
 
 class Refused(Exception):
+    """An error that becomes an HTTP response with `status` and a `Problem` body."""
+
     def __init__(self, status: int, error: str, message: str, answered: Answered | None = None) -> None:
         super().__init__(message)
         self.status, self.problem = status, Problem(error, message, answered)
@@ -246,7 +248,7 @@ def no_session(session_id: str) -> Refused:
 
 
 def describe(error: BaseException) -> str:
-    """What a client is told of an error. Only the library's own messages are written to be shown."""
+    """Describe an error for a client. Only the library's own messages are safe to show."""
     if isinstance(error, TurnbuckleError):
         return redact_text(str(error), limit=2000)
     return f"{type(error).__name__} was raised. The server's log has the details."

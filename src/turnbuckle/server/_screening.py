@@ -1,7 +1,7 @@
-"""What an end user is not shown of their own session.
+"""Decides what an end user is not shown of their own session.
 
-The journal holds the model's words as they were before any hook masked or blocked them. Live events and a
-turn's output have passed the hooks, so an end user reads the model's words there.
+The journal holds the model's text as it was before any hook masked or blocked it. Live events and a turn's
+output have passed the hooks, so an end user gets the model's text from those.
 """
 
 from __future__ import annotations
@@ -39,7 +39,10 @@ def is_note_for_model(event: AgentStreamEvent) -> bool:
 
 
 def entry_for_end_user(entry: Entry, *, is_screened: bool, is_delegation: bool) -> Entry | None:
-    """A delegate speaks to the agent that called it, whose hooks have yet to see what it said."""
+    """Return an entry as an end user may see it, or None to hide it.
+
+    A delegate's text is hidden, since it has not passed the hooks of the agent that called it.
+    """
     match entry:
         case MessageAdded() | CallFinished() if is_delegation:
             return None

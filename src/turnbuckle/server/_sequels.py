@@ -1,4 +1,4 @@
-"""What followed each question of a session: the receipt that its answer led to, or another question."""
+"""Tracks what followed each question of a session: the resulting receipt, or another question."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from turnbuckle.turn.receipt import Receipt
 
 
 class Sequels:
-    """A fold of the journal. It leaves a delegate's questions to the delegate's own session."""
+    """Built by applying journal entries in order. A delegate's questions are tracked in its own session."""
 
     def __init__(self) -> None:
         self.receipts: dict[str, Receipt] = {}
-        """By question id. If a hook made several attempts, this is the last one's."""
+        """The resulting receipt, by question id. If a hook made several attempts, it is the last one's."""
         self.next_questions: dict[str, str] = {}
         self._latest: dict[str, PendingCall] = {}
         """Each call's latest question."""

@@ -1,4 +1,4 @@
-"""The turns that a server has under way: admitting them, keeping count, and letting them finish."""
+"""Tracks a server's running turns: admits them, enforces limits, and lets them finish at shutdown."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _LOOK_AGAIN_SECONDS = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one server takes on. A request past a limit is refused at once, never queued."""
+    """One server's capacity. A request past a limit is refused at once, never queued."""
 
     body_bytes: int = 2**20
     turns: int = 256
@@ -54,7 +54,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class TurnRequest:
-    """What a `deps` function is given. When an answer carries a turn on, the caller is the approver."""
+    """The argument of a `deps` function. When an answer resumes a turn, the caller is the approver."""
 
     agent: str
     session_id: str
@@ -67,7 +67,11 @@ class TurnRequest:
 
 
 class Service:
-    """A session has at most one task in `running`. Requests that would add one pass `arrival` in turn."""
+    """The state that all of a server's routes share.
+
+    A session has at most one task in `running`. A request that may add one holds the session's `arrival`
+    lock.
+    """
 
     def __init__(
         self,
@@ -80,7 +84,7 @@ class Service:
     ) -> None:
         self.agents, self.store, self.turns = agents, store, turns
         self.gate_policy = gate_policy
-        """For the calls that run elsewhere, if this server is their gate."""
+        """The policy for calls that run elsewhere, if this server is their gate."""
         self.readers = Readers(store)
         self.channels = Channels(store, self.read, self.is_screened, limits.buffer_bytes)
         self.running: dict[str, asyncio.Task[None]] = {}
@@ -91,13 +95,13 @@ class Service:
         self._stopping = False
 
     async def read(self, caller: Caller, session_id: str, *, new: bool = False) -> Reader:
-        """The session, or a 404 if the caller may not see it. With `new`, an id that is free is allowed."""
+        """Read a session, or raise a 404 if the caller may not see it. `new` allows an unused id."""
         reader, channel = await self.readers.read(session_id), self.channels.find(session_id)
         if channel and not channel.running and (reader.erased or not channel.is_about(reader)):
             channel.clear()
         if reader.position:
             visible = caller.may_see(reader.state.owner)
-        elif channel and (channel.running or channel.accepted):  # Its first turn is not on record.
+        elif channel and (channel.running or channel.accepted):  # Its first turn is not stored yet.
             visible = caller.may_see(channel.owner) or (new and not channel.running)
         else:
             visible = new
@@ -112,9 +116,9 @@ class Service:
     async def show(
         self, caller: Caller, session_id: str, *, turn_id: str | None = None, wait: bool = False
     ) -> Session:
-        """The session with its latest turn, or as `turn_id` left it. `wait` waits until that turn rests."""
+        """Return the session now, or as `turn_id` left it. `wait` waits for that turn to end or suspend."""
         while True:
-            # Noted before the journal is read, so that a turn is never said to be over too early.
+            # Read this before the journal, so that a turn is never reported as over too early.
             task = self.running.get(session_id)
             reader = await self.read(caller, session_id)
             if view := turn_id and await reader.earlier_view(turn_id):
@@ -140,9 +144,9 @@ class Service:
         return reader.position != position
 
     async def notice_crash(self, reader: Reader) -> bool:
-        """Ask about the calls that a dead process left running, and say whether that wrote anything.
+        """Ask about the calls that a dead process left running, and return whether that wrote anything.
 
-        This is the one write that a read can cause. It is never tried while a writer lives.
+        This is the only write that a read can cause. It is never tried while the session has a live writer.
         """
         session_id, position = reader.session_id, reader.position
         if not any(call.phase == "running" for call in reader.state.calls.values()):
@@ -198,28 +202,28 @@ class Service:
 
     @property
     def receipt_keys(self) -> list[bytes | None]:
-        """Each policy's, and the environment's. None stands for no key, which only a policy can allow."""
+        """Every policy's receipt key, and the environment's. None is listed only if a policy has no key."""
         keys = [policy.receipt_key for policy in self.policies.values()]
         return list(dict.fromkeys([*keys, *filter(None, [Policy().receipt_key])]))
 
     def forget_idle(self) -> None:
-        """Drop the text that this process holds of sessions, as after an erasure."""
+        """Drop this process's cached session text, as after an erasure."""
         self.readers.clear()
         self.channels.forget_idle()
 
     def arrival(self, session_id: str) -> asyncio.Lock:
-        """Hold this from reading a session until `launch` returns, so that two requests never cross."""
+        """Return the session's lock. Hold it from reading the session until `launch` returns."""
         return self._arrivals.setdefault(session_id, asyncio.Lock())
 
     def starting(self, session_id: str) -> str | None:
-        """The id of the new turn that the session's task was launched for, on record yet or not."""
+        """Return the id of the new turn that the session's task is starting, whether or not it is stored."""
         channel = self.channels.find(session_id)
         return channel.turn_id if channel and channel.running else None
 
     async def launch(
         self, asked: TurnRequest, reader: Reader, work: Work, *, turn_id: str | None = None
     ) -> None:
-        """Do `work` in a task that outlives the request, and return once it is on record."""
+        """Run `work` in a task that outlives the request, and return once the request is stored."""
         session_id = asked.session_id
         self._admit(session_id)
         deps = await self.deps_for(asked)
@@ -296,7 +300,7 @@ class Service:
 
 
 def refusal(error: BaseException) -> Refused:
-    """The reply to an error that kept a request from being taken on."""
+    """Convert an error that stopped a request from being accepted into its reply."""
     match error:
         case SessionBusyError():
             message = f"A turn is running in session {error.session_id!r}. Try again when it stops."

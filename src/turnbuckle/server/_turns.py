@@ -27,7 +27,7 @@ _CANCEL_SECONDS = 30
 
 @dataclass
 class Job:
-    """One stretch of a turn, until it ends or has to wait."""
+    """One run of a turn, from its start or a resume until it ends or has to wait."""
 
     agent: Agent[Any, Any]
     reader: Reader
@@ -37,7 +37,7 @@ class Job:
     turn_id: str | None = None
     """The id of the turn that it starts, if it starts one."""
     accepted: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set once the request is on record. An error before that refuses it; a later one fails the turn."""
+    """Set once the request is stored. An earlier error refuses the request; a later one fails the turn."""
 
     @property
     def session_id(self) -> str:
@@ -45,15 +45,15 @@ class Job:
 
 
 Admit = Callable[[], Awaitable[str]]
-"""Gives a new turn its id, or raises to refuse it. It is called as late as possible before the turn."""
+"""Returns a new turn's id, or raises to refuse the turn. It is called just before the turn starts."""
 
 
 class AlreadyStarted(Exception):
-    """From an `Admit`: another request has started this very turn."""
+    """Raised by an `Admit` function if another request has already started this turn."""
 
 
 class Turns(Protocol):
-    """`start` and `resume` return when the turn has ended or has to wait."""
+    """Runs a server's turns. `start` and `resume` return when the turn has ended or has to wait."""
 
     local: bool
     """Whether turns stop when this process does."""
@@ -63,7 +63,7 @@ class Turns(Protocol):
     async def resume(self, job: Job) -> None: ...
 
     async def cancel(self, session_id: str) -> None:
-        """Stop what cancelling the session's job would leave running."""
+        """Stop whatever would keep running after the session's job is cancelled."""
 
 
 class InProcess:
@@ -78,7 +78,7 @@ class InProcess:
         await self._run(job, partial(job.agent.resume, job.session_id))
 
     async def cancel(self, session_id: str) -> None:
-        """The job is the turn, so there is nothing else to stop."""
+        """Do nothing. The job is the turn, so cancelling it is enough."""
 
     async def _run(self, job: Job, run: Callable[..., Awaitable[object]]) -> None:
         store, before = job.agent.store, job.reader.position
@@ -94,13 +94,14 @@ class InProcess:
             pause = 0.002
             while not job.accepted.is_set():
                 await asyncio.sleep(pause := min(pause * 2, 0.5))
-                with suppress(StoreError):  # the turn meets the same fault, and reports it
+                with suppress(StoreError):  # the turn hits the same error, and reports it
                     await look()
 
         watching = asyncio.create_task(watch())
         try:
             await run(deps=job.deps, delivery=DeliveryChannels(callbacks=[job.emit], enable_streaming=True))
-        except (SessionBusyError, AlreadyStarted, Refused):  # whatever began meanwhile was the other writer's
+        # Any turn that began meanwhile belongs to another writer.
+        except (SessionBusyError, AlreadyStarted, Refused):
             raise
         except Exception:
             await look()
@@ -110,7 +111,7 @@ class InProcess:
 
 
 class OnTemporal:
-    """Workers write the journal, which is all that a stream then carries."""
+    """Runs turns on Temporal's workers. Streams then carry only the journal, with no live events."""
 
     local = False
 

@@ -1,6 +1,6 @@
-"""Agents for chat front ends, in the AG-UI protocol and the AI SDK's message stream.
+"""Serves agents to chat front ends, in the AG-UI protocol and the AI SDK's message stream.
 
-A protocol's module reads its request into a `Posted`, and writes `Item`s as its own events. All that lies
-between is shared: `Thread` acts on what was posted, `Follower` watches a turn, and `Narrator` turns the
-journal and the live events into items.
+Each protocol's module parses its request into a `Posted`, and writes `Item`s as its own events. The rest is
+shared: `Thread` acts on what was posted, `Follower` watches a turn, and `Narrator` turns the journal and the
+live events into items.
 """

@@ -16,7 +16,7 @@ from turnbuckle.server._chat.items import Item, Json, Posted
 from turnbuckle.turn.pending import Answer, ToolApproved, ToolDenied
 
 WAITING = "turnbuckle.waiting"
-"""The type of the activity that says that staff are looking at a call."""
+"""The activity type that tells the user that staff are reviewing a call."""
 
 _RESPONSE_SCHEMA = {
     "type": "object",
@@ -92,9 +92,10 @@ class AgUiRequest(msgspec.Struct, rename="camel"):
 
 
 class Writer:
-    """Keeps the client's list of messages beside the events, since only a snapshot can take words back.
+    """Writes items as AG-UI events, and keeps a copy of the client's list of messages.
 
-    That list starts as the one that was posted. On a reconnection it is the stored thread's instead.
+    AG-UI can retract text only by sending a snapshot of that whole list. The list starts as the one that was
+    posted or, on a reconnection, as the stored thread.
     """
 
     headers = ()
@@ -125,7 +126,8 @@ class Writer:
                 yield from _start(self._words) if self._words else ()
             case items.User() | items.Aside() | items.CaughtUp():
                 self._messages += _said(item) if self._is_rewinding else ()
-            case items.End() if self._is_rewinding:  # It failed before there was a whole thread to send.
+            # The stream failed before the whole thread was ready to send.
+            case items.End() if self._is_rewinding:
                 yield self._end(item)
             case _:
                 events = [*self._end_words(item), *self._events(item)]
@@ -189,7 +191,7 @@ class Writer:
             {**each, "content": "".join(each["content"])} if type(each.get("content")) is _Pieces else each
             for each in self._messages
         ]
-        # Without this, a client would keep a notice of waiting that the snapshot no longer has.
+        # Without this, a client would keep a waiting notice that the snapshot no longer has.
         owned = {"@ag-ui/client": {"authoritativeActivityTypes": [WAITING]}}
         return {"type": "MESSAGES_SNAPSHOT", "messages": messages, "metadata": owned}
 

@@ -1,4 +1,4 @@
-"""The AI SDK's UI message stream, versions 6 and 7. They differ only in that 7 can take a step back."""
+"""The AI SDK's UI message stream, versions 6 and 7. They differ only in that 7 can retract a step."""
 
 from __future__ import annotations
 
@@ -72,7 +72,10 @@ def _answer(approval: _Approval) -> Answer:
 
 
 class Writer:
-    """A client takes a new message id as a new message only on a reconnection. Otherwise it keeps to one."""
+    """Writes items as the AI SDK's chunks.
+
+    A client starts a new message for a new id only on a reconnection. Otherwise each response is one message.
+    """
 
     headers = (("x-vercel-ai-ui-message-stream", "v1"),)
     trailer = b"data: [DONE]\n\n"
@@ -82,7 +85,7 @@ class Writer:
         self._version, self._is_reconnection = version, is_reconnection
         self._has_started = self._in_step = False
         self._has_own_message = False
-        """False while it adds to a message that the client already has."""
+        """False while the response adds to a message that the client already has."""
         self._words: items.Words | None = None
         self._calls: set[str] = set()
 
@@ -141,7 +144,7 @@ class Writer:
                 yield {"type": "finish", "finishReason": reason}
 
     def _has(self, call_id: str) -> bool:
-        """A client throws at a chunk about a call that its current message lacks."""
+        """Whether the client's current message has this call. It throws on a chunk about any other."""
         return call_id in self._calls or not self._has_own_message
 
     def _finish_step(self) -> Iterator[Json]:
@@ -151,7 +154,7 @@ class Writer:
 
 
 def ui_messages(told: Iterable[Item]) -> list[Json]:
-    """A thread as `useChat` takes it for its first `messages`."""
+    """Convert a thread to the initial `messages` of `useChat`."""
     messages: list[Json] = []
     parts: list[Json] = []
     calls: dict[str, Json] = {}
@@ -205,7 +208,7 @@ def _file(file: Any) -> Json:
 
 
 def _plain_part(item: items.File | items.Output | items.Waiting) -> Json:
-    """These are the same as a chunk and as a part of a message."""
+    """Encode an item whose stream chunk and message part have the same form."""
     match item:
         case items.File(content):
             return {"type": "file", "url": content.data_uri, "mediaType": content.media_type}
@@ -215,7 +218,7 @@ def _plain_part(item: items.File | items.Output | items.Waiting) -> Json:
 
 
 def _input(call: items.Call) -> Json:
-    """`providerExecuted` keeps the browser's `onToolCall` from being asked to run the call too."""
+    """Encode a call. `providerExecuted` stops the browser's `onToolCall` from running it too."""
     named = {"toolCallId": call.id, "toolName": call.name, "input": call.args}
     return {"type": "tool-input-available", **named, "providerExecuted": True}
 

@@ -1,4 +1,4 @@
-"""Watching one turn, wherever it runs, until it ends or has to wait."""
+"""Follows one turn, wherever it runs, until it ends or has to wait."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ _PAUSE_SECONDS = 0.05
 
 
 class Follower:
-    """Tells the turn from its start. Each run of it is told from one source alone, so nothing is doubled.
+    """Produces the items of one turn, from its start.
 
-    A run that is under way in this process is told from its live events, if all of them are still kept.
-    Any other is told from the journal. So is the rest of one whose events are lost, but with no more of
-    the model's words than the output.
+    A turn has one run for its start and one for each resume. Each run is read from only one source, so
+    nothing is sent twice. A run in this process is read from its live events, if all of them are still
+    buffered. Any other is read from the journal. If live events are lost midway, the rest comes from the
+    journal too, and the only model text that is sent is the final output.
     """
 
     def __init__(
@@ -38,21 +39,24 @@ class Follower:
     ) -> None:
         self._thread, self._turn_id, self._narrator = thread, turn_id, narrator
         self._hold = hold
-        """Whether to stay while the turn waits for someone else."""
+        """Whether to keep the stream open while the turn waits for someone else."""
         self._quiet_until = quiet_until
-        """The client already has the entries before this place in the journal."""
+        """The journal position before which the client already has every entry."""
         self._position: int | None = None
         self._heard_until: int | None = 0
-        """The model's words before this place were told live. None is the end of the run that just ended."""
+        """The journal position before which the model's text was sent live.
+
+        None stands for the end of the run that just ended.
+        """
         self._run = self._seen = 0
-        """The latest run that was heard live, and how many of the channel's events have been read."""
+        """The latest run that was followed live, and how many of the channel's events have been read."""
         self._is_live = self._has_caught_up = self._is_over = False
         self._waiting: items.Waiting | None = None
         self._carried_on_at: tuple[int, int] | None = None
-        """How many questions and answers the session had when this stream last carried the turn on."""
+        """How many questions and answers the session had when this stream last resumed the turn."""
 
     async def batches(self) -> items.Batches:
-        """The last batch ends with an `End`. An empty one shows that the stream is alive."""
+        """Yield batches of items. The last ends with an `End`, and an empty one is a keep-alive."""
         with self._thread.service.channels.watch(self._thread.session_id) as (channel, woken):
             while True:
                 woken.clear()
@@ -78,7 +82,7 @@ class Follower:
         if self._is_over:
             batch.append(self._ending(None))
         elif is_live or woken.is_set() or self._position not in (None, reader.position):
-            if not self._is_live:  # What has been read is no longer the latest.
+            if not self._is_live:  # The journal has changed since it was read, so read it again.
                 woken.set()
         elif not channel.running:
             batch += await self._at_rest(channel, reader, woken)
@@ -98,7 +102,7 @@ class Follower:
             self._is_live, self._heard_until = False, None if is_latest else channel.run_from
 
     async def _entries(self, channel: Channel, reader: Reader) -> list[Item]:
-        """What the journal adds, up to the start of any run that can be heard live."""
+        """Return the items for new journal entries, up to the start of any run that can be followed live."""
         if self._turn_id not in reader.turns:
             return []
         start = reader.turns[self._turn_id]
@@ -130,13 +134,13 @@ class Follower:
         )
 
     def _after_any_wait(self, batch: list[Item]) -> list[Item]:
-        """A notice of waiting is taken down before anything else is told."""
+        """Clear any waiting notice before sending other items."""
         if batch and self._waiting:
             batch, self._waiting = [items.Waiting(self._waiting.id, ()), *batch], None
         return batch
 
     async def _at_rest(self, channel: Channel, reader: Reader, woken: asyncio.Event) -> list[Item]:
-        """No run is under way in this process. The turn may be over, wait, run elsewhere or need a push."""
+        """Handle a turn that is not running here. It may have ended, wait, run elsewhere or have stalled."""
         thread, state = self._thread, reader.state
         error = shown_to(thread.caller, reader.view(running=False, error=channel.error)).error
         if self._turn_id not in reader.turns:  # It was refused, or a hook answered in its place.

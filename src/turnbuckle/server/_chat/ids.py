@@ -1,4 +1,4 @@
-"""From the ids that a browser chooses to those of sessions and turns, which no other principal can choose."""
+"""Maps a browser's ids to session and turn ids, so that no other principal can produce the same ones."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ def session_id_for(principal: Principal, agent: str, thread_id: str) -> str:
 
 
 def stored_id(session_id: str, message_id: str) -> str:
-    """The id of the turn or the queued message. It is the same when the message is sent again."""
+    """Return the id of the turn or the queued message. It is the same when the message is sent again."""
     shown = message_id if re.fullmatch(_PLAIN, message_id) else _digest(message_id)
     return f"turn_{shown}_{_digest(session_id, shown)}"
 
 
 def shown_id(stored: str) -> str:
-    """The id that the client gave the message, by which it knows the message in a history."""
+    """Return the id that the client gave the message, which it uses to recognise it in a history."""
     match = _STORED.fullmatch(stored)
     return match[1] if match else stored
 

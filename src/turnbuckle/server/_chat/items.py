@@ -1,4 +1,4 @@
-"""What a chat client sends and is shown, in the terms of neither protocol."""
+"""Protocol-neutral types for what a chat client sends (`Posted`) and is shown (`Item`)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ WAITING_MESSAGE = "A member of staff is looking at this. The result will appear 
 
 
 class Posted(Record, frozen=True, kw_only=True):
-    """All that is taken from a request. The rest of its history is never read."""
+    """Everything that is taken from a request. The rest of the posted history is never read."""
 
     thread_id: str
     message_id: str | None = None
@@ -22,7 +22,7 @@ class Posted(Record, frozen=True, kw_only=True):
     is_edit: bool = False
     answers: Mapping[str, Answer] = {}
     dismissed: Sequence[str] = ()
-    """Questions that the user closed. Each that still waits is denied, and no other is an error."""
+    """Questions that the user closed. Each that still waits is denied, and the others are ignored."""
 
 
 class User(Record, frozen=True):
@@ -31,7 +31,7 @@ class User(Record, frozen=True):
 
 
 class Aside(Record, frozen=True):
-    """A message that was answered while a call waited. It does not end the answer under way."""
+    """A message and the reply that it got while a call waited. It does not end the answer in progress."""
 
     message: User
     reply: str
@@ -42,7 +42,7 @@ class Begin(Record, frozen=True):
 
     id: str
     answers_user: bool = True
-    """False where a turn goes on below the messages that were answered while it waited."""
+    """False if a turn continues below the messages that were answered while it waited."""
 
 
 class Step(Record, frozen=True):
@@ -50,7 +50,7 @@ class Step(Record, frozen=True):
 
 
 class Words(Record, frozen=True):
-    """More of the block `id`, which has the same id whenever it is shown again."""
+    """More text for the block `id`. A block keeps its id whenever it is shown again."""
 
     id: str
     kind: Literal["text", "reasoning"]
@@ -58,7 +58,7 @@ class Words(Record, frozen=True):
 
 
 class Retry(Record, frozen=True):
-    """The step's words so far are void, because the model is being asked again."""
+    """The step's text so far is retracted, because the model is being asked again."""
 
 
 class Call(Record, frozen=True):
@@ -90,7 +90,7 @@ class Offer(Record, frozen=True):
 
     @property
     def call(self) -> Call:
-        """A delegate's call is not in this conversation, so it is shown under its question's id."""
+        """The call to show. A delegate's is not in this conversation, so it uses its question's id."""
         question = self.question
         return Call(
             question.id if question.path else question.tool_call_id, question.tool_name, question.args
@@ -105,13 +105,13 @@ class Waiting(Record, frozen=True):
 
     @property
     def data(self) -> dict[str, Any]:
-        """The rule that asked, and who has voted, are not the customer's to know."""
+        """The notice's content. It leaves out the rule and the votes, which a customer must not see."""
         calls = [{"toolCallId": call.tool_call_id, "toolName": call.tool_name} for call in self.calls]
         return {"waiting": bool(calls), "calls": calls, "message": WAITING_MESSAGE if calls else ""}
 
 
 class Rewind(Record, frozen=True):
-    """The whole thread follows, to take the place of what the client has."""
+    """The whole thread follows, and replaces what the client has."""
 
 
 class CaughtUp(Record, frozen=True):

@@ -1,4 +1,4 @@
-"""Turning a journal's entries and a turn's live events into the items of a chat."""
+"""Converts a journal's entries and a turn's live events into the items of a chat."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from turnbuckle.turn.pending import Answer, PendingCall, ToolApproved
 
 
 class Narrator:
-    """Tells each call, result and message once, whether it learns of it from an entry, an event or both.
+    """Emits each call, result and message once, whether it comes from an entry, an event or both.
 
     The journal holds what the model said before any hook masked or blocked it. So for an agent with such
-    hooks, only live events give the model's words and arguments, and the journal gives the turn's output.
+    hooks, the model's text and arguments come only from live events, and the journal gives the turn's output.
     """
 
     def __init__(self, agent: Agent[Any, Any]) -> None:
         self._is_screened = screens_output(agent)
         self.ended: journal.TurnEnded | None = None
         self._prompt_id: str | None = None
-        """The turn's id, from its start until its prompt has been told."""
+        """The turn's id, from its start until its prompt has been emitted."""
         self._told: set[str] = set()
         self._begun: set[str] = set()
         self._asked_in_passing: items.User | None = None
@@ -41,7 +41,7 @@ class Narrator:
         self._step_is_told = self._has_spoken = False
 
     def entry(self, entry: journal.Entry, *, heard: bool = False) -> Iterator[Item]:
-        """With `heard`, the model's words are left out, since events have told them."""
+        """Yield an entry's items. With `heard`, skip the model's text, which live events already gave."""
         match entry:
             case journal.TurnStarted():
                 self._prompt_id, self.ended = entry.turn_id, None
@@ -90,13 +90,13 @@ class Narrator:
                     yield from self._response(reply)
 
     def lose_track(self) -> Iterator[Item]:
-        """Some events were lost, so the words under way are taken back. The output will be told whole."""
+        """Retract the text in progress, because events were lost. The output will be sent whole."""
         if self._block:
             yield items.Retry()
         self._next_step()
 
     def letters(self, letters: Iterable[Letter]) -> Iterator[Item]:
-        """The user's messages that are still in the queue."""
+        """Yield the user's messages that are still in the queue."""
         for letter in letters:
             envelope = letter.envelope
             if envelope.sender == "user" and envelope.id not in self._told:
@@ -112,9 +112,9 @@ class Narrator:
         return items.Begin(self._anchor, answers_user)
 
     def offers(self, questions: Sequence[PendingCall]) -> Iterator[Item]:
-        """Delegates' calls get a step of their own.
+        """Yield an offer for each question. Delegates' calls get a step of their own.
 
-        The AI SDK posts answers once no call of the last step is open, and a delegation stays open.
+        The AI SDK posts answers only once no call of the last step is open, and a delegation stays open.
         """
         yield from (items.Offer(question) for question in questions if not question.path)
         if delegated := [items.Offer(question) for question in questions if question.path]:
@@ -124,7 +124,7 @@ class Narrator:
                 yield offer
 
     def answered(self, question: PendingCall, answer: Answer) -> Iterator[Item]:
-        """A delegate's call has no result in this conversation, so its answer stands for one."""
+        """Show the answer as a delegate's call's result, since the real one is in another session."""
         if question.path:
             is_approved = isinstance(answer, ToolApproved)
             yield items.Result(
@@ -136,7 +136,8 @@ class Narrator:
         self._prompt_id = None
         if envelope and envelope.id in self._begun:
             return
-        if envelope and envelope.sender == "host":  # The turn goes on below what was said in the meantime.
+        # The turn continues below the messages that were exchanged while it waited.
+        if envelope and envelope.sender == "host":
             yield self.begin(envelope.id, answers_user=False)
         elif envelope and envelope.is_aside:
             self._asked_in_passing = None if envelope.id in self._told else _user(envelope.id, request)
@@ -194,7 +195,7 @@ class Narrator:
         yield items.Words(self._block[0], kind, text)
 
     def _stored_call(self, call_id: str) -> Iterator[Item]:
-        """A call is told once it has begun, so an output tool never is, nor a call behind a waiting one."""
+        """Yield a call that has begun. Output tools, and calls queued behind a waiting one, never do."""
         if part := self._calls.get(call_id):
             yield from self._call(call_id, part.tool_name, {} if self._is_screened else part.args_as_dict())
 
@@ -216,7 +217,7 @@ class Narrator:
             )
 
     def conclude(self, output: Any) -> Iterator[Item]:
-        """The output, unless it is text that has just been told."""
+        """Yield the output, unless it is text that has just been sent."""
         if isinstance(output, str):
             yield from () if self._has_spoken else self._words("text", output)
         elif output is not None:

@@ -1,4 +1,4 @@
-"""From an HTTP request to its response, for the server's routes and an application's own alike."""
+"""Handles a chat's HTTP requests, both for the server's routes and for an application's own."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ async def chat_response(
 
 
 def _service_of(request: Request, agent: Agent[Any, Any], limits: Limits | None) -> Service:
-    """Running turns outlive their requests, so the application keeps them."""
+    """Return the agent's `Service`. The application keeps it, since turns outlive their requests."""
     name, state = str(agent.name), request.app.state
     state.turnbuckle_chats = services = getattr(state, "turnbuckle_chats", {})
     if name not in services:
@@ -82,7 +82,7 @@ def _service_of(request: Request, agent: Agent[Any, Any], limits: Limits | None)
 async def respond(
     service: Service, caller: Caller, request: Request, protocol: ChatProtocol, agent: str
 ) -> Response:
-    """Raises `Refused` for a request that gets no stream."""
+    """Handle one chat request. Raises `Refused` for a request that gets no stream."""
     if agent not in service.agents:
         raise Refused(
             404, "no_agent", f"No agent is named {agent!r:.100}. {did_you_mean(agent, service.agents)}"
@@ -112,11 +112,11 @@ async def _post(
             422, "invalid_request", f"This is not a request in {protocol}: {error!s:.300}."
         ) from None
     thread = Thread(service, caller, request, agent, posted.thread_id)
-    with service.streaming():  # so that nothing starts which could not then be streamed
+    with service.streaming():  # reserve a stream first, so that no turn starts that could not be streamed
         try:
             batches = await thread.take(posted, rewinds=writer.rewinds)
         except (TurnbuckleError, Refused) as error:
-            # Both clients show an error from a stream better than one from a status.
+            # Both clients display an error in the stream better than an HTTP error.
             refused = error if isinstance(error, Refused) else refusal(error)
             if refused.status not in (409, 422):
                 raise refused from None
@@ -140,7 +140,7 @@ async def _about_thread(thread: Thread, request: Request) -> Response:
 
 
 async def _body(request: Request, service: Service, shape: type[B]) -> B:
-    # A form on another site can post any text with the user's cookies, but never under this type.
+    # Require JSON. A form on another site can post any text with the user's cookies, but not with this type.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refused(422, "invalid_request", "Send the header 'Content-Type: application/json'.")
     data, limit = bytearray(), service.limits.body_bytes
@@ -152,7 +152,7 @@ async def _body(request: Request, service: Service, shape: type[B]) -> B:
 
 
 def _version(request: Request) -> int:
-    """Both versions send the same headers, and what is written for 6 suits 7 too."""
+    """Read the SDK's version from the query, since the headers do not say. Output for 6 works with 7."""
     if (version := request.query_params.get("version", "6")) not in ("6", "7"):
         raise Refused(422, "invalid_request", f"The AI SDK's version is 6 or 7, not {version!r:.20}.")
     return int(version)
@@ -172,7 +172,7 @@ def _stream(thread: Thread, writer: Writer, batches: Batches) -> Response:
 
 
 async def _frames(thread: Thread, writer: Writer, batches: Batches) -> AsyncGenerator[bytes]:
-    """A stream always says how it ended, since neither client notices one that is cut short."""
+    """Encode the stream. It always ends with an end event, since neither client notices a cut."""
     yield b"".join(map(_frame, writer.opening())) or b":\n\n"
     sent_at = time.monotonic()
     try:

@@ -1,4 +1,4 @@
-"""Getting one of the user's messages its answer, whatever the thread's turn is doing."""
+"""Sends one of the user's messages and streams its answer, whatever state the thread's turn is in."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _PAUSE_SECONDS = 0.1
 
 
 class Sender:
-    """A message that the thread already has is not sent again. Its stored answer is told instead."""
+    """Sends one message. If the thread already has it, its stored answer is streamed instead."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Sender:
         self._prompt = content[0] if len(content) == 1 and isinstance(content[0], str) else content
         self._is_answered = False
         self._answered_calls = {question.tool_call_id for question in answered}
-        """The calls that the same request answers. Their results are told too."""
+        """The calls that the same request answers. Their results are streamed too."""
 
     async def enqueue(self, reader: Reader) -> None:
         thread, principal = self._thread, self._thread.caller.principal
@@ -63,13 +63,13 @@ class Sender:
                     yield batch
             if self._is_answered:
                 return
-            await asyncio.sleep(_PAUSE_SECONDS)  # The turn came to rest, or moved on, without reading it.
+            await asyncio.sleep(_PAUSE_SECONDS)  # The turn stopped without reading the message, so try again.
             turn_id = await self._place()
 
     async def _place(self) -> str | None:
-        """Start a turn with the message, or queue it for the one that runs, and return that turn's id.
+        """Start a turn with the message, or queue it for the running turn, and return that turn's id.
 
-        None means that no turn gives its answer, as when it comes while a call waits.
+        None means that no turn will answer it, as when it arrives while a call waits.
         """
         thread, service = self._thread, self._thread.service
         while True:
@@ -98,7 +98,7 @@ class Sender:
         return next((letter for letter in letters if letter.envelope.id == self._id), None)
 
     async def _in_turn(self, turn_id: str) -> Batches:
-        """The part of the turn that answers this message. What answers a later one goes to its request."""
+        """Yield the part of the turn that answers this message. Later messages have their own requests."""
         opening = items.Begin(items.answer_id(ids.shown_id(self._id)))
         async with aclosing(
             Follower(self._thread, turn_id, Narrator(self._thread.agent)).batches()
@@ -117,7 +117,7 @@ class Sender:
                 yield mine
 
     async def _in_passing(self) -> Batches:
-        """The reply that the message was given while a call waited, or else a new one."""
+        """Yield the stored reply that the message got while a call waited, or else make one."""
         thread, narrator = self._thread, Narrator(self._thread.agent)
         letters, reader = await thread.letters(), await thread.read()
         state, letter = reader.state, self._among(letters)
@@ -141,7 +141,7 @@ class Sender:
 
     async def _reply(self, reader: Reader, letters: Sequence[Letter]) -> Any:
         thread, state = self._thread, reader.state
-        if REPLY in state.calls:  # The runtime needs a person to carry each prompt.
+        if REPLY in state.calls:  # The runtime needs a person to paste each prompt into a model.
             raise TurnSuspended(thread.session_id, state.pending)
         check_sender(state, thread.caller.principal)
         aside = Aside.beside(thread.service.store, thread.session_id, state, letters)

@@ -31,7 +31,10 @@ from turnbuckle.turn.session import SessionState
 
 
 class Thread:
-    """Lasts for one request. The stored session is the truth, and a message's id makes it count once."""
+    """A thread as one request sees it. It keeps no state of its own: the stored session has it all.
+
+    A message is identified by its id, so sending it again has no further effect.
+    """
 
     def __init__(
         self, service: Service, caller: Caller, request: Request, agent: str, thread_id: str
@@ -51,7 +54,7 @@ class Thread:
         return letters_in(await self.queue.queued(self.session_id))
 
     async def take(self, posted: Posted, *, rewinds: bool) -> Batches:
-        """Put the request on record, and return what its client is to be shown."""
+        """Store the request's message and answers, and return what its client is to be shown."""
         reader = await self.read()
         message_id = posted.message_id and await self._stored_id(reader, posted.message_id)
         is_new = bool(message_id) and not await self._knows(reader, str(message_id))
@@ -62,7 +65,8 @@ class Thread:
         if message_id and is_new:
             sender = Sender(self, message_id, posted.content, answered=questions)
             if answers:
-                await sender.enqueue(reader)  # first, so that the model reads it with the calls' results
+                # Queue it first, so that the model reads it with the calls' results.
+                await sender.enqueue(reader)
                 await self._record(reader, answers)
             return await sender.send()
         if answers:
@@ -81,7 +85,7 @@ class Thread:
         return self.reconnect(rewinds=rewinds)
 
     async def reconnect(self, *, rewinds: bool) -> Batches:
-        """The latest turn from its start, and on through any wait for staff."""
+        """Yield the latest turn from its start, and keep following it through any wait for staff."""
         reader, narrator = await self.read(), Narrator(self.agent)
         turn_id = self.service.starting(self.session_id) or reader.turn_id
         if rewinds:
@@ -106,7 +110,7 @@ class Thread:
         return [*told, *narrator.letters(await self.letters())]
 
     def may_answer(self, question: PendingCall) -> bool:
-        """A chat's yes or no cannot show that a call may repeat another, so those are left to the console."""
+        """Whether the chat may offer this question. Repeats are not offered, since it cannot warn of them."""
         if "approve" not in self.caller.scopes or question.kind != "approval" or question.repeats:
             return False
         try:
@@ -116,11 +120,11 @@ class Thread:
         return True
 
     async def has_stalled(self, reader: Reader) -> bool:
-        """Whether nobody runs a turn that could go on: after a crash, its answers, or an expiry."""
+        """Whether the turn could continue but nobody is running it, as after a crash, answer or expiry."""
         state, store = reader.state, self.service.store
         if not (state.status == "open" or can_go_on(state)) or self.session_id in self.service.running:
             return False
-        if not self.service.turns.local or "run" not in self.caller.scopes:  # Temporal sees to its own.
+        if not self.service.turns.local or "run" not in self.caller.scopes:  # Temporal resumes its own turns.
             return False
         position = reader.position
         if isinstance(store, ListStore) and await store.in_use([self.session_id]):
@@ -142,7 +146,10 @@ class Thread:
         return self._starts_turn(reader, message_id) or message_id in reader.state.messages.derive(queued_id)
 
     def turn_of(self, reader: Reader, message_id: str) -> str | None:
-        """The turn that answers the message. None if it was answered in passing, or went before a prompt."""
+        """Return the turn that answers the message.
+
+        None means that it was answered while a call waited, or was delivered ahead of a later prompt.
+        """
         if self._starts_turn(reader, message_id):
             return message_id
         for message in reversed(reader.state.messages):
@@ -170,7 +177,7 @@ class Thread:
                 yield batch
 
     async def _stored_id(self, reader: Reader, message_id: str) -> str:
-        """A message that came by another route is shown under its stored id, and may be posted back so."""
+        """Return a message's stored id. One that came by another route is already shown under that id."""
         is_stored = ids.shown_id(message_id) == message_id and await self._knows(reader, message_id)
         return message_id if is_stored else ids.stored_id(self.session_id, message_id)
 
@@ -192,7 +199,7 @@ class Thread:
             await commands.answer(self.service, self.caller, self._request, self.session_id, in_time)
 
     async def _shown_until(self, reader: Reader, answers: Mapping[str, Answer]) -> int:
-        """The place in the journal before which a client that gives these answers has everything."""
+        """Return the journal position before which a client that gives these answers has everything."""
         start, position = reader.turns[str(reader.turn_id)], reader.position
         closed = set(answers) - set(reader.state.answers) - {question.id for question in reader.state.pending}
         for index, entry in enumerate(await reader.entries(start), start):
@@ -203,7 +210,7 @@ class Thread:
         return position
 
     def _opening(self, reader: Reader, answers: Mapping[str, Answer]) -> list[Item]:
-        """What the answers change at once. A notice of waiting comes down, and goes up again if it holds."""
+        """Return the items that the answers cause at once. A waiting notice is cleared, and may return."""
         state, narrator = reader.state, Narrator(self.agent)
         told: list[Item] = []
         if not all(self.may_answer(each) for call in state.calls.values() for each in call.live_questions):
@@ -214,9 +221,10 @@ class Thread:
 
 
 def _answers_meant(posted: Posted, state: SessionState) -> Mapping[str, Answer]:
-    """The AI SDK posts an answer again with every request, for as long as it has no result for the call.
+    """Return the answers to act on, leaving out stale ones.
 
-    So one to a question that no longer waits counts only in a request that has nothing else to say.
+    The AI SDK posts an answer again with every request until it has the call's result. So an answer to a
+    question that no longer waits counts only if the request has nothing else in it.
     """
     waiting = {question.id for question in state.pending}
     given = {**dict.fromkeys(posted.dismissed, ToolDenied()), **posted.answers}

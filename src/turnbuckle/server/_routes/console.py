@@ -71,7 +71,7 @@ async def get_call_context(
 
 
 def _conversation(messages: Sequence[ModelMessage]) -> tuple[list[Said], bool]:
-    """However much the model has said since, the user's latest prompt is among them."""
+    """Return the latest messages, always including the user's latest prompt, and whether more exist."""
     said = list(_latest_first(messages))
     shown = said[:_MESSAGES_SHOWN]
     if not any(each.role == "user" for each in shown):

@@ -31,7 +31,7 @@ async def stream_events(
 
 
 class EventStream(Response):
-    """Unlike Starlette's streaming response, gives up its place as soon as the client goes."""
+    """A streaming response that, unlike Starlette's, frees its slot as soon as the client disconnects."""
 
     def __init__(
         self, service: Service, frames: AsyncGenerator[bytes], headers: Mapping[str, str] | None = None
@@ -49,7 +49,7 @@ class EventStream(Response):
                 async with aclosing(self._frames) as frames:
                     async for data in frames:
                         await send({"type": "http.response.body", "body": data, "more_body": True})
-            except StoreError as error:  # the client reconnects, and is then told
+            except StoreError as error:  # the client reconnects, and then gets the error
                 replies.log.warning("A stream ended early: %s", error)
             await send({"type": "http.response.body"})
 

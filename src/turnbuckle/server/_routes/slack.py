@@ -16,7 +16,7 @@ router = new_router()
 
 @router.post("/slack/actions", include_in_schema=False)
 async def take_click(request: Request, service: Served, afterwards: BackgroundTasks) -> Response:
-    """The answer is on record before Slack is told that the click arrived."""
+    """Record a click's answer before acknowledging the click to Slack."""
     body = await request.body()
     channels: list[Slack] = request.app.state.slack_channels
     if not (signers := [slack for slack in channels if slack._has_signed(body, request.headers)]):
@@ -28,7 +28,7 @@ async def take_click(request: Request, service: Served, afterwards: BackgroundTa
 
 
 async def _answer(service: Service, request: Request, click: Click) -> str | None:
-    """What to tell the person, unless the message's own update will say it."""
+    """Record the answer. Return a note for the person, unless the updated message is enough."""
     if click.principal is None:
         return "Your Slack account is not mapped to an approver, so nothing was recorded."
     caller = Caller(click.principal, ["approve"], sees="tenant")
@@ -45,5 +45,5 @@ async def _answer(service: Service, request: Request, click: Click) -> str | Non
 async def _tell(slack: Slack, click: Click, text: str) -> None:
     try:
         await slack._tell(click, text)
-    except Exception as error:  # The click has had its reply, so there is nobody to raise this to.
+    except Exception as error:  # The click has already been acknowledged, so only log this.
         log.warning("Slack's user %s could not be told %r: %s", click.user, text, error)
