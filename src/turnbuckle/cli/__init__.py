@@ -1,8 +1,8 @@
-"""The `turnbuckle` command. Only the command that is named gets imported, so `--help` is instant.
+"""The `turnbuckle` command. Only the subcommand that is named gets imported, so `--help` is instant.
 
-To add one, add a line to `_COMMANDS`. It names a function, sync or async, whose signature and docstring
-Cyclopts reads, or a Cyclopts `App` of subcommands. A command returns its exit status, or None for 0, and
-raises the library's errors: `_dispatch` turns those into a message and a status.
+To add a subcommand, add a line to `_COMMANDS`. The line names a Cyclopts `App`, or a sync or async function
+whose signature and docstring Cyclopts reads. A command returns its exit status, or None for 0. It raises the
+library's errors, and `_dispatch` turns those into a message and a status.
 """
 
 from __future__ import annotations
@@ -70,7 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"turnbuckle {__version__}")
             return 0
         case ["hook", "claude-code" | "codex" | "gemini-cli", *options] if not {"--help", "-h"} & {*options}:
-            from turnbuckle.adapters.clis import hook_client  # A tool call cannot wait for Cyclopts to load.
+            # Skip Cyclopts, which loads too slowly to run at every tool call.
+            from turnbuckle.adapters.clis import hook_client
 
             return hook_client.main(arguments[1:])
         case ["help", *command]:

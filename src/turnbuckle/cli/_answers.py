@@ -176,13 +176,14 @@ async def cancel(
 async def _all_waiting(
     store: Store, question_id: str | None = None
 ) -> tuple[dict[str, list[PendingCall]], set[str]]:
-    """The calls by session, the latest first, and which of those sessions have no agent.
+    """Return the waiting calls by session, latest first, and the ids of the sessions with no agent.
 
-    A call that a crash left running waits too.
+    A call that a crash left running counts as waiting.
     """
     if not isinstance(store, ListStore):
         unfinished = [*await store.sessions(status="suspended"), *await store.sessions(status="open")]
-        outermost = (info.id for info in unfinished if info.parent_id is None)  # they repeat their children's
+        # A top-level session also lists its children's questions.
+        outermost = (info.id for info in unfinished if info.parent_id is None)
         calls = {id: list(await sessions.pending(store, id)) for id in outermost}
         return calls, {info.id for info in unfinished if info.standalone}
     waiting: dict[str, list[PendingCall]] = {}
@@ -205,7 +206,7 @@ async def _all_waiting(
 async def _answer(
     where: Where, session: str, ids: Sequence[str], answer: Answer, *, all: bool = False
 ) -> list[PendingCall]:
-    """Record the answer, say what it did, and return the calls that it settled."""
+    """Record the answer, print what it did, and return the calls that it settled."""
     if session.startswith("ask_"):
         session, ids = await _with_its_session(where, session, ids)
     await read(where, session)
@@ -228,7 +229,7 @@ async def _with_its_session(where: Where, call_id: str, more: Sequence[str]) -> 
     for session, calls in waiting.items():
         if any(call.id == call_id for call in calls):
             return session, [call_id, *more]
-    if await where.store.entries(call_id):  # it is a session's id after all
+    if await where.store.entries(call_id):  # the argument looked like a call's id, but is a session's
         return call_id, more
     raise UserError(
         f"No call {exact(call_id)} is waiting. It may have its answer: see {where.command('pending')}"
@@ -238,7 +239,7 @@ async def _with_its_session(where: Where, call_id: str, more: Sequence[str]) -> 
 def _unnamed(
     where: Where, session: str, waiting: DeferredToolRequests, answer: Answer, *, all: bool
 ) -> list[str]:
-    """The calls that are meant when none is named. Nobody approves a repeat without having seen it."""
+    """Choose the calls to answer when none is named. A repeat is approved only by its id."""
     calls, see = waiting.approvals, f"See: {where.command('pending', session)}"
     if not calls or (len(calls) > 1 and not all):
         problem = "Name the call to answer" if waiting else "Nothing in this session is waiting"

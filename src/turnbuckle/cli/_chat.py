@@ -90,7 +90,7 @@ def _connected(agent: Agent[Any, Any]) -> Iterator[None]:
 
 
 async def _conversations(where: Where, agent: Agent[Any, Any], flags: TurnFlags) -> list[SessionInfo]:
-    """This person's sessions with agents of this name, the latest first."""
+    """Return this person's sessions with agents of this name, latest first."""
     principal = flags.who.as_principal()
     mine = (agent.name, *((principal.id, principal.tenant) if principal else (None, None)))
     return [
@@ -114,7 +114,7 @@ async def _latest(
 
 
 class Chat:
-    """A conversation with a person at a terminal. No error ends it, but a call that is left waiting does."""
+    """A conversation with a person at a terminal. It survives errors, but ends if a call is left waiting."""
 
     def __init__(self, agent: Agent[Any, Any], where: Where, session: str, flags: TurnFlags) -> None:
         self._agent, self._where, self._session, self._flags = agent, where, session, flags
@@ -184,7 +184,7 @@ class Chat:
         return status
 
     def _offer_more(self, name: str | None, driver: Driver) -> TurnFlags | None:
-        """Flags under which the turn may use twice as much, if the person wants that."""
+        """Offer to double the limit that the turn hit. Return the new flags if the person agrees."""
         from turnbuckle.cli._keyboard import Interrupted, ask
 
         if not (name and (limit := getattr(driver.limits, name))):
@@ -198,7 +198,7 @@ class Chat:
         return driver.flags.changed({name: 2 * limit}) if reply and reply.lower() in ("y", "yes") else None
 
     def _enter(self) -> int | None:
-        """Say where the conversation stands, and take up a turn that waits or crashed."""
+        """Show the session's latest turn, and resume that turn if it waits or crashed."""
         say(f"Session {exact(self._session)}. /help lists the commands, and Ctrl-D leaves.", "dim")
         if not run_sync(self._where.store.entries(self._session)):
             return None

@@ -1,4 +1,4 @@
-"""`pending --check`: whether a new version of an agent could carry on the turns that wait."""
+"""Implements `pending --check`: whether a new version of an agent could resume the waiting turns."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _check_turn(
     if state.turn is None:
         return
     compiled = agent._compiled()
-    # A delegate's turn also has the capabilities that its caller gave it, so only the top one is compared.
+    # Compare only the top-level turn, since a delegate's also has capabilities from its caller.
     lacks = [] if state.turn.caller else missing_capabilities(state.turn, compiled)
     lacking = f"Its turn began with {', '.join(lacks)}, which this agent lacks." if lacks else None
 

@@ -1,4 +1,4 @@
-"""The calls of the known file tools as diffs. Any other tool's arguments could mean anything."""
+"""Shows the calls of known file tools as diffs. Other tools' arguments could mean anything."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from turnbuckle.capabilities._text_file import TextFile
 from turnbuckle.cli._terminal import exact, literal
 
 MAX_COMPARED = 200_000
-"""Characters on each side. Comparing takes quadratic time at worst, so more are shown but not compared."""
+"""The most characters to compare on each side, since comparing takes quadratic time at worst."""
 
 
 class Diff(NamedTuple):
     lines: list[str]
     """Each is safe to print, and starts with "-", "+", " ", "@" or a backslash."""
     shows: tuple[str, ...]
-    """The arguments that the lines stand for."""
+    """The names of the arguments that the diff replaces in the display."""
 
 
 def diff_of(tool: str, args: Mapping[str, Any], targets: Sequence[str] = ()) -> Diff | None:
-    """What a call would change. With its target, the diff is against that file as it is now."""
+    """Return what a call would change. If its target is known, compare with that file as it is now."""
     file = _current_text(targets[0]) if len(targets) == 1 else None
     match tool, args:
         case "edit_file", {"old_text": str(old), "new_text": str(new)}:
@@ -33,10 +33,12 @@ def diff_of(tool: str, args: Mapping[str, Any], targets: Sequence[str] = ()) -> 
             return Diff(_edit(file, old, new, args.get("replace_all")), ("old_string", "new_string"))
         case "write_file" | "Write", {"content": str(content)}:
             return Diff(_rewrite(file, content), ("content",))
-        case "write_file" | "replace" | "edit", {"new_text": [str(content)]}:  # As ACP describes an edit.
+        # This is how ACP describes an edit.
+        case "write_file" | "replace" | "edit", {"new_text": [str(content)]}:
             return Diff(_rewrite(file, content), ("new_text",))
         case "apply_patch", {"changes": list(changes)}:
-            with suppress(LookupError, TypeError, AttributeError):  # Another tool has this name.
+            # Another tool may have this name and other arguments.
+            with suppress(LookupError, TypeError, AttributeError):
                 return Diff([line for change in changes for line in _patched(change)], ("changes",))
     return None
 
@@ -46,7 +48,7 @@ def style_of(line: str) -> str:
 
 
 def _current_text(target: str) -> str | None:
-    """Empty for a file that does not exist, and None for one that cannot be compared."""
+    """Return the file's text: empty if it does not exist, and None if it cannot be compared."""
     path = Path(target)
     with suppress(OSError, ValueError):
         if path.is_absolute() and not path.exists():
@@ -70,7 +72,7 @@ def _rewrite(file: str | None, content: str) -> list[str]:
 
 
 def _patched(change: Mapping[str, Any]) -> Iterator[str]:
-    """One of Codex's changes. It gives a new or deleted file's text, and a diff for any other."""
+    """Yield the lines of one Codex change, which holds a new or deleted file's text, or else a diff."""
     kind = change["kind"]
     moved = f" to {literal(kind['move_path'])}" if kind.get("move_path") else ""
     yield f"@@ {exact(kind['type'])} {literal(change['path'])}{moved} @@"
@@ -89,7 +91,7 @@ def _marked(mark: str, text: str) -> list[str]:
 
 
 def _lines(text: str) -> list[str]:
-    """`splitlines` would also split at a carriage return or a form feed, which must be seen instead."""
+    """Split at line feeds only. `splitlines` would hide a carriage return or a form feed."""
     *whole, rest = text.split("\n")
     return [f"{line}\n" for line in whole] + [rest] * bool(rest)
 

@@ -1,4 +1,4 @@
-"""Running one command, and turning whatever stops it into a few lines and an exit status."""
+"""Runs one command, and turns any error into a short message and an exit status."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def dispatch(homes: Mapping[str, str], arguments: Sequence[str], *, debug: bool)
             warnings.showwarning = _show_warning
             return _call(homes, *arguments) or 0
     except OutputClosed:
-        with suppress(OSError):  # or Python's last flush would complain
+        with suppress(OSError):  # otherwise Python's final flush would print an error
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return OUTPUT_CLOSED
     except KeyboardInterrupt as interrupt:
@@ -48,7 +48,7 @@ def dispatch(homes: Mapping[str, str], arguments: Sequence[str], *, debug: bool)
 
 
 def leave() -> None:
-    """Python exits only once a tool's thread has ended, which spares an effect from being cut in half."""
+    """Prepare to exit. Python waits for a running tool's thread, so say so if that takes long."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     notice = threading.Timer(2, say, ["Waiting for a tool or server to stop. Ctrl-C leaves without it."])
     notice.daemon = True
@@ -101,7 +101,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 def _origin(error: Exception) -> str:
-    """Where in the user's own code it was raised."""
+    """Say where in the user's own code the error was raised, if it was."""
     libraries = (sys.modules["turnbuckle"].__path__[0], sysconfig.get_path("stdlib"), "<")
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename:

@@ -1,4 +1,4 @@
-"""Showing a turn as it runs: its text on stdout, and its tools on stderr."""
+"""Shows a turn as it runs: its text on stdout, and its tool calls on stderr."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ def result_line(result: messages.ToolResultPart) -> str:
 
 
 class Display:
-    """Plain lines, which suit a pipe as well as a terminal."""
+    """Shows a turn as plain lines, which suit a pipe as well as a terminal."""
 
     def __init__(self) -> None:
         self._stdout = sys.stdout  # while a turn runs, sys.stdout is stderr
         self._closed = False
         self.said = ""
-        """The text since the last thing that was not text."""
+        """The text that was streamed since the last other output."""
 
     def begin(self) -> None:
-        """The turn starts, or goes on after a question."""
+        """Called when the turn starts, or continues after a question."""
 
     def pause(self) -> None:
-        """The turn has stopped running, so nothing on the screen should move."""
+        """Called when the turn stops running, so that nothing on the screen keeps moving."""
 
     def end_line(self) -> None:
         """Leave the terminal ready for something else to be written."""
@@ -67,7 +67,7 @@ class Display:
                 self._note(f"Starting the answer again: {reason}", "yellow")
 
     def delegate(self, path: tuple[str, ...], event: messages.AgentStreamEvent) -> None:
-        """A delegate's calls. Results and text are left out, since the caller's guardrails may hide those."""
+        """Show a delegate's calls, but not its results or text, which the caller's guardrails may hide."""
         if isinstance(event, messages.FunctionToolCallEvent):
             self._note(f"  {' > '.join(path)} > {call_line(event.part)}", "dim cyan")
 
@@ -92,7 +92,7 @@ class Display:
     def _stream(self, piece: str) -> None:
         try:
             write(piece, self._stdout)
-        except OutputClosed:  # a reader that leaves must not cut a turn off between its effects
+        except OutputClosed:  # a closed pipe must not stop a turn between its tool calls
             self._closed = True
 
     def _note(self, line: str, style: str) -> None:

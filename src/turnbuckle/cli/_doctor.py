@@ -116,7 +116,7 @@ def _provider(provider: Provider) -> dict[str, str | None]:
 
 
 def _host(address: str) -> str | None:
-    """Any other part of an address may hold a key, and so may one that is not an address at all."""
+    """Return only an address's host and port, or None if it is invalid. The rest may hold a key."""
     try:
         parts = urlsplit(address)
         port = f":{parts.port}" if parts.port else ""

@@ -1,4 +1,4 @@
-"""Taking one session's turns to their end, or to a question that nobody here can answer."""
+"""Runs one session's turns until they end, or reach a question that nobody here can answer."""
 
 from __future__ import annotations
 
@@ -39,16 +39,20 @@ from turnbuckle.turn.session import SessionState
 from turnbuckle.usage import RunUsage, request_cost
 
 CUT_SHORT = "command.cut_short"
-"""The session's value that keeps what the model was saying at Ctrl-C, with the transcript's length then.
+"""The session value that holds the model's partial text at Ctrl-C, and the transcript's length then.
 
-It enters the transcript only before a new prompt, since `resume` would take it for a finished answer.
+That text joins the transcript only before a new prompt, since `resume` would treat it as a finished answer.
 """
 
 Result: TypeAlias = AgentRunResult[Any]
 
 
 class Driver:
-    """With `chat`, a person is at that display and goes on talking, so Ctrl-C always ends the turn."""
+    """Runs turns in one session and prints them.
+
+    `chat` is the display of an interactive chat. With one, Ctrl-C always ends the turn, so that the person
+    can send the next prompt.
+    """
 
     def __init__(
         self,
@@ -88,7 +92,7 @@ class Driver:
         )
 
     def start(self, prompt: Prompt) -> int:
-        """Run a new turn, print how it came out, and return the exit status."""
+        """Run a new turn, print its outcome, and return the exit status."""
         try:
             return self._finish(self._advance(self._start(prompt)))
         except TurnSuspended as waiting:
@@ -115,7 +119,8 @@ class Driver:
             entries = _words_cut_short(state) if new_turn else []
             if state.builtin_values.get(OVERRIDES, {}) != kept:
                 entries.append(ValueSet(OVERRIDES, kept, "turnbuckle"))
-            if entries and not (new_turn and state.waiting):  # That prompt will be refused.
+            # A waiting session refuses a new prompt, so store nothing for one.
+            if entries and not (new_turn and state.waiting):
                 await journal.append(entries)
         finally:
             await journal.close()
@@ -129,7 +134,7 @@ class Driver:
 
     def _advance(self, turn: Coroutine[Any, Any, Result]) -> Result:
         interview, display = self._interview, self._display
-        with redirect_stdout(sys.stderr):  # what a tool prints is not the answer
+        with redirect_stdout(sys.stderr):  # keep what tools print out of the answer on stdout
             try:
                 display.begin()
                 result = run_sync(_sparing_questions(turn, interview) if interview else turn)
@@ -146,7 +151,7 @@ class Driver:
         return result
 
     def _after_stopping(self, error: BaseException, said: str) -> None:
-        """Leave the session ready for what may come next, and add to `error` how to get there."""
+        """Tidy the session after an error or Ctrl-C, and add a note to `error` on how to continue."""
         where, session, policy = self._where, self._session, self._agent.policy
         if self._interview and self._interview.interrupted:
             if self._in_chat:
@@ -188,7 +193,7 @@ class Driver:
 
 
 async def _sparing_questions(turn: Coroutine[Any, Any, Result], interview: Interview) -> Result:
-    """Ctrl-C cancels the turn, unless a question is on the screen: then the turn is left waiting on it."""
+    """Run a turn so that Ctrl-C cancels it, unless a question is on screen. Then it is left waiting."""
     running = asyncio.create_task(turn)
     try:
         return await asyncio.shield(running)
@@ -207,7 +212,7 @@ def _words_cut_short(state: SessionState) -> list[Entry]:
 
 
 def footer(result: Result) -> str:
-    """What ran the turn, and what the turn and its delegations used."""
+    """Return a line with the turn's model and runtime, and its usage including delegations."""
     usage, model = result.usage, result.response and result.response.model_name
     facts = [
         exact(f"{model} on {result.runtime}" if model else result.runtime),

@@ -14,7 +14,7 @@ from turnbuckle.turn.session import SessionState
 from turnbuckle.usage import UsageLimits
 
 OVERRIDES = "command.overrides"
-"""The session's value that keeps its model, runtime and limits, so that `resume` carries on with the same."""
+"""The session value that holds the model, runtime and limits, so that `resume` uses the same."""
 
 Limit = Annotated[int | None, Parameter(validator=validators.Number(gte=0), group="Limits on each turn")]
 
@@ -38,16 +38,16 @@ class TurnFlags:
 
     @property
     def overrides(self) -> dict[str, str]:
-        """What takes the place of the agent's own when it is loaded."""
+        """The model and runtime that replace the agent's own when it is loaded."""
         return {name: value for name, value in (("model", self.model), ("runtime", self.runtime)) if value}
 
     @property
     def kept(self) -> dict[str, Any]:
-        """What the session keeps under `OVERRIDES`."""
+        """The values to store in the session under `OVERRIDES`."""
         return {**self.overrides, **self._limits}
 
     def after(self, state: SessionState) -> Self:
-        """These flags, and the session's kept ones where these are silent."""
+        """Return these flags, with any that are unset filled in from those that the session stored."""
         return self.changed(state.builtin_values.get(OVERRIDES, {}) | self.kept)
 
     def changed(self, values: dict[str, Any]) -> Self:

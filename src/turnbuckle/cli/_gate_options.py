@@ -40,7 +40,7 @@ class GateOptions:
     """The session to record calls in. Approvals, doubts and untrusted text belong to a session."""
 
     def open(self, runtime: str) -> Callable[[str], GuardedSession]:
-        """Check the options, and return the function that gives a session by its id."""
+        """Check the options, and return a function that opens a session by its id."""
         if not 0 <= self.wait <= MAX_WAIT:
             raise UserError(f"--wait is from 0 to {MAX_WAIT:g} seconds, not {self.wait:g}.")
         if self.session is not None:
@@ -68,7 +68,7 @@ class GateOptions:
         return token
 
     def words(self) -> list[str]:
-        """The options again, as they can be given in any folder."""
+        """Return the options as command-line arguments, with absolute paths."""
         store = Where.choose(self.store).store if self.store else None
         options = {
             "--policy": self.policy and str(Path(self.policy).expanduser().absolute()),

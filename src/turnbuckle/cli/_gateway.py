@@ -28,7 +28,8 @@ def gateway(
         port: Serve over HTTP, in place of stdio. 0 takes any free port.
         host: The address to listen on, 127.0.0.1 by default. Any other needs `TURNBUCKLE_GATEWAY_TOKEN`.
     """
-    # MCP has no lasting sessions. This one outlives the process, so a crash leaves a doubt that is seen.
+    # MCP has no lasting sessions, so use a fixed id. After a crash, the next process then sees the calls in
+    # doubt.
     session = gate.open("gateway")(gate.session or f"gateway-{getpass.getuser()}-{config.stem}")
     tools = GatedTools(_upstream_servers(config.expanduser()), session, gate.wait)
     token = os.environ.get(TOKEN_VARIABLE)
@@ -42,7 +43,7 @@ def gateway(
             say(f"Serving the session {session.id} at http://{shown}:{listener.getsockname()[1]}/mcp")
             return await serve_http(tools, listener, token)
 
-    asyncio.run(serve())  # on the main thread, which is where Uvicorn can take signals
+    asyncio.run(serve())  # run on the main thread, where Uvicorn can handle signals
 
 
 def _upstream_servers(config: Path) -> list[Server]:

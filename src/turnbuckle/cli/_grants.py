@@ -1,4 +1,4 @@
-"""The `grants` command, for those that approvers have stored. A policy's own grants are in its file."""
+"""The `grants` command, for grants that approvers have stored. A policy's own are in its file."""
 
 from __future__ import annotations
 

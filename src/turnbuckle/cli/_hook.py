@@ -40,7 +40,7 @@ def install(
     dialect = dialect_of(runtime)
     if re.search(r"://[^/@]*:[^/]*@|://.*password=", gate.store or ""):
         raise UserError("A settings file is no place for a password. Set TURNBUCKLE_STORE, or use --server.")
-    gate.open(runtime)  # a hook that cannot work would block every call
+    gate.open(runtime)  # check the options now, since a broken hook would block every call
     entries = _install.entries(dialect, gate.words(), gate.wait)
     if show:
         write_json({"hooks": entries})

@@ -1,6 +1,6 @@
-"""Answering a turn's questions from inside it, so that no agent CLI or MCP server has to start again.
+"""Answers a turn's questions while it runs, so that no agent CLI or MCP server has to restart.
 
-Each question is stored before it is put here, and resuming needs none of these capabilities. So any other
+Each question is stored before it is asked here, and resuming needs none of these capabilities. So any other
 process can finish a turn that began at a terminal.
 """
 
@@ -40,7 +40,7 @@ _CHOICES = {
     "repeat": "Run {} a second time? [r]epeat it, [n]o and why, [l]ater:",
     "unknown": "What about {}? It [h]appened and the result, [r]epeat it, [n]o, [l]ater:",
 }
-"""No key that approves an ordinary call approves a repeat, so that habit cannot."""
+"""A repeat is approved with a different key from an ordinary call, so nobody approves one by habit."""
 
 
 class _Answerer(AbstractCapability[Any]):
@@ -63,7 +63,7 @@ class Unattended(_Answerer):
 
 
 class Interview(_Answerer):
-    """Puts each question to the person at the terminal. There is no default answer: Enter asks again."""
+    """Asks the person at the terminal each question. There is no default answer: Enter asks again."""
 
     def __init__(self, who: Who, display: Display, *, keeps_grants: bool) -> None:
         self._signature = who.signature()
@@ -71,10 +71,10 @@ class Interview(_Answerer):
         self._keeps_grants = keeps_grants
         self._asking: asyncio.Task[dict[str, Answer]] | None = None
         self.interrupted = False
-        """Whether Ctrl-C ended a question, which then still waits."""
+        """Whether Ctrl-C dismissed a question. That question still waits."""
 
     def interrupt(self) -> bool:
-        """Leave the question on the screen unanswered, and say whether there was one."""
+        """Dismiss the question on the screen without an answer. Return whether there was one."""
         if self._asking is None or not self._asking.cancel():
             return False
         self.interrupted = True
@@ -85,7 +85,8 @@ class Interview(_Answerer):
     ) -> dict[str, Answer] | None:
         from turnbuckle.cli._keyboard import Interrupted
 
-        if ctx.tool_call_id:  # a script's call, whose time limit would run out while a person reads
+        # Do not ask about a script's call, since its time limit would run out while a person reads.
+        if ctx.tool_call_id:
             return None
         self._asking = asyncio.create_task(self._ask_each(requests))
         try:
@@ -100,7 +101,7 @@ class Interview(_Answerer):
     async def _ask_each(self, calls: DeferredToolRequests) -> dict[str, Answer]:
         answers = {call.id: await self._ask(call) for call in calls if self._may_answer(call)}
         self._display.begin()
-        # An answer that came too late would be refused, and the gate denies that call by itself.
+        # Drop answers to expired questions. They would be refused, and the gate denies those calls anyway.
         return {call.id: answer for call in calls if (answer := answers.get(call.id)) and not call.expired}
 
     def _may_answer(self, call: PendingCall) -> bool:
@@ -143,7 +144,7 @@ class Interview(_Answerer):
 
 
 def _show(call: PendingCall, *, offers_always: bool) -> None:
-    """The question, with an edit as a diff in place of the arguments that it stands for."""
+    """Print the question. An edit is shown as a diff, in place of the arguments that describe it."""
     diff = diff_of(call.tool_name, call.args, call.targets) if "file.write" in call.effects else None
     changes, shown = diff or ([], ())
     lines = [*argument_lines(call, without=shown), *fact_lines(call)]
@@ -158,7 +159,7 @@ def _show(call: PendingCall, *, offers_always: bool) -> None:
 
 
 def why_not_always(call: PendingCall) -> str | None:
-    """What about this call a stored grant would not get past."""
+    """Return why a stored grant would not let this call run, or None if it would."""
     obstacles = {
         "repeats an earlier attempt": call.repeats or call.kind != "approval",
         "is under review": call.reviews,
@@ -169,7 +170,7 @@ def why_not_always(call: PendingCall) -> str | None:
 
 
 def what_always_allows(call: PendingCall, terms: AlwaysAllow, days: float | None = None) -> str:
-    """The grant that `terms` would store, as a phrase."""
+    """Describe the grant that `terms` would store."""
     covers = "with these same arguments"
     if call.targets:
         only_target = len(call.args) == 1

@@ -1,4 +1,4 @@
-"""Reading what a person types, with line editing. No prompt goes into a pipe that is for answers."""
+"""Reads what a person types, with line editing. Prompts never go to a pipe that carries answers."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Interrupted(Exception):
 
 
 async def ask(question: str) -> str | None:
-    """A line that was typed after the question appeared, or None at the end of input."""
+    """Return a line that was typed after the question appeared, or None at the end of input."""
     session = PromptSession[str](output=create_output(sys.stderr), interrupt_exception=Interrupted)
     clear_typeahead(session.input)
     with suppress(ImportError):
@@ -82,7 +82,7 @@ class Prompter:
         )
 
     def lines(self) -> Iterator[str]:
-        """Until Ctrl-D."""
+        """Yield each prompt, until Ctrl-D."""
         with suppress(EOFError):
             while True:
                 yield self._session.prompt()

@@ -1,4 +1,4 @@
-"""`doctor --model`: five small turns on a real model, and a report that is fit for a bug report."""
+"""Implements `doctor --model`: five small turns on a real model, with output fit for a bug report."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class _WrongAnswer(Exception):
 
 
 class _Metered(Model):
-    """Counts what a model uses, also in a turn that then fails."""
+    """Wraps a model to count its usage, even in a turn that then fails."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -217,7 +217,7 @@ async def _image(model: Model) -> str:
 
 
 def _green_square(side: int = 64) -> bytes:
-    """A PNG. A model that cannot see tends to guess red or blue."""
+    """Return a green PNG. A model that cannot see tends to guess red or blue."""
     header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
     pixels = b"IDAT" + zlib.compress((b"\0" + bytes([0, 160, 0]) * side) * side)
     chunks = (

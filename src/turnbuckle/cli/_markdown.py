@@ -1,4 +1,4 @@
-"""A model's Markdown, laid out for a terminal with nothing hidden and nothing that can act on it."""
+"""Renders a model's Markdown for a terminal, with no hidden text and no control characters."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PARSER = (
 
 
 class SafeMarkdown(Markdown):
-    """A link shows its address. With `last_lines`, only the end is shown."""
+    """Markdown in which a link shows its address. With `last_lines`, only the end is shown."""
 
     def __init__(self, text: str, last_lines: int | None = None) -> None:
         super().__init__("", code_theme="ansi_dark", hyperlinks=False)
@@ -40,7 +40,7 @@ class SafeMarkdown(Markdown):
 
 
 def split_finished(text: str) -> tuple[str, str]:
-    """The blocks that no later text can change, and the rest."""
+    """Split streamed Markdown into the blocks that no later text can change, and the rest."""
     *lines, unfinished = text.split("\n")
     tokens = _PARSER.parse("\n".join(lines).replace("\r", ""))
     starts = [token.map[0] for token in tokens if token.level == 0 and token.map]

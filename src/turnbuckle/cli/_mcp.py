@@ -70,7 +70,7 @@ def _show_address(url: str) -> None:
 
 
 def _find(server: str | None, config: str | None, agent: str | None) -> tuple[MCP[Any], str | None]:
-    """The capability that has the server, and the server's name in it."""
+    """Return the capability that has the server, and the server's name in it."""
     if config and agent:
         raise UserError("Give --config or --agent, not both.")
     if config:

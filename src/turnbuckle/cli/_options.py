@@ -1,4 +1,4 @@
-"""The arguments that commands share, and what they lead to."""
+"""The arguments that commands share, and how they resolve to stores, agents and files."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _quoted = lru_cache(64)(shlex.quote)  # A long inbox repeats a few words in thou
 
 @dataclass(frozen=True)
 class Where:
-    """A store, and the options that lead a later command to it."""
+    """A store, and the options that a later command needs to find it."""
 
     store: Store
     flags: Sequence[str] = ()
@@ -55,7 +55,7 @@ class Where:
     @classmethod
     def choose(cls, given: str | None, agent: Agent[Any, Any] | None = None) -> Where:
         if given is None and agent and agent._store is not None:
-            # By way of the agent, since the URL of a database may hold a password.
+            # Refer to the store through the agent, since a database URL may hold a password.
             by_agent = ["--agent", agent.source] if agent.source else []
             return cls(agent.store, _path_flags(agent.store) or by_agent)
         if given is None:
@@ -65,7 +65,7 @@ class Where:
 
     @classmethod
     def existing(cls, given: str | None, agent: str | None) -> Where:
-        """For the commands that only look at sessions: to them a mistyped path must not look empty."""
+        """Choose a store that must exist, so that a mistyped path does not look like an empty store."""
         where = cls.choose(given, load(agent) if agent and given is None else None)
         if given and isinstance(where.store, SQLiteStore) and not where.store.path.exists():
             raise UserError(f"There is no store at {where.store.path}. Check the path.")
@@ -78,7 +78,7 @@ class Where:
 def load(agent: str, model: str | None = None, runtime: str | None = None) -> Agent[Any, Any]:
     from turnbuckle.agent.spec import load_agent
 
-    with redirect_stdout(sys.stderr):  # what the user's modules print is not the answer
+    with redirect_stdout(sys.stderr):  # keep what the user's modules print out of the answer on stdout
         return load_agent(agent, model=model, runtime=runtime)
 
 

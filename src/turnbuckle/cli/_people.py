@@ -1,4 +1,4 @@
-"""Who is at the terminal. The command takes their word for it, since they can open the store."""
+"""Identifies who is at the terminal. This is not verified, since they can open the store anyway."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Signature(TypedDict):
 
 
 def user() -> str:
-    """Who answers, for the receipt."""
+    """Return the local user's name, for the receipt."""
     try:
         return getpass.getuser()
     except (OSError, KeyError):  # a container's user may have no name

@@ -90,7 +90,7 @@ def _offers_its_own_tools(context: PreparedTurnContext, setup: TurnSetup) -> boo
 
 
 def _builtin_tools(setup: TurnSetup) -> dict[str, str]:
-    """By effect, since which tools a CLI has is known only once it has started."""
+    """Return the verdict for each effect, since a CLI's own tools are known only once it has started."""
     effects = ("file.read", "file.write", "shell.execute")
     return {
         effect: _fate(CallRequest(tool_name="built-in", effects=(effect,)), setup)[0] for effect in effects
@@ -98,7 +98,7 @@ def _builtin_tools(setup: TurnSetup) -> dict[str, str]:
 
 
 def _fate(request: CallRequest, setup: TurnSetup) -> tuple[str, str]:
-    """What the gate does with the call, and its reason where no rule with conditions fits."""
+    """Return what the gate would do with the call, and its reason if no conditional rule fits."""
     policy = setup.policy
     conditional = [rule for rule in policy.deny if not isinstance(rule, str) and rule.when]
     always_denied = [rule for rule in policy.deny if rule not in conditional]
@@ -188,7 +188,7 @@ def _policy_lines(policy: Policy) -> Iterator[str]:
 
 
 def _rule_lines(policy: Policy, effects: Sequence[str] | None = None) -> Iterator[str]:
-    """A line for each rule that is about one of these effects, or for every rule."""
+    """Yield a line for each rule about one of these effects, or for every rule."""
     kinds: dict[str, Sequence[Any]] = {
         "deny": policy.deny,
         "budget": policy.budgets,

@@ -1,4 +1,4 @@
-"""Showing the calls that a turn waits on, and the commands that answer them."""
+"""Formats the calls that a turn waits on, and the commands that answer them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _GATE_GOES_ON = "Its program acts on the answer when it makes the call again."
 
 
 def describe(call: PendingCall) -> str:
-    """With every argument in full. Long ones come first, so that none pushes a short one out of sight."""
+    """Describe a call with all its arguments. Long ones come first, so short ones stay on screen."""
     return "\n".join([heading(call), *argument_lines(call), *fact_lines(call)])
 
 
@@ -62,7 +62,7 @@ def targets(call: PendingCall) -> str:
 
 
 def repeated(call: PendingCall) -> str:
-    """The earlier attempt that approving would repeat, and what became of it."""
+    """Describe the earlier attempt that approving would repeat, and what became of it."""
     if not (earlier := call.repeats):
         return ""
     same = call.kind == "outcome_unknown" or earlier.digest == call.digest
@@ -102,7 +102,7 @@ def answer_commands(where: Where, session: str, call: PendingCall) -> list[str]:
 
 
 def _reviewer_flags(call: PendingCall) -> list[str]:
-    """The role is left for the answerer to fill in, since a pasted command must not claim one for them."""
+    """Return the flags that a review needs. The role is a placeholder, so pasting does not claim one."""
     if not call.reviews:
         return []
     tenant = ["--tenant", call.requester.tenant] if call.requester and call.requester.tenant else []
@@ -111,7 +111,7 @@ def _reviewer_flags(call: PendingCall) -> list[str]:
 
 
 def way_on(where: Where, session: str, calls: Iterable[PendingCall], *, standalone: bool = False) -> str:
-    """Each call with the commands that answer it, then how the session carries on."""
+    """Describe each call with the commands that answer it, and then how to continue the session."""
     calls = list(calls)
     blocks = [
         "\n".join(

@@ -1,4 +1,4 @@
-"""Deciding stored calls again under another policy, oldest first, with budgets and uses counted afresh."""
+"""Decides stored calls again under another policy, oldest first, recounting budgets and grant uses."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from turnbuckle.turn.shared import Account
 Verdict = Literal["allow", "ask", "deny"]
 
 _BY_THE_RULES = ("No grant allows ", "The tool declares no effects")
-"""A journal keeps the cause of a question only in words. Tools and hooks ask in other words than these."""
+"""How a policy's reasons for asking begin. The journal records who asked only through this wording."""
 _REPEATED = "It repeated an earlier attempt."
 
 
@@ -46,7 +46,7 @@ class Replayed(Record, frozen=True, kw_only=True, omit_defaults=False):
 
 @dataclass
 class _Past:
-    """All that a journal says of one call."""
+    """Everything that a journal records about one call."""
 
     id: str
     session_ids: tuple[str, ...]
@@ -86,7 +86,7 @@ class _Past:
             tool_name=record.tool_name,
             effects=record.effects,
             targets=record.targets,
-            # A receipt has the defaults of a call that never ran, but only the transcript is unredacted.
+            # For a call that never ran, the receipt has the defaults, but only the transcript is unredacted.
             args=record.args | self.sent if record is self.receipt else record.args,
             requires_approval=bool(
                 question and (question.repeats or not (by_the_rules or question.over_budget))
@@ -96,6 +96,8 @@ class _Past:
 
 
 class _History:
+    """The calls and prompts that have been read from the store's journals."""
+
     def __init__(self) -> None:
         self.calls: list[_Past] = []
         self.prompts: dict[str, list[tuple[datetime, str]]] = defaultdict(list)
@@ -161,7 +163,7 @@ async def _read_history(store: Store, agent: str | None) -> _History:
 
 
 class _Books:
-    """What the budgets, the limited grants and each conversation's labels would have held."""
+    """The simulated budget totals, grant uses and labels. Calls must be decided oldest first."""
 
     def __init__(self, rules: Rules, history: _History) -> None:
         self._rules = rules
@@ -222,7 +224,7 @@ class _Books:
 
 
 async def replay(rules: Rules, store: Store) -> Sequence[Replayed]:
-    """Each stored call, or each of a named agent's, with what happened and what the rules now say."""
+    """Return each stored call, or each of a named agent's, with its old and its new verdict."""
     history = await _read_history(store, rules.agent.name if rules.agent else None)
     books = _Books(rules, history)
     calls = (

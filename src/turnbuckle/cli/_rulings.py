@@ -1,4 +1,4 @@
-"""Asking the rules about a call that does not run, as `policy check`, `test` and `replay` do."""
+"""Decides calls without running them, for `policy check`, `policy test` and `policy replay`."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def rule(
     total: Callable[[Account], Decimal],
     spent: Set[str] = frozenset(),
 ) -> Ruling:
-    """What the gate would say of a first attempt, if each of the budgets' accounts held its `total`."""
+    """Return the gate's ruling on a first attempt, given the `total` of each budget account."""
     request = CallRequest(
         tool_name=action.tool_name,
         effects=action.effects,
@@ -84,7 +84,7 @@ class Rules:
     """A policy, and the agent that it belongs to if one was named."""
 
     policy: Policy
-    """It enforces, even if it was written only to observe."""
+    """The policy in enforce mode, even if its file says to observe."""
     observes: bool = False
     agent: Agent[Any, Any] | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Rules:
         return cls(policy, setup.policy.mode == "observe", agent, tools, setup.runner.matrices(policy))
 
     def judge(self, call: Call) -> tuple[Action, Ruling]:
-        """Raises `UserError` if the call is not described well enough to be decided."""
+        """Decide the call. Raises `UserError` if its description is incomplete."""
         person, tenant = call.get("principal"), call.get("tenant")
         action = replace(
             self._describe(call),

@@ -93,7 +93,7 @@ def resume(
         )
     flags = flags.after(state)
     answers = {} if reply is None else _reply(state.pending, reply, flags.who)
-    # What was approved was a command or a path as it read in the folder where the turn began.
+    # Resume in the folder where the turn began, since approved commands and paths are relative to it.
     folder = None if agent or state.status == "completed" else state.turn and state.turn.folder
     if folder and not Path(folder).is_dir():
         raise UserError(

@@ -34,7 +34,7 @@ def runtimes(*names: str, json: JsonOption = False) -> None:
 
 
 def known(names: Sequence[str]) -> Iterator[Selected]:
-    """The named runtimes, or all of them but the plugins that fail to load, which are reported."""
+    """Yield the named runtimes, or all of them. A plugin that fails to load is reported and skipped."""
     for name in names or runtime_names():
         try:
             runtime = Selected.named(name)

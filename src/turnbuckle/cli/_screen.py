@@ -1,4 +1,4 @@
-"""Showing a chat's turn on a terminal: Markdown as it streams, each tool's result, and a sign of life."""
+"""Shows a chat's turn on a terminal: Markdown as it streams, each tool's result, and a spinner."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from turnbuckle.cli._terminal import brief, prose
 _RESULT_LINES = 2
 """How many of a long result's first lines are shown, and as many of its last."""
 _DIFF_LINES = 40
-"""Of an edit that runs unasked. A question shows all of its diff."""
+"""The most lines to show of an edit that needs no approval. A question shows its whole diff."""
 
 
 class Screen(Display):
-    """Finished blocks are printed for good. Only the last one and the spinner are drawn again and again."""
+    """A display that prints finished blocks once, and redraws only the last block and the spinner."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class Screen(Display):
     def _print_markdown(self, text: str) -> None:
         if text.strip():
             if self._live:
-                self._live.refresh()  # Or the text that was just taken out of it would be drawn again.
+                self._live.refresh()  # Otherwise the finished text would be drawn again.
             self._console.print(SafeMarkdown(text))
             self._console.line()
 
@@ -119,5 +119,5 @@ class Screen(Display):
         self._console.print(Text(brief(line, 1000)), style=style, no_wrap=True, overflow="ellipsis")
 
     def _frame(self) -> RenderableType:
-        """Lines that have scrolled off the top cannot be erased, so the frame never outgrows the screen."""
+        """Return the part to redraw. It must fit the screen, since scrolled lines cannot be erased."""
         return Group(SafeMarkdown(self._unfinished, max(self._console.height - 3, 1)), self._spinner)

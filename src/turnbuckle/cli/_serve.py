@@ -119,7 +119,7 @@ def serve(
 
 
 def _given_tokens(file: str | None) -> list[Token]:
-    # Taken out of the environment, so that the programs that a tool starts cannot approve its calls.
+    # Remove it from the environment, so that programs that a tool starts cannot approve its calls.
     text = os.environ.pop(TOKENS_VARIABLE, None)
     if file is None and text is None:
         return []

@@ -1,4 +1,4 @@
-"""What `serve` and `worker` share, as commands that keep several agents running."""
+"""Code shared by `serve` and `worker`, the commands that keep several agents running."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def load_named(references: Sequence[str]) -> list[Agent[Any, Any]]:
-    """An agent with no name takes its file's."""
+    """Load the agents. One with no name is named after its file."""
     agents = [load(reference) for reference in references]
     for reference, agent in zip(references, agents, strict=True):
         agent.name = agent.name or Path(reference.rpartition(".py:")[0] or reference).stem
@@ -29,7 +29,7 @@ def load_named(references: Sequence[str]) -> list[Agent[Any, Any]]:
 
 
 def named(option: str, reference: str, kind: type, described: str) -> Any:
-    """What an option's `file.py:name` or `package.module:name` stands for."""
+    """Import the object that an option names as `file.py:name` or `package.module:name`."""
     found: object = resolve(reference, Path.cwd())
     if not isinstance(found, kind):
         raise UserError(f"{option} names {described}, and {reference} is a {type(found).__name__}.")
@@ -47,7 +47,7 @@ def destinations_named(reference: str | None) -> Sequence[Destination]:
 async def connect(address: str, **options: Any) -> TemporalClient:
     from turnbuckle.temporal import TemporalClient
 
-    # Taken out of the environment, so that the programs that a tool starts cannot approve its calls.
+    # Remove it from the environment, so that programs that a tool starts cannot approve its calls.
     return await TemporalClient.connect(address, api_key=os.environ.pop("TEMPORAL_API_KEY", None), **options)
 
 

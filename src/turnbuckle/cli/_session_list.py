@@ -1,4 +1,4 @@
-"""Sessions as a table or as JSON, with what each has cost and why it needs a person."""
+"""Prints sessions as a table or as JSON, with what each has cost and why it needs attention."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ async def whole_usage(store: Store, sessions: Sequence[ListedSession]) -> dict[s
 
 
 def cost_of(usage: SessionUsage) -> str:
-    """Empty if no request has a known price, and marked with "+" if only some have."""
+    """Format the cost: empty if no request has a known price, and with "+" if only some have."""
     return "" if usage.cost is None else dollars(usage.cost) + "+" * bool(usage.unpriced_requests)
 
 

@@ -27,7 +27,7 @@ app = App(help="List, show, export, erase, delete or copy sessions. By itself it
 
 
 async def read(where: Where, session: str) -> SessionState:
-    """The session, or an error that says where else it may be."""
+    """Return the session's state, or raise an error that suggests where else it may be."""
     if (state := SessionState(await where.store.entries(session))).turn:
         return state
     nearest = did_you_mean(session, [info.id for info in await where.store.sessions(limit=200)])
@@ -90,7 +90,7 @@ async def show(
         return
     write("".join(f"{name}: {exact(value)}\n" for name, value in facts.items() if value))
     for message in state.messages:
-        for speaker, text in _said(message):  # indented, so that no text can pass for another speaker's
+        for speaker, text in _said(message):  # indent, so that no text can imitate another speaker
             write(f"\n{speaker}:\n{indent(text, '  ')}\n")
     if standalone := is_standalone(state):
         write(f"\nIt belongs to a Gate, and has no conversation. See: {where.command('receipts', session)}\n")

@@ -1,7 +1,7 @@
-"""All that the command writes goes through here, so that no text can act on the terminal.
+"""All of the command's output goes through here, so that no text can control the terminal.
 
-Control characters are shown as escapes, in a pipe too, since a pipe often ends at a terminal. Rich is
-only ever given `Text`, which it does not read as markup.
+Control characters are shown as escapes, even in a pipe, since a pipe often ends at a terminal. Rich is only
+ever given `Text`, which it does not read as markup.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ STDIN = "<stdin>"
 _ACTIVE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 """Terminal controls, and the characters that reorder the text after them."""
 _BLANK = frozenset("\u115f\u1160\u2800\u3164\uffa0")
-"""Unicode calls these printable, but they look like nothing."""
+"""Characters that Unicode calls printable, but that are invisible."""
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -33,19 +33,19 @@ class OutputClosed(Exception):
 
 
 def prose(text: str) -> str:
-    """For reading: lines, tabs and every script stay as they are."""
+    """Escape control characters for reading. Line breaks, tabs and all scripts are kept."""
     return _ACTIVE.sub(lambda match: _escape(match[0]), text.replace("\r", ""))
 
 
 def exact(text: str) -> str:
-    """For deciding on: one line, on which every character can be seen and stands where it is stored."""
+    """Escape text for an approver: one line, with every character visible and in its stored order."""
     if text.isascii() and text.isprintable():
         return text
     return "".join(character if _is_visible(character) else _escape(character) for character in text)
 
 
 def literal(value: Any) -> str:
-    """A value as JSON, whole and `exact`."""
+    """Return a value as JSON, uncut and escaped by `exact`."""
     return exact(_encode(to_plain(value)))
 
 
@@ -59,7 +59,7 @@ def moment(when: datetime) -> str:
 
 def _is_visible(character: str) -> bool:
     category = unicodedata.category(character)
-    is_overlay = category in ("Mn", "Me")  # stacked, these cover other lines; some carry hidden data
+    is_overlay = category in ("Mn", "Me")  # combining marks can cover other lines, or carry hidden data
     return character.isprintable() and not is_overlay and character not in _BLANK
 
 
@@ -68,17 +68,17 @@ def _escape(character: str) -> str:
 
 
 def write(text: str, stream: TextIO | None = None) -> None:
-    """To stdout, with no newline added."""
+    """Write to stdout, with no newline added."""
     _send(prose(text), stream or sys.stdout)
 
 
 def write_json(value: Any, *, indent: int | None = 2) -> None:
-    """In ASCII, which is both harmless and lossless."""
+    """Write a value as ASCII JSON, which is safe for a terminal and loses nothing."""
     write(json.dumps(to_plain(value), indent=indent) + "\n")
 
 
 def write_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """No cell is ever cut. In a pipe each row is one line."""
+    """Write a table without cutting any cell. In a pipe, each row is one line."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
@@ -98,7 +98,7 @@ def write_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def say(text: str, style: str | None = None, end: str = "\n") -> None:
-    """To stderr. Nothing stops because nobody is listening there."""
+    """Write to stderr. A closed stderr is ignored."""
     text = prose(text)
     if style and sys.stderr.isatty():
         from rich.console import Console

@@ -80,7 +80,7 @@ def worker(
 
 
 def _stop_signal() -> asyncio.Event:
-    """Set by the first signal. A second ends the process at once."""
+    """Return an event that the first stop signal sets. A second signal ends the process at once."""
     stopped, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def stop(*_: Any) -> None:
