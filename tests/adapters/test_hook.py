@@ -17,6 +17,7 @@ from turnbuckle.adapters.clis import _hook, hook_client
 from turnbuckle.adapters.clis._dialects import DIALECTS, Event
 from turnbuckle.cli import main
 from turnbuckle.exceptions import OutcomeUnknown
+from turnbuckle.gate._wire import outcome_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -253,6 +254,14 @@ def test_gemini_names_mcp_tools_as_the_others_do_and_says_when_a_command_was_kil
 
     assert failure("Exit Code: 3") is None
     assert isinstance(failure("Signal: 9"), OutcomeUnknown)
+
+
+def test_a_command_that_claude_code_timed_out_did_not_just_exit():
+    def failure(error):
+        return DIALECTS["claude-code"].failure(Event("", "s", "/", "Bash", error=error))
+
+    assert failure("Exit code 3\nNo such order.") is None
+    assert outcome_of(failure("Exit code 143\nCommand timed out after 1s"))[0] == "failed"
 
 
 def test_an_empty_token_file_is_named(capsys):
