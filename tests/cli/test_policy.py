@@ -261,6 +261,14 @@ def test_replay_gives_observed_calls_with_no_agent_their_new_terms(cli):
     assert replayed(cli, rules) == [("allow", "allow"), ("allow", "ask")]
 
 
+def test_a_replay_that_finds_no_calls_names_its_store(cli, monkeypatch):
+    monkeypatch.setenv("TURNBUCKLE_STORE", "elsewhere.db")
+    Path("p.yaml").write_text("mode: observe")
+    ran = cli("policy", "replay", "p.yaml")
+    assert ran.status == 0
+    assert "elsewhere.db. To read another store, pass --store." in ran.err
+
+
 def commit(*changes):
     async def write():
         store = open_store("kept.db")

@@ -71,6 +71,13 @@ class Where:
             raise UserError(f"There is no store at {where.store.path}. Check the path.")
         return where
 
+    @property
+    def name(self) -> str:
+        """The store, in words that hold no password."""
+        if isinstance(self.store, SQLiteStore):
+            return str(self.store.path)
+        return f"the store of {shlex.join(self.flags)}" if self.flags else f"a {type(self.store).__name__}"
+
     def command(self, *words: str) -> str:
         return " ".join(map(_quoted, ["turnbuckle", *words, *self.flags]))
 

@@ -159,6 +159,9 @@ async def replay(
     rules = Rules.load(policy)
     where = Where.existing(store, agent) if store or agent else Where.choose(None, rules.agent)
     calls = await _replay.replay(rules, where.store)
+    if not calls:
+        whose = f" of the agent {rules.agent.name!r}" if rules.agent and rules.agent.name else ""
+        say(f"Found no calls{whose} in {where.name}. To read another store, pass --store.")
     shown = [call for call in calls if all or call.changed]
     if json:
         write_json(shown)
