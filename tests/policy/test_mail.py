@@ -5,6 +5,7 @@ from email.utils import getaddresses
 
 import pytest
 
+from turnbuckle.exceptions import TurnbuckleWarning
 from turnbuckle.policy import Action, Deny, Grant, Policy, matrix_for
 
 INSIDE = [
@@ -97,3 +98,35 @@ def test_python_s_mail_parsers_find_no_other_recipient():
         header = message_from_string(f"To: {text}\n\n", policy=default)["To"]
         found = [each.addr_spec for each in header.addresses] + [to for _, to in getaddresses([text]) if to]
         assert all(to.endswith("@acme.example") for to in found), text
+
+
+def test_mail_to_any_other_domain_can_be_denied():
+    outside = Deny("mail.send", when={"to": {"not_matches": "*@acme.example"}})
+    policy = Policy([Grant("mail.send")], deny=[outside])
+    assert {verdict(policy, to) for to in INSIDE} == {"allow"}
+    assert {verdict(policy, to) for to in OUTSIDE} == {"deny"}
+
+
+@pytest.mark.parametrize(
+    ("to", "reason"),
+    [
+        (["ann@acme.example", "x@other.example"], "'x@other.example' does not match '*@acme.example'"),
+        (None, "is missing"),
+    ],
+)
+def test_a_denial_of_other_domains_says_why(to, reason):
+    policy = Policy.from_dict({"deny": [{"effect": "m", "when": {"to": {"not_matches": "*@acme.example"}}}]})
+    decision = policy.decide(Action(tool_name="send", effects=("m",), args={"to": to}), matrix_for("native"))
+    assert decision.verdict == "deny"
+    assert reason in decision.reason
+
+
+def test_a_recipient_cannot_hide_from_a_grant_for_everyone_else():
+    grant = Grant("mail.send", when={"to": {"not_matches": "ceo@acme.example"}})
+    assert admitted(grant, [*HIDDEN, "ann@acme.example"]) == ["ann@acme.example"]
+
+
+@pytest.mark.parametrize(("test", "right"), [("in", "`matches`"), ("not_in", "`not_matches`")])
+def test_a_pattern_among_literal_values_gets_a_warning(test, right):
+    with pytest.warns(TurnbuckleWarning, match=rf"'\*@acme.example' literally.*{right}"):
+        Deny("mail.send", when={"to": {test: ["bo@other.example", "*@acme.example"]}})

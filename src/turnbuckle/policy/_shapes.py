@@ -10,7 +10,15 @@ Number: TypeAlias = int | float | str
 
 Tests = TypedDict(
     "Tests",
-    {"min": Number, "max": Number, "in": Any, "not_in": Any, "matches": Sequence[str], "from_user": bool},
+    {
+        "min": Number,
+        "max": Number,
+        "in": Any,
+        "not_in": Any,
+        "matches": Sequence[str],
+        "not_matches": Sequence[str],
+        "from_user": bool,
+    },
     total=False,
 )
 

@@ -7,13 +7,14 @@ direction.
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from turnbuckle._text import canonical_json
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.policy import _check
 from turnbuckle.policy._arguments import (
     Arguments,
@@ -31,7 +32,7 @@ from turnbuckle.policy._spelling import MAX_TARGET, climbs, loosely
 if TYPE_CHECKING:
     from turnbuckle.policy._mail import AddressPattern
 
-TESTS = ("min", "max", "in", "not_in", "matches", "from_user")
+TESTS = ("min", "max", "in", "not_in", "matches", "not_matches", "from_user")
 _MAX_LISTED = 5
 
 
@@ -100,6 +101,10 @@ class _Membership(Test):
         if not members:
             raise UserError(f"{what} is an empty list. List at least one value, or leave the test out.")
         self._texts = {member for member in members if isinstance(member, str)}
+        if patterns := sorted(text for text in self._texts if "*" in text and text != "*"):
+            right = "matches" if name == "in" else "not_matches"
+            message = f"{what} takes {patterns[0]!r:.80} literally. To test a pattern, use `{right}`."
+            warnings.warn(message, TurnbuckleWarning, stacklevel=2)
         self._loose_texts = set(map(loosely, self._texts))
         self._mailboxes = _mailboxes(text for text in self._texts if not has_wildcard(text))
         self._numbers = {member for member in members if isinstance(member, Decimal)}
@@ -180,6 +185,17 @@ class _Pattern(Test):
         return f"{'matches' if passed else 'does not match'} {patterns}"
 
 
+class _NotPattern(_Pattern):
+    """The `not_matches` test. A value that is unclear to `matches` is just as unclear here."""
+
+    def fit(self, value: Value, arguments: Arguments) -> Fit:
+        fit = super().fit(value, arguments)
+        return {YES: NO, NO: YES}.get(fit, fit)
+
+    def phrase(self, passed: bool) -> str:
+        return super().phrase(not passed)
+
+
 def _mailboxes(patterns: Iterable[str]) -> dict[str, AddressPattern]:
     """Those of the patterns that are for mail addresses."""
     if not (patterns := [pattern for pattern in patterns if "@" in pattern]):
@@ -237,7 +253,9 @@ class _FromUser(Test):
         return f"{'is' if passed == self.written else 'is not'} in the user's own words"
 
 
-_MAKERS = dict(zip(TESTS, (_Bound, _Bound, _Membership, _Membership, _Pattern, _FromUser), strict=True))
+_MAKERS = dict(
+    zip(TESTS, (_Bound, _Bound, _Membership, _Membership, _Pattern, _NotPattern, _FromUser), strict=True)
+)
 
 
 class When(Mapping[str, Mapping[str, Any]]):

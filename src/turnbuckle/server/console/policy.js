@@ -13,6 +13,7 @@ const TESTS = {
   in: "is one of",
   not_in: "is not one of",
   matches: "matches",
+  not_matches: "does not match",
 };
 
 const line = (...content) => h("div", content);
