@@ -4,12 +4,15 @@ import asyncio
 import signal
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.adapters import frameworks
 from tests.adapters.frameworks import PAUSED, AsyncLangChain, LangChain, OpenAIAgents, PydanticAI, Shop
-from turnbuckle.exceptions import UserError
+from turnbuckle import sessions
+from turnbuckle.exceptions import TurnbuckleWarning, UserError
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +48,61 @@ def test_a_call_pauses_and_runs_once_when_it_is_approved_through_the_server(fram
 
 
 @each_framework
+def test_a_second_resume_during_the_call_is_told_that_it_is_running(framework, office, shop):
+    agent = framework(office.local_gate(), shop)
+    agent.run(order_id="A-17", amount=700)
+    office.answer()
+    told = []
+    with ThreadPoolExecutor() as other_worker:
+        shop.after_refund = lambda: told.append(other_worker.submit(agent.resume).result())
+        assert agent.resume() == "refunded 700"
+    assert told[0].startswith("This call was already started by another run, and is still running")
+    assert shop.refunds == ["A-17 700"]
+    assert office.statuses() == ["passed"]
+
+
+@each_framework
+def test_a_second_resume_at_a_remote_gate_waits_for_the_result(framework, office, shop):
+    agent = framework(office.gate(), shop)
+    agent.run(order_id="A-17", amount=700)
+    office.answer()
+    told = []
+    with ThreadPoolExecutor() as other_worker:
+        shop.after_refund = lambda: told.append(other_worker.submit(agent.resume).result())
+        assert agent.resume() == "refunded 700"
+    assert told[0].startswith("This call was started before" if framework is OpenAIAgents else PAUSED)
+    assert shop.refunds == ["A-17 700"]
+    assert office.inbox() == []
+
+
+@each_framework
+def test_cancelling_withdraws_an_approval_that_was_never_used(framework, office, shop):
+    agent = framework(office.local_gate(), shop)
+    agent.run(order_id="A-17", amount=700)
+    office.answer()
+    assert asyncio.run(sessions.cancel(office.store, "ticket"))
+    assert agent.run(order_id="A-17", amount=700) == PAUSED
+    assert shop.refunds == []
+
+
+@each_framework
+def test_an_argument_that_the_tool_lacks_gets_one_warning(framework, office, shop):
+    office.policy_file.write_text("""
+        tools: {refund: {effects: [pay], target: order}}
+        grants: [{effect: pay}, {effect: pay, when: {amout: {max: 5}, note: {in: [a]}}}]
+        budgets: [{effect: pay, sum: amount, limit: 500}, {effect: mail.send, sum: pages, limit: 5}]
+    """)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        agent = framework(office.local_gate(), shop)
+        assert [agent.run(order_id="A-17", amount=n) for n in (1, 2)] == ["refunded 1", "refunded 2"]
+    target, grant = (str(each.message) for each in caught if each.category is TurnbuckleWarning)
+    assert "no argument 'order'. Its `target` names it" in target
+    assert "no argument 'amout'. A grant for 'pay' names it" in grant
+    assert grant.endswith("arguments are: amount, note, order_id.")
+
+
+@each_framework
 def test_the_callers_own_approval_counts_for_nothing(framework, office, shop):
     agent = framework(office.gate(), shop)
     agent.run(order_id="A-17", amount=700)
@@ -72,6 +130,14 @@ def test_a_kill_inside_the_tool_leaves_a_doubt(framework, office, shop, tmp_path
     assert office.answer("outcome", value="It went through.")["kind"] == "outcome_unknown"
     assert [agent.resume(), agent.resume()] == ["It went through."] * 2
     assert shop.refunds == ["A-17 50"]
+
+
+def test_a_model_is_not_told_that_a_killed_call_did_not_run(office, shop, tmp_path):
+    subprocess.run([sys.executable, "-P", frameworks.__file__, "LangChain", tmp_path])
+    agent = LangChain(office.local_gate(), shop)
+    assert agent.run(order_id="A-17", amount=50) == PAUSED
+    office.answer("denied")
+    assert agent.resume().startswith("This call was cut off. It may have taken effect")
 
 
 @each_framework

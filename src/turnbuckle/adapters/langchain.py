@@ -75,6 +75,13 @@ class _Call:
         self.session = session_for(gate, choice, request, thread)
         self._request = request
         self._name, self._id = request.tool_call["name"], request.tool_call["id"]
+        gate._check_arguments(self._name, self._argument_names)
+
+    def _argument_names(self) -> list[str]:
+        tool = self._request.tool
+        assert tool is not None
+        declared = tool.args_schema.get("properties", {}) if isinstance(tool.args_schema, dict) else tool.args
+        return [*declared, *self._request.tool_call["args"]]
 
     async def admit(self) -> Admission:
         """LangGraph runs a node again on resume. The id makes a call that has run give its old result."""

@@ -41,6 +41,7 @@ class _GatedTool:
             )
         self._gate, self._choice, self._original = gate, choice, original
         self._foreign = ForeignTool(original.qualified_name)
+        gate._check_arguments(self._foreign.name, lambda: original.params_json_schema.get("properties", {}))
         # The SDK turns a tool's exception into text, which would be receipted as a success.
         self._raising = set_function_tool_failure_error_function(copy.copy(original), None)
         self.tool = copy.copy(original)

@@ -52,6 +52,8 @@ class _GatedToolset(WrapperToolset[Any]):
     ) -> Any:
         session = session_for(self.gate, self.choice, ctx, ctx.conversation_id)
         sent = _as_in_schema(to_plain(tool_args), tool)
+        declared = tool.tool_def.parameters_json_schema.get("properties", {})
+        self.gate._check_arguments(name, lambda: [*declared, *sent])
         admission = await session.admit(ForeignTool(name), sent, call_id=_call_id(ctx))
         if isinstance(admission, Waiting):
             raise ApprovalRequired(describe_wait(session, admission))

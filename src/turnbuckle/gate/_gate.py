@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 
 from turnbuckle._cancellation import finish
 from turnbuckle._text import new_id, to_plain
-from turnbuckle.exceptions import ModelRetry, UserError
+from turnbuckle.exceptions import ModelRetry, TurnbuckleWarning, UserError
 from turnbuckle.gate import _doubt as doubt
 from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._call import WAIT_SIGNALS, GatedCall
@@ -24,6 +25,7 @@ from turnbuckle.gate._guard import GuardedSession, Guards, refuse_agent_checks
 from turnbuckle.gate._ledger import check_session_id, late_outcome, now
 from turnbuckle.gate._repeats import Repeats, remember
 from turnbuckle.gate._request import (
+    NOT_RUN_AGAIN,
     Admission,
     Admitted,
     CallRequest,
@@ -82,6 +84,7 @@ class Gate(Guards):
         self._running: dict[str, _Running] = {}
         self._schemas: dict[str, tuple[str, tuple[str, ...], Mapping[str, Any]]] = {}
         self._rules_checked = True
+        self._foreign_checked: set[str] = set()
         check_store(self.store, self.policy, ())
 
     @staticmethod
@@ -95,6 +98,14 @@ class Gate(Guards):
         check_store(self.store, self.policy, [tool.name] if tool.once else [])
         self._schemas[tool.name] = tool.name, tool.effects, tool.definition.parameters_json_schema
         self._rules_checked = False
+
+    def _check_arguments(self, tool_name: str, arguments: Callable[[], Iterable[str]]) -> None:
+        if tool_name not in self._foreign_checked:
+            from turnbuckle.policy._schemas import unknown_arguments
+
+            for message in unknown_arguments(self.policy, tool_name, set(arguments())):
+                warnings.warn(message, TurnbuckleWarning, stacklevel=2)
+            self._foreign_checked.add(tool_name)
 
     def session(
         self, id: str, *, principal: Principal | None = None, prompts: Iterable[str] = ()
@@ -162,7 +173,7 @@ class GateSession(GuardedSession):
                 return Waiting(call.history.questions)
             admission: Admission
             if isinstance(ending, Unknown):
-                admission = Denied(f"It may have taken effect, and was not run again. {ending.refusal}")
+                admission = Denied(f"{NOT_RUN_AGAIN} {ending.refusal}")
             else:
                 admission = (
                     ending

@@ -192,6 +192,10 @@ class Guards(ABC):
     def _register(self, tool: Tool) -> None:
         """Take note of a guarded function. Raises `UserError` if this gate cannot work with it."""
 
+    @abstractmethod
+    def _check_arguments(self, tool_name: str, arguments: Callable[[], Iterable[str]]) -> None:
+        """Warn, once for each tool of another framework, of arguments that only the policy names."""
+
     @overload
     def guard(self, function: F, /, **options: Unpack[ToolOptions]) -> F: ...
     @overload

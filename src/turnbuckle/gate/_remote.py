@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import aiohttp
@@ -68,6 +68,9 @@ class RemoteGate(Guards):
             raise UserError(
                 f"With a remote gate, the once tool {tool.name!r} needs an argument as its target."
             )
+
+    def _check_arguments(self, tool_name: str, arguments: Callable[[], Iterable[str]]) -> None:
+        """Do nothing. Only the server has the policy."""
 
     def session(self, id: str, *, prompts: Iterable[str] = ()) -> RemoteSession:
         """Return a session for guarded calls, as `Gate.session` does."""

@@ -24,7 +24,11 @@ MAX_RESULT_BYTES = 2**18
 _TOO_LARGE = "This call already ran. Its result was too large to keep."
 _NOT_JSON = "This call already ran. Its result could not be kept as JSON."
 _OVER = Denied("This request was admitted before, and that attempt is over.")
-_RUNNING = Denied("This very call is already running.")
+_RUNNING = Reported(
+    "This call was already started by another run, and is still running there. Its result is not known yet. "
+    "Do not make it again."
+)
+"""Neither a denial nor a failure, since a model that read either might make the call a second time."""
 
 
 def keepable(result: Any) -> Any:

@@ -109,6 +109,10 @@ class Denied(Record, frozen=True):
     by_policy: bool = False
 
 
+NOT_RUN_AGAIN = "It may have taken effect, and was not run again."
+"""How a denial's reason begins when a person has declined to repeat an attempt that was cut off."""
+
+
 class Waiting(Record, frozen=True):
     """The call has not run, and waits for the answers to these questions."""
 

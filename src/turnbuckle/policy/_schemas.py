@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from turnbuckle._text import did_you_mean, to_plain
 from turnbuckle.exceptions import UserError
@@ -13,6 +13,9 @@ from turnbuckle.policy._rule import Rule
 from turnbuckle.policy._when import NO, Test, When
 from turnbuckle.schema.resolve import parts
 from turnbuckle.schema.walk import COMBINATORS, Schema
+
+if TYPE_CHECKING:
+    from turnbuckle.policy._policy import Policy
 
 _KINDS = {"integer": "number", "number": "number", "string": "text", "boolean": "boolean"}
 _WORDS = {"number": "a number", "text": "text", "boolean": "true or false", "object": "an object"}
@@ -43,6 +46,26 @@ def check_rules(rules: Iterable[Rule], tools: Iterable[tuple[str, Sequence[str],
                 claim = f"{about} tests {path!r} with `{test.name}`"
                 _check_kind(claim, test.kinds, found)
                 _check_choices(claim, test, found)
+
+
+def unknown_arguments(policy: Policy, tool_name: str, arguments: Set[str]) -> Iterator[str]:
+    """Yield a warning for each argument that the policy names for a tool in `tools:`, and the tool lacks.
+
+    These are not errors, since a rule may be meant for another tool that has the same effect.
+    """
+    if (terms := policy.tool(tool_name)) is None:
+        return
+    named = dict.fromkeys(terms.target, "Its `target`")
+    for rule in (*policy.grants, *policy.deny, *policy.reviews, *policy.budgets):
+        if not isinstance(rule, str) and any(map(rule.is_for, terms.effects)):
+            paths = [rule.sum] if isinstance(rule, Budget) else rule.when or ()
+            named |= {path: f"{rule._noun} for {rule.effect!r}" for path in paths if path}
+    for path, about in named.items():
+        if path.partition(".")[0] not in arguments:
+            yield (
+                f"The tool {tool_name!r} has no argument {path!r}. {about} names it, and will always find it "
+                f"missing. The tool's arguments are: {', '.join(sorted(arguments)) or 'none'}."
+            )
 
 
 def _find(about: str, path: str, schemas: Mapping[str, Schema]) -> list[Schema]:
@@ -129,6 +152,7 @@ def _check_choices(claim: str, test: Test, found: list[Schema]) -> None:
         return
     choices = [choice for node in found for choice in node.get("enum", [node.get("const")])]
     arguments = Arguments({"choices": choices})
-    if all(test.fit(value, arguments) is NO for value in arguments.at("choices")) and test.name != "not_in":
+    negated = test.name in ("not_in", "not_matches")
+    if not negated and all(test.fit(value, arguments) is NO for value in arguments.at("choices")):
         listed = ", ".join(map(repr, choices[:20]))
         raise UserError(f"{claim}, which none of its choices can pass. They are {listed}.")
