@@ -93,6 +93,8 @@ async def test_a_page_scans_no_table_in_postgres(postgres_url, connect, monkeypa
             f" (SELECT terms, data FROM {table} WHERE terms @@ '7') AS model; ANALYZE {table}",
         )
 
+    await write(store, "s", spend=[charge(1, account=Account("newer", scope=str(n))) for n in range(60)])
+
     def explained(connection, statement, values=(), **options):
         if "_list" in statement:
             plans.append(

@@ -19,6 +19,9 @@ from turnbuckle.turn.shared import Account, StoredGrant
 
 T = TypeVar("T")
 
+_RANGES, _RANGE_LENGTH = 1024, 2**52
+"""A range of account numbers has room for each microsecond until the year 2112."""
+
 
 def account_words(account: Account) -> list[str]:
     return words_of([account.tenant, account.scope])
@@ -30,13 +33,13 @@ def grant_words(grant: StoredGrant) -> list[str]:
 
 def write_accounts(sql: Sql, accounts: Iterable[Account]) -> None:
     """List accounts that are new or have another name. One that is listed already keeps its place."""
-    keyed, new = {account_key(account): account for account in accounts}, first_number(now())
+    keyed, time = {account_key(account): account for account in accounts}, now()
     places = _remove(sql, List.ACCOUNTS, keyed)
     rows = []
     for key, account in keyed.items():
-        terms = [_budget_term(account.budget_id, account.period), term("tenant", account.tenant)]
-        found_by = " ".join([*terms, *account_words(account)])
-        rows.append(ListRow(places.get(key, new), "", key, found_by, dump(account)))
+        budget, start = _budget(account.budget_id, account.period)
+        found_by = " ".join([budget, term("tenant", account.tenant), *account_words(account)])
+        rows.append(ListRow(places.get(key, start + time), "", key, found_by, dump(account)))
     add_rows(sql, List.ACCOUNTS, rows)
 
 
@@ -67,13 +70,19 @@ def _remove(sql: Sql, table: List, keys: Iterable[str]) -> dict[str, int]:
     return places
 
 
-def _budget_term(budget_id: str, period: str) -> str:
-    return term("budget", digest(budget_id, period))
+def _budget(budget_id: str, period: str) -> tuple[str, int]:
+    """The term of a budget's accounts in one period, and the start of the range of their numbers.
+
+    Few share a range, so a page of one budget does not have to read past the newer accounts of another.
+    """
+    key = digest(budget_id, period)
+    return term("budget", key), int(key, 16) % _RANGES * _RANGE_LENGTH
 
 
 def accounts_query(budget_id: str, period: str, tenant: str | None, text: str) -> Query:
-    clauses = [[_budget_term(budget_id, period)], *_clauses(tenant=tenant), *text_clauses(text)]
-    return Query(List.ACCOUNTS, clauses, 0, LAST_NUMBER)
+    budget, start = _budget(budget_id, period)
+    clauses = [[budget], *_clauses(tenant=tenant), *text_clauses(text)]
+    return Query(List.ACCOUNTS, clauses, start, start + _RANGE_LENGTH - 1)
 
 
 def grants_query(grant_id: str | None, tenant: str | None, text: str) -> Query:
