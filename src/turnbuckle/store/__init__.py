@@ -1,4 +1,8 @@
-"""Where sessions, grant uses and notes are kept."""
+"""Stores sessions and the state that they share, in memory, SQLite or PostgreSQL.
+
+Each session is a journal that only grows, with one writer at a time. An append commits its entries together
+with the changes that go with them: grant uses, budgets, the lists and the outbox.
+"""
 
 from typing import TYPE_CHECKING
 

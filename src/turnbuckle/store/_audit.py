@@ -1,4 +1,4 @@
-"""What `turnbuckle.audit` needs of a store in order to verify all its receipts and to erase sessions."""
+"""Defines `AuditStore`, which `turnbuckle.audit` needs to verify all receipts and to erase sessions."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Remains(Record, frozen=True):
 
     entries: Sequence[Entry]
     notes: Sequence[tuple[str, str]] = ()
-    """The namespace and text of each."""
+    """The namespace and text of each note to delete."""
     accounts: Sequence[Account] = ()
     """Those that name one of the session's targets. Each loses the name and keeps its total."""
 
@@ -28,13 +28,14 @@ class AuditStore(ListStore, Protocol):
     async def read_chains(
         self, *, tenant: str | None = None, cursor: str | None = None, limit: int = 1000
     ) -> Page[ListedReceipt]:
-        """Receipts straight from the journals, session by session and in the order of each chain."""
+        """Read receipts directly from the journals, session by session and in the order of each chain."""
 
     async def erase_family(self, session_id: str, erase: Callable[[str, list[Entry]], Remains]) -> list[str]:
-        """Replace the journals of a session and its delegations, all or none, and return their ids.
+        """Atomically replace the journals of a session and its delegations, and return their ids.
 
-        `erase` is given each id and journal, perhaps twice and on another thread, and may raise. Their queued
-        messages, events, stored grants and saved replies go too. Raises `SessionBusyError` if one is in use.
+        `erase` is given each id and journal, perhaps twice and on another thread, and may raise. The
+        sessions' queued messages, events, stored grants and saved replies are removed too. Raises
+        `SessionBusyError` if one of the sessions is in use.
         """
 
     async def purge_indexes(self) -> None:

@@ -1,4 +1,4 @@
-"""What the built-in stores have in common: limits on names, times, and the means to be copied."""
+"""What the built-in stores have in common: limits on names, timestamps, and support for copying."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from turnbuckle.turn.pending import EarlierAttempt
 from turnbuckle.turn.shared import Account, StoredGrant
 
 MAX_NAME = 400
-"""Characters. Escaped, the longest name still fits in a PostgreSQL index."""
+"""The longest name, in characters. Once escaped, it still fits in a PostgreSQL index."""
 
 STATUSES = ("empty", "open", "suspended", "completed", "failed", "cancelled")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -27,7 +27,7 @@ _MICROSECOND = timedelta(microseconds=1)
 class Access(IntEnum):
     READ = 0
     EDIT = 1
-    """Changes only what is there, so a missing file stays missing."""
+    """A write that changes only existing data, so it does not create a missing file."""
     WRITE_UNSYNCED = 2
     WRITE = 3
 
@@ -35,30 +35,30 @@ class Access(IntEnum):
 class KeptGrant(NamedTuple):
     grant: StoredGrant
     made_in: str
-    """The session in which it was approved."""
+    """The session in which the grant was approved."""
     ends_at: int
-    """Zero once it is revoked. It is kept even then, so that a later copy cannot bring it back."""
+    """Zero once the grant is revoked. The grant is kept even then, so that a later copy cannot restore it."""
 
 
 class Rules(NamedTuple):
     uses: dict[tuple[str, str], int]
-    """By grant and by the store that counted them, so that copying twice never counts twice."""
+    """Uses by grant id and by the id of the store that counted them, so a second copy adds nothing."""
     accounts: dict[Account, Shares]
     holders: dict[str, EarlierAttempt]
     grants: list[KeptGrant]
 
 
 class Shared(NamedTuple):
-    """What a store keeps apart from its sessions."""
+    """Everything that a store holds outside its sessions."""
 
     rules: Rules
     notes: list[tuple[str, Note]]
-    """Each with its namespace."""
+    """Each note with its namespace."""
 
 
 class BuiltinStore(ABC):
     def __deepcopy__(self, memo: dict[int, Any]) -> BuiltinStore:
-        """A file or a URL has one store in a process."""
+        """Return this store, since a process has only one store for each file or URL."""
         return self
 
     @abstractmethod
@@ -66,11 +66,11 @@ class BuiltinStore(ABC):
 
     @abstractmethod
     async def _merge(self, shared: Shared) -> None:
-        """Add whatever is not here yet."""
+        """Add whatever this store does not have yet."""
 
     @abstractmethod
     async def _append_copied(self, journal: Journal, entries: Sequence[Entry]) -> None:
-        """Append entries that another store has already made its events of."""
+        """Append entries without publishing events, since the source store has already published them."""
 
     @abstractmethod
     async def _backdate(self, info: SessionInfo, entries: Sequence[Entry]) -> None:
@@ -102,7 +102,7 @@ def erased(session_id: str) -> UserError:
 
 
 def now() -> int:
-    """Stores keep times as microseconds since 1970."""
+    """Return the time as stores keep it, in microseconds since 1970."""
     return time.time_ns() // 1000
 
 

@@ -1,4 +1,4 @@
-"""Entries as JSON and strings as database text. Both come back exactly as they went in."""
+"""Encodes entries as JSON and strings as database text. Both decode to exactly what went in."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 MAX_ENTRY_BYTES = 256 * 2**20
 UNREADABLE = (TypeError, ValueError, RecursionError, UserError)
-"""What decoding a damaged row can raise. A `Principal` with a bad name raises the last."""
+"""The errors that decoding a damaged row can raise. `UserError` comes from an invalid `Principal`."""
 
 _ENTRY = cast(type[Entry], Entry)
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
@@ -28,7 +28,7 @@ _ESCAPED = re.compile(r"\\u([0-9a-f]{4})")
 
 
 def encode(entry: Entry) -> bytes:
-    """Refuses an entry that could not be read back, since one would make its whole session unreadable."""
+    """Encode an entry. Refuse one that could not be decoded, since it would break its whole session."""
     try:
         data = dump(entry)
         if len(data) > MAX_ENTRY_BYTES:
@@ -40,11 +40,11 @@ def encode(entry: Entry) -> bytes:
 
 
 def decode(data: bytes) -> Entry:
-    """Raises one of `UNREADABLE` if this is not an entry."""
+    """Decode an entry. Raises one of `UNREADABLE` if the data is not one."""
     entry = load(data, _ENTRY)
     if (
         type(entry) is Receipted and dump(entry) != data
-    ):  # Decoding drops unknown fields, and hashes must not.
+    ):  # Decoding drops unknown fields, but the receipt's hash covers them.
         return Receipted(with_unknown_fields(entry.receipt, json.loads(data)["receipt"]))
     return entry
 
@@ -75,7 +75,7 @@ def digest(*names: str) -> str:
 
 
 def escape(text: str) -> str:
-    """Databases refuse or cut text that holds a NUL or a lone surrogate."""
+    """Escape NULs and lone surrogates, which databases refuse or truncate at."""
     return _UNSTORABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

@@ -19,10 +19,10 @@ from turnbuckle.turn.journal import Entry, Journal, MessageAdded, SessionInfo, S
 
 
 async def copy_store(source: str | os.PathLike[str] | Store, target: str | os.PathLike[str] | Store) -> int:
-    """Add the sessions, grant uses and notes of `source` to `target`, and say how many sessions changed.
+    """Add the sessions, grant uses and notes of `source` to `target`. Return how many sessions changed.
 
-    Safe to repeat: only what the target lacks is written. It stops with `SessionBusyError` at a session
-    that is in use, and with `StoreError` at one that has a different history in each store.
+    This is safe to repeat: only what the target lacks is written. It stops with `SessionBusyError` at a
+    session that is in use, and with `StoreError` at one that has a different history in each store.
     """
     source, target = open_store(source), open_store(target)
     if not (isinstance(source, BuiltinStore) and isinstance(target, BuiltinStore)):
@@ -31,7 +31,7 @@ async def copy_store(source: str | os.PathLike[str] | Store, target: str | os.Pa
         raise UserError("The source and the target are the same store. Name two different ones.")
     if isinstance(source, SQLiteStore) and not await asyncio.to_thread(source.path.exists):
         raise UserError(f"There is no store at {source.path} to copy. Check the path.")
-    # Uses go first, so that a copy that stops half way never leaves a grant with more than it had.
+    # Copy grant uses first, so that an interrupted copy never leaves a grant with more uses left than it had.
     await target._merge(await source._export())
     changed = 0
     for info in reversed(await source.sessions()):
@@ -43,7 +43,7 @@ async def _copy_session(source: Any, target: Any, info: SessionInfo) -> bool:
     if await _is_erased(target, info.id):  # A copy never brings back what was erased.
         return False
     async with AsyncExitStack() as held:
-        if not await _is_erased(source, info.id):  # One that is has no writer, and cannot be opened.
+        if not await _is_erased(source, info.id):  # An erased session has no writer, and cannot be opened.
             held.push_async_callback((await source.open(info.id)).close)
         journal = await target.open(info.id, parent_id=info.parent_id)
         held.push_async_callback(journal.close)
@@ -65,7 +65,7 @@ async def _copy_session(source: Any, target: Any, info: SessionInfo) -> bool:
 async def _copy_queue(
     source: Any, target: Any, journal: Journal, session_id: str, copied: list[Entry]
 ) -> None:
-    """A message that an earlier copy queued may since have entered the source's journal."""
+    """Copy a session's queue, and drop messages of an earlier copy that have since entered the journal."""
     ours = await target.queued(session_id)
     taken = {queued_id(entry.message) for entry in copied if isinstance(entry, MessageAdded)} - {None}
     if stale := tuple(row.id for row in ours if queued_id(row.message) in taken):

@@ -1,7 +1,7 @@
-"""A store on a SQL database. Subclasses supply transactions, leases and the search query.
+"""The base of the SQL stores. Subclasses supply transactions, leases and the search query.
 
-A lease keeps a second writer out. Behind it, every append checks that nobody else has written, so a
-lease that is lost in any way cannot put two writers' entries in one journal.
+A lease keeps a second writer out. As a second defence, every append checks that nobody else has written. So
+even a lost lease cannot put two writers' entries in one journal.
 """
 
 from __future__ import annotations
@@ -46,6 +46,8 @@ T = TypeVar("T")
 
 
 class DurableStore(Tables, BuiltinStore):
+    """A store on a SQL database. All its I/O runs on its own threads, so any event loop may use it."""
+
     durable = True
 
     def __init__(self, workers: Workers[Job[Any]], scanners: Workers[Job[Any]]) -> None:
@@ -54,15 +56,15 @@ class DurableStore(Tables, BuiltinStore):
 
     @abstractmethod
     def _acquire(self, sql: Sql, lease: Lease) -> None:
-        """Raises `SessionBusyError` if a live writer has the session."""
+        """Take the lease. Raises `SessionBusyError` if a live writer has the session."""
 
     @abstractmethod
     def _holds(self, sql: Sql, lease: Lease) -> bool:
-        """Whether the lease is still held. If so, it is until the transaction ends."""
+        """Whether the lease is still held. If so, it stays held until the transaction ends."""
 
     @abstractmethod
     async def _release(self, lease: Lease) -> None:
-        """Never fails, and does nothing to a lease that was lost or never won."""
+        """Release the lease. This never fails, and does nothing if the lease was lost or never taken."""
 
     @abstractmethod
     def _disown(self, leases: Collection[Lease]) -> None:
@@ -70,7 +72,7 @@ class DurableStore(Tables, BuiltinStore):
 
     @abstractmethod
     def _match(self, sql: Sql, namespace: str, wanted: list[str], limit: int) -> list[Any]:
-        """The id, text and time of the notes that have any of these words, best first."""
+        """Return the id, text and time of the notes that have any of these words, best first."""
 
     def _is_stuck(self, job: Job[Any]) -> bool:
         """Whether a caller that has been cancelled should stop waiting for this write."""
@@ -113,7 +115,7 @@ class DurableStore(Tables, BuiltinStore):
             raise
 
     async def _release_after(self, job: Job[Any], leases: Collection[Lease]) -> None:
-        """Release leases that `job` takes. One that was abandoned may still take them."""
+        """Release the leases that `job` takes once it is done, since an abandoned job may still take them."""
         if job.is_done:
             await asyncio.shield(asyncio.gather(*map(self._release, leases)))
         else:
@@ -212,7 +214,7 @@ class DurableStore(Tables, BuiltinStore):
         return await self._write(lambda sql: rows.forget(sql, namespace, note_id), Access.EDIT)
 
     async def close(self) -> None:
-        """Let go of threads and connections. Open journals stay open, and any later use reconnects."""
+        """Stop the threads and close the connections. Open journals stay open, and later use reconnects."""
         stopped = [workers.stop() for workers in {self._workers, self._scanners}]
         await asyncio.wait([asyncio.wrap_future(future) for future in stopped])
 

@@ -1,4 +1,4 @@
-"""Folded sessions, kept between turns so that opening one again reads only what is new."""
+"""Caches sessions' state between turns, so that opening a session again reads only new entries."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Folded:
         self.count(rows)
 
     def count(self, rows: list[Row]) -> None:
-        """Move past committed rows that the writer folds into `state` itself."""
+        """Advance past committed rows without applying them. The writer applies them to `state` itself."""
         for row in rows:
             self.length += 1
             self.stamp = row.stamp
@@ -38,7 +38,7 @@ class Folded:
 
 
 class FoldedCache:
-    """The most recently closed sessions. A writer takes its session out, so nobody shares a state."""
+    """The most recently closed sessions. A writer removes its session, so no state is ever shared."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -57,6 +57,6 @@ class FoldedCache:
                 return
             self._kept[session_id] = folded
             self._size += folded.size
-            # The newest stays whatever its size: the longest sessions gain the most.
+            # Keep the newest whatever its size, since the longest sessions gain the most.
             while len(self._kept) > 1 and (len(self._kept) > MAX_SESSIONS or self._size > MAX_BYTES):
                 self._size -= self._kept.popitem(last=False)[1].size

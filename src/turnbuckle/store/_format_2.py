@@ -1,4 +1,4 @@
-"""The step from format 1 to format 2, as far as SQLite and PostgreSQL share it."""
+"""The parts of the migration from format 1 to format 2 that SQLite and PostgreSQL share."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _BATCH = 100
 
 
 def tables(*, blob: str, number: str, terms: str) -> list[str]:
-    """The arguments are the database's own types for bytes, for a row's number and for its terms."""
+    """Return the schema changes, given the database's types for bytes, row numbers and search terms."""
     statements = [
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
         "ALTER TABLE sessions ADD COLUMN tenant TEXT",
@@ -73,12 +73,12 @@ def tables(*, blob: str, number: str, terms: str) -> list[str]:
 
 
 def index_sessions(sql: Sql) -> None:
-    """Put the sessions of format 1 into the lists. Their entries are only read, so no hash can change."""
+    """Add the sessions of format 1 to the lists. Their entries are only read, so no hash can change."""
     select = f"SELECT id, parent_id, updated_at FROM sessions WHERE id {{}} ? ORDER BY id LIMIT {_BATCH}"
     sessions = sql(select.format(">="), ("",)).fetchall()
     while sessions:
         listed: dict[List, list[index.ListRow]] = defaultdict(list)
-        # Long messages are left for later, or a hundred sessions with images would be in memory at once.
+        # Fetch long entries one by one later, or a hundred sessions with images would be in memory at once.
         found = select_in(
             sql,
             "SELECT session_id, position, CASE WHEN length(data) < 10000 THEN data END FROM entries"
@@ -100,7 +100,7 @@ def index_sessions(sql: Sql) -> None:
 
 
 def _readable(sql: Sql, rows: list[tuple[str, int, bytes | None]]) -> tuple[list[Entry], str | None]:
-    """The entries up to the first that is damaged, and what is wrong with that one."""
+    """Return the entries before the first damaged one, and what is wrong with that one."""
     entries: list[Entry] = []
     for key, position, data in rows:
         try:

@@ -1,4 +1,4 @@
-"""Writing what is derived from a session's journal: its own row, its rows in the lists, and its events."""
+"""Writes what is derived from a session's journal: its own row, its rows in the lists, and its events."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from turnbuckle.turn.journal import Entry, Receipted
 from turnbuckle.turn.session import SessionState
 
 _NEARBY = 10**6
-"""How far past its own number a row looks for a free one. It is a millisecond's worth."""
+"""How far past its own number a row looks for a free one. This many numbers cover a millisecond."""
 
 
 class ListRow(NamedTuple):
@@ -29,7 +29,7 @@ class ListRow(NamedTuple):
 
 
 class Update:
-    """What one append changes beside the journal. It holds nothing that the outline can change later."""
+    """The rows that one append changes besides the journal. Later changes to the outline leave it alone."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Update:
         ]
 
     def write_session(self, sql: Sql) -> None:
-        """This also locks the session's row, which orders an append against writes that need no lease."""
+        """Write the session's row. This locks it, which orders an append against writes with no lease."""
         summary = self._summary
         sql(
             "INSERT INTO sessions (id, parent_id, status, agent, message_count, owner, tenant, standalone,"
@@ -92,16 +92,16 @@ class Update:
         )
 
     def write_correction(self, sql: Sql) -> None:
-        """For an update with no entries, after `Outline.correct`."""
+        """Write an update that has no entries, after `Outline.correct`."""
         self.write_details(sql)
         self.write_lists(sql, 1)
 
     def write_details(self, sql: Sql) -> None:
-        """For a session whose other columns are right already."""
+        """Write only the details, for a session whose other columns are already right."""
         sql("UPDATE sessions SET details = ? WHERE id = ?", (dump(self._details), self._key))
 
     def write_lists(self, sql: Sql, start: int) -> None:
-        """`start` is the position of the first entry."""
+        """Write the rows in the lists. `start` is the position of the update's first entry."""
         if start and self._terms:
             sql(f"DELETE FROM {List.SESSIONS} WHERE session_id = ?", (self._key,))
         for question_id in self._question_ids if start else ():
@@ -140,7 +140,7 @@ def whole(
 
 
 def relist(sql: Sql, session_id: str, update: Update) -> None:
-    """Put the rows of a `whole` update in place of those that the session has."""
+    """Replace the session's rows with those of an update from `whole`."""
     _unlist(sql, escape(session_id))
     update.write_session(sql)
     update.write_lists(sql, 0)
@@ -189,7 +189,7 @@ def add_rows(sql: Sql, table: List, rows: list[ListRow]) -> None:
 
 
 def _spread(rows: list[ListRow]) -> list[ListRow]:
-    """The rows in order, each with a number of its own."""
+    """Return the rows in order, renumbered where needed so that no two share a number."""
     spread: list[ListRow] = []
     for row in sorted(rows, key=lambda row: row.number):
         is_taken = spread and row.number <= spread[-1].number

@@ -1,4 +1,4 @@
-"""One transaction for a store's threads, and how its caller waits for it."""
+"""Defines `Job`: one transaction for a store's threads, and how its caller waits for it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LOOK_AGAIN_SECONDS = 0.1
 
 
 class Job(Generic[T]):
-    """Work that one task submits and one of the store's threads settles.
+    """Work that one task submits and one of the store's threads runs.
 
     `work` may be run again after a fault, and its result counts only once committed. `outcome` is that result
     or an error, and is set before `is_done`.
@@ -43,7 +43,7 @@ class Job(Generic[T]):
         self.outcome: T | Exception | None = None
         self.is_done = False
         self.abandoned = False
-        """Nobody waits for it any more, so it must not be started or tried again."""
+        """True once nobody waits for the job, after which it must not be started or retried."""
         self.woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._then: Callable[[], None] | None = None
 
@@ -63,12 +63,12 @@ class Job(Generic[T]):
             then()
 
     async def wait(self) -> T:
-        """Return the result of a read, which a cancellation can simply leave behind."""
+        """Wait for the result of a read. If the caller is cancelled, the read is simply ignored."""
         await self.woken
         return self.result()
 
     async def finish(self, is_stuck: Callable[[Job[Any]], bool]) -> T:
-        """Return the result of a write. A cancellation is held back until the job is done or stuck.
+        """Wait for the result of a write. A cancellation is delayed until the job is done or stuck.
 
         A task that is cleaning up after a cancellation does not wait for a stuck job either.
         """

@@ -23,8 +23,8 @@ from turnbuckle.turn.journal import Entry
 if TYPE_CHECKING:
     from turnbuckle.store._durable import DurableStore
 
-# A power cut that loses one of these leaves what a crash just before it would have left: no tool has
-# run and nobody has been told anything on its strength. The next synced commit takes it to disk too.
+# These entries need no fsync. If a power cut loses one, the session looks as if it had crashed just before,
+# since no tool or notification depends on the entry. The next synced commit takes it to disk too.
 _NEED_NO_SYNC = (
     journal.TurnStarted,
     journal.TurnResumed,
@@ -40,7 +40,7 @@ class Lease(NamedTuple):
 
 
 class DurableJournal:
-    """A `BatchingJournal`. Its `state` is the committed entries, followed by those that it holds."""
+    """A `BatchingJournal`. Its `state` has the committed entries, and then those held for the next commit."""
 
     def __init__(self, store: DurableStore, lease: Lease, parent_id: str | None, folded: Folded) -> None:
         self._store, self._lease, self._parent_id, self._folded = store, lease, parent_id, folded
@@ -89,7 +89,7 @@ class DurableJournal:
             if job.succeeded:
                 added, self.queue_was_empty = job.result()
                 self._held = []
-                folded.count(added)  # Late outcomes are among them, and change no state.
+                folded.count(added)  # These may include late outcomes, which change no state.
                 for entry in entries:
                     self.state.apply(entry)
             else:
@@ -116,7 +116,7 @@ class DurableJournal:
             if store._holds(sql, self._lease):
                 update.write_correction(sql)
 
-        with suppress(StoreError):  # The entries are committed, and a later turn lists it afresh.
+        with suppress(StoreError):  # The entries are committed, and a later turn corrects the lists.
             await store._write(work, Access.WRITE_UNSYNCED)
 
     async def close(self, *, discard: bool = False) -> None:

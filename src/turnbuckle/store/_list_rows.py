@@ -1,4 +1,4 @@
-"""Reading pages of the lists. No query here takes a lock, and a damaged row spoils only itself."""
+"""Reads pages of the lists. No query here takes a lock, and a damaged row affects no other."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MAX_BATCH = 900
 def page(
     sql: Sql, search: Search, query: Query, limit: int, read: Callable[[list[Any]], dict[int, T]]
 ) -> Page[T]:
-    """`read` turns rows into items by number. It may leave some out, and then more rows are fetched."""
+    """Read one page. `read` maps rows to items by number; if it drops some, more rows are fetched."""
     items: dict[int, T] = {}
     wanted = limit + 1
     while all(query.clauses) and len(items) <= limit:
@@ -46,7 +46,7 @@ def page(
 def sessions(
     sql: Sql, in_use: InUse, attention: Iterable[str] | None, rows: list[Any]
 ) -> dict[int, ListedSession]:
-    """The index cannot know who is alive, so a session that it takes for crashed may be left out here."""
+    """Read listed sessions. One that is indexed as crashed is left out if it has a live writer."""
     found = _sessions(sql, in_use, [key for _, key, _ in rows])
     wanted = None if attention is None else set(attention)
     return {

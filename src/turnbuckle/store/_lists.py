@@ -47,13 +47,13 @@ class Filter(Record, frozen=True, kw_only=True):
     until: datetime | None = None
     """Rows from this moment on are left out."""
     attention: OneOf = None
-    """For sessions. Pass `ATTENTION` for all that need a person."""
+    """Why a session needs a person. Pass `ATTENTION` for any reason. This applies only to sessions."""
     parent_id: OneOf = None
-    """For sessions. Delegations are listed only when this or `session_id` is given."""
+    """The parent of the sessions to list. Delegations are listed only with this or `session_id`."""
     erased: bool | None = None
-    """For sessions."""
+    """Whether a session has been erased. This applies only to sessions."""
     question_id: OneOf = None
-    """For waiting calls."""
+    """The id of a waiting call's question. This applies only to waiting calls."""
     served_by: OneOf = None
     """Sessions and waiting calls of these agents, and those of any `Gate`, which need no agent."""
 
@@ -66,7 +66,7 @@ class Page(Record, Generic[T], frozen=True, omit_defaults=False):
 
 
 async def every_row(read: Callable[..., Awaitable[Page[T]]], where: Filter) -> AsyncIterator[T]:
-    """A whole list, oldest first, such as `every_row(store.list_waiting, where)`."""
+    """Yield a whole list, oldest first, as in `every_row(store.list_waiting, where)`."""
     cursor = None
     while True:
         page = await read(where, cursor=cursor, limit=MAX_PAGE, oldest_first=True)
@@ -86,7 +86,7 @@ class ModelUsage(Record, frozen=True):
 
     @property
     def cost(self) -> Decimal | None:
-        """US dollars, or None if the price is unknown. It is right to within a token for each request."""
+        """The cost in US dollars, accurate to one token per request, or None if the price is unknown."""
         used, count = self.usage, self.requests
         if used.reported_cost is not None:
             return used.reported_cost
@@ -148,7 +148,7 @@ class ListedSession(SessionInfo, frozen=True, kw_only=True):
 
 
 class ListedCall(Record, frozen=True, kw_only=True):
-    """A call that waits. A delegation's call is listed once, under the session at the top."""
+    """A call that waits. A delegation's call is listed once, under its top-level session."""
 
     session: ListedSession
     question_id: str
@@ -184,7 +184,7 @@ class ListStore(Protocol):
         limit: int = 50,
         oldest_first: bool = False,
     ) -> Page[ListedSession]:
-        """By the time at which a turn last started, ended, began to wait or got its answers."""
+        """List sessions by when a turn last started, ended, began to wait or got its answers."""
 
     async def list_waiting(
         self,
@@ -194,7 +194,7 @@ class ListStore(Protocol):
         limit: int = 50,
         oldest_first: bool = False,
     ) -> Page[ListedCall]:
-        """By the time at which each call asked."""
+        """List waiting calls by when each one asked."""
 
     async def list_receipts(
         self,
@@ -204,14 +204,14 @@ class ListStore(Protocol):
         limit: int = 50,
         oldest_first: bool = False,
     ) -> Page[ListedReceipt]:
-        """By the time on each receipt."""
+        """List receipts by the time on each."""
 
     async def count_waiting(self, where: Filter | None = None) -> int: ...
 
     async def count_receipts(self, where: Filter | None = None) -> int: ...
 
     async def in_use(self, session_ids: Sequence[str]) -> set[str]:
-        """Those of these sessions that a live writer holds, empty ones included."""
+        """Return those of these sessions that a live writer holds, including empty ones."""
 
 
 @runtime_checkable

@@ -19,7 +19,8 @@ from pathlib import Path
 
 from turnbuckle.store._journal import Lease
 
-# C's `struct flock`. `os.lockf` could ask without it, but only at offsets that a file could really have.
+# C's `struct flock`. `os.lockf` could test a lock without it, but only at offsets within the largest file
+# size.
 _FLOCK = (
     (struct.Struct("hhqqi4x"), ("type", "whence", "start", "len", "pid"))
     if sys.platform == "linux"
@@ -28,6 +29,8 @@ _FLOCK = (
 
 
 class _LockFile:
+    """An open lock file, and the sessions that this process has locked in it. Use it under `_guard`."""
+
     def __init__(self, path: Path, flags: int) -> None:
         self.descriptor = os.open(path, flags, 0o600)
         self.status = os.fstat(self.descriptor)
@@ -83,7 +86,7 @@ _held: dict[Lease, _LockFile] = {}
 
 
 def acquire(path: Path, lease: Lease) -> bool:
-    """Whether the lease was won, or was already held."""
+    """Take the lease. Return True if it was taken, or was already held."""
     with _guard:
         if lease in _held:
             return True
@@ -107,7 +110,7 @@ def holds(lease: Lease) -> bool:
 
 
 def held(path: Path, session_ids: Iterable[str]) -> set[str]:
-    """Those of the sessions that some process holds."""
+    """Return those of the sessions that some process holds."""
     with _guard:
         try:
             file = _open(path, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The store that lasts as long as its process. Every turn without a session runs on it, so it does little.
+"""The store that lasts as long as its process. Turns without a session use it, so it must be cheap.
 
 Journals are plain objects. Lists, events, request keys and queues use the other stores' tables, in a SQLite
 database in memory that is made when one of them is first used. Until then an append costs nothing for them.
@@ -52,6 +52,8 @@ T = TypeVar("T")
 
 
 class _Session:
+    """One session. `state` has all of `entries` applied, and `writer` is its only open journal, if any."""
+
     __slots__ = (
         "_outline",
         "created_at",
@@ -81,7 +83,7 @@ class _Session:
             self.state.apply(entry)
 
     def outline(self) -> Outline:
-        """Brought up to date only when something needs it."""
+        """The session's outline, which is brought up to date only when it is read."""
         outline = self._outline = self._outline or Outline()
         if self.outlined < len(self.entries):
             outline.advance(self.entries[self.outlined :])
@@ -105,6 +107,8 @@ class _Session:
 
 
 class _MemoryJournal:
+    """The writer of one session. It can append only while it is that session's `writer`."""
+
     __slots__ = ("_session", "_store", "state")
 
     def __init__(self, store: MemoryStore, session: _Session) -> None:
@@ -143,7 +147,7 @@ class _MemoryJournal:
                     if with_events:
                         update.write_events(sql, start)
                 request_rows.apply(sql, session.id, spend)
-                store._apply_rules(session.id, spend)  # It comes last, since it cannot be rolled back.
+                store._apply_rules(session.id, spend)  # Do this last, since it cannot be rolled back.
             except BaseException:
                 outline.undo()
                 raise
@@ -301,7 +305,7 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
             return self._notes.get(namespace, {}).pop(note_id, None) is not None
 
     async def close(self) -> None:
-        """There is nothing to let go of, so the sessions stay."""
+        """Do nothing. There is no connection to close, and the sessions are kept."""
 
     def _family(self, session_id: str) -> list[str]:
         family = [session_id]
@@ -383,7 +387,7 @@ class MemoryStore(MemoryRules, Tables, BuiltinStore):
 
     @contextmanager
     def _transaction(self) -> Iterator[Sql]:
-        """The caller holds the lock."""
+        """Open a transaction on the tables. The caller must hold the lock."""
         database = self._database = self._database or self._make_tables()
         with database:
             database.execute("BEGIN")

@@ -79,7 +79,7 @@ class MemoryRules:
             return True
 
     def _apply_rules(self, session_id: str, changes: Sequence[Any]) -> None:
-        """Checks every change before it makes any, so a `Conflict` leaves nothing behind."""
+        """Apply the changes. All are checked first, so a `Conflict` changes nothing."""
         uses = {use.grant_id: use.max_uses for use in rules.of_kind(GrantUse, changes)}
         for grant_id, max_uses in sorted(uses.items()):
             if self._uses.setdefault(grant_id, Counter()).total() >= max_uses:

@@ -1,4 +1,4 @@
-"""From what people write as `store=` to a store."""
+"""Converts the values that `store=` accepts to stores."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def open_store(value: str | os.PathLike[str] | Store) -> Store:
         if "?" in text:
             raise UserError("A SQLite store's URL takes no options. Remove the '?' and what follows it.")
         return _sqlite(text.removeprefix("sqlite:///"))
-    # The value may hold a password, so these messages never repeat it.
+    # The value may hold a password, so these messages never quote it.
     if scheme := _SCHEME.match(text):
         raise UserError(f"This '{scheme[1] or scheme[2]}:' address does not name a store. {_FORMS}")
     if not text or _CONNECTION_STRING.search(text):

@@ -54,7 +54,7 @@ class Delivery(Record, frozen=True, kw_only=True):
     attempts: int = 0
     """How often it has been claimed."""
     note: str = ""
-    """What the last attempt left: its error, or the receiver's id for the message."""
+    """The last attempt's error, or the receiver's id for the message."""
 
 
 @runtime_checkable
@@ -73,16 +73,16 @@ class OutboxStore(Protocol):
         tenant: str | None = None,
         keep: timedelta = KEEP_EVENTS,
     ) -> None:
-        """Keep later events for this destination, of one tenant or of all. Repeat it to change the terms.
+        """Queue later events for this destination, from one tenant or all. Call it again to change that.
 
         An event is dropped after `keep`, delivered or not.
         """
 
     async def unsubscribe(self, destination: str) -> bool:
-        """End a subscription and drop its events. Say whether it was there."""
+        """End a subscription and drop its events. Return whether it existed."""
 
     async def subscriptions(self) -> list[str]:
-        """The destinations."""
+        """Return the names of the subscribed destinations."""
 
     async def claim_deliveries(
         self, destination: str, *, limit: int = 10, hold: timedelta = HOLD_DELIVERY

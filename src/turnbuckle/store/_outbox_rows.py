@@ -25,7 +25,7 @@ _DUE = """SELECT id, attempts, note, data FROM deliveries AS due
 def publish(
     sql: Sql, session_id: str, summary: Summary, details: Details, happenings: Sequence[Happening], start: int
 ) -> None:
-    """`start` is the append's position. It orders a session's events, whatever the writers' clocks say."""
+    """Queue events for subscribers. They are ordered by `start`, the append's position, not by clocks."""
     subscriptions = sql(
         "SELECT destination, kinds, keep FROM subscriptions WHERE tenant IS NULL OR tenant = ?",
         (escape(summary.tenant or ""),),
@@ -91,7 +91,7 @@ def claim(sql: Sql, destination: str, limit: int, hold: timedelta) -> list[Deliv
     for key, attempts, note, data in due(sql, destination, limit):
         try:
             event = load(data, OutboxEvent)
-        except UNREADABLE:  # Left pending, it would stand at the head of the queue until it expired.
+        except UNREADABLE:  # If it stayed pending, it would block the queue until it expired.
             sql("UPDATE deliveries SET status = 'failed' WHERE id = ?", (key,))
             continue
         take = "UPDATE deliveries SET attempts = attempts + 1, due_at = ? WHERE id = ? AND status = 'pending'"

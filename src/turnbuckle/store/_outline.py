@@ -1,10 +1,10 @@
-"""What lists show of a session, worked out from its entries before they are committed.
+"""Works out what lists show of a session from its entries, before they are committed.
 
-A `SessionState` shows only what is committed, and cannot be taken back. An outline keeps the little
-that lists and events need, so each entry costs the same however many calls wait.
+A `SessionState` shows only what is committed, and cannot be rolled back. An outline keeps only what lists and
+events need, so each entry costs the same however many calls wait.
 
-Only the gate's fold knows which attempts are in doubt. So an outline assumes that a doubt may have begun
-and that none has ended, and the writer corrects the lists after the commit in the rare case that it erred.
+Only the gate's state knows which attempts are in doubt. So an outline assumes that a doubt may have begun and
+that none has ended. In the rare case that this is wrong, the writer corrects the lists after the commit.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class Details(msgspec.Struct, omit_defaults=True):
 
     title: str | None = None
     attention: tuple[Attention, ...] = ()
-    """Here "crashed" and "answered" mean that the session is so unless a live process is working on it."""
+    """Here "crashed" and "answered" apply only if no live process is working on the session."""
     witnesses: tuple[str, ...] = ()
     """For a session with no agent, the leases that its running attempts hold."""
     report_by: datetime | None = None
@@ -86,10 +86,16 @@ class _Call(NamedTuple):
 class _Waiting(NamedTuple):
     question: PendingCall
     askers: int
-    """A call may ask the same question as a call inside it."""
+    """How many calls ask this question. A call may ask the same one as a call inside it."""
 
 
 class Outline:
+    """The list data of one session.
+
+    `advance` applies entries before they are committed. If the commit fails, the writer must call `undo`,
+    which reverts only the latest `advance`.
+    """
+
     def __init__(self) -> None:
         self.summary, self.details = Summary(), Details()
         self.recent: dict[tuple[str, str], bool] = {}
@@ -115,9 +121,9 @@ class Outline:
         self._overwritten: list[tuple[dict[Any, Any], Any, Any]] = []
         self._has_news = False
         self.happenings: list[Happening] = []
-        """Those of the latest `advance`."""
+        """The events of the latest `advance`."""
         self.changed_questions: dict[str, PendingCall | None] = {}
-        """Those that the latest `advance` changed, by id. None no longer waits."""
+        """The questions that the latest `advance` changed, by id. None means that one no longer waits."""
 
     def advance(self, entries: Sequence[Entry]) -> None:
         self._begin()
@@ -136,7 +142,7 @@ class Outline:
         self.details.waiting, self.details.attention = len(self._waiting), self._attention()
 
     def correct(self, state: SessionState) -> bool:
-        """Learn from the fold of the same entries whether any attempt is in doubt. Says if that was news."""
+        """Update whether any attempt is in doubt from the gate's state. Return whether that changed."""
         in_doubt = bool(state.doubts) and any(each.kind == "in_doubt" for each in state.doubts.values())
         if in_doubt == self._in_doubt:
             return False
@@ -145,7 +151,7 @@ class Outline:
         return True
 
     def undo(self) -> None:
-        """Take back the latest `advance`, whose entries were not committed."""
+        """Revert the latest `advance`, whose entries were not committed."""
         self.summary, self.details, self._turn, self._ended, self._in_doubt = self._before
         while self._overwritten:
             _put(*self._overwritten.pop())
@@ -292,7 +298,7 @@ class Outline:
                 self._set(self.recent, next(iter(self.recent)), None)
 
     def _ask(self, call_id: str, questions: Sequence[PendingCall]) -> None:
-        """Make these the call's open questions, in place of those that it had."""
+        """Replace the call's open questions with these."""
         call = self._calls.get(call_id, _Call())
         if call.has_result or not (questions or call.questions):
             return
@@ -365,7 +371,7 @@ def title_of(request: ModelRequest) -> str | None:
 
 
 def _prices(group: ModelUsage) -> tuple[object, ...]:
-    """Requests for which this is equal have the same price for each token."""
+    """Return a key that is equal for requests with the same price per token."""
     step = bisect_left(PRICE_STEPS, group.usage.input_tokens / group.requests)
     return group.provider, group.model, group.usage.reported_cost is None, step
 

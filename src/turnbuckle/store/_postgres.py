@@ -56,7 +56,7 @@ class PostgresStore(DurableStore):
             if not self._pool.is_down:
                 await self._write(lambda sql: self._leases.release(sql, lease))
         except StoreError:
-            pass  # The turn is safe, and the heartbeat clears the lease once the database is back.
+            pass  # The turn is already stored, and the heartbeat clears the lease once the database is back.
         finally:
             self._leases.held.discard(lease)
 

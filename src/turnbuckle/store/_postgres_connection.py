@@ -24,10 +24,10 @@ _WATCH_SECONDS = 0.25
 
 class Connection(psycopg.Connection[Any]):
     patience = 0.0
-    """The seconds for which a statement may go unanswered."""
+    """How many seconds a statement may go unanswered."""
     asked_at: float | None = None
     silent_since: float | None = None
-    """Set once the connection has been cut."""
+    """When the server stopped answering. This is set once the connection has been cut."""
 
     def sql(self, statement: str, values: Sequence[Any] = (), /, *, prepare: bool | None = None) -> Cursor:
         self.asked_at = time.monotonic()
@@ -38,12 +38,12 @@ class Connection(psycopg.Connection[Any]):
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
-        """A transaction whose start and end are watched like any other statement."""
+        """Open a transaction whose BEGIN and COMMIT have the same time limit as any other statement."""
         self.sql("BEGIN", prepare=False)
         try:
             yield
         except BaseException:
-            with suppress(psycopg.Error):  # It is lost, and the server rolls back by itself.
+            with suppress(psycopg.Error):  # The connection is lost, and the server rolls back by itself.
                 self.sql("ROLLBACK", prepare=False)
             raise
         self.sql("COMMIT", prepare=False)
@@ -57,7 +57,7 @@ class Connection(psycopg.Connection[Any]):
 
 
 class _Watchdog:
-    """Its thread runs for as long as any connection is open."""
+    """Cuts connections whose statements time out. Its thread runs while any connection is open."""
 
     def __init__(self) -> None:
         self.reset()

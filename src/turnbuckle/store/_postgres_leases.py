@@ -1,8 +1,8 @@
 """Session leases for PostgreSQL.
 
-A lease is a row that names a worker, and it is good while that worker is alive. One connection shows
-that for all of a worker's sessions: it holds an advisory lock, which goes the moment the process dies,
-and it sends heartbeats, which stop when the process is paused or cut off.
+A lease is a row that names a worker, and it is valid while that worker is alive. One connection proves that
+for all of a worker's sessions. It holds an advisory lock, which is released the moment the process dies, and
+it sends heartbeats, which stop when the process is paused or cut off.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _HOLDER = f"""SELECT token, CASE
         ELSE false END
     FROM leases LEFT JOIN workers ON workers.id = worker WHERE session_id = ?"""
 
-# The same question, for a reader. It looks the worker's lock up, since trying it could get in the way.
+# The same check, for a reader. It looks up the worker's lock, since trying to take it could block a writer.
 _HELD = f"""SELECT session_id FROM leases JOIN workers ON workers.id = worker
     WHERE session_id = ANY(?) AND CASE
         WHEN seen_at < {_STARTED} THEN {_STARTED} + lease > clock_timestamp()
@@ -54,6 +54,8 @@ _SWEEP = """WITH gone AS (DELETE FROM workers WHERE seen_at < now() - interval '
 
 
 class Leases:
+    """One process's leases, and the heartbeat that keeps them valid."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._reset()
@@ -61,14 +63,14 @@ class Leases:
 
     def _reset(self) -> None:
         self.held: set[Lease] = set()
-        """Those that may have a row. A lease is added before its row is written."""
+        """The leases that may have a row. A lease is added here before its row is written."""
         self._guard = threading.Lock()
         self._heartbeat: _Heartbeat | None = None
 
     def acquire(self, sql: Sql, lease: Lease) -> None:
         key = escape(lease.session_id)
         [(token, alive)] = sql(_HOLDER, (key,)).fetchall() or [(-1, False)]
-        # While its heartbeat reconnects, this worker looks dead to the server, but it knows better.
+        # While its heartbeat reconnects, this worker looks dead to the server, so check `held` too.
         if alive or Lease(lease.session_id, token) in self.held:
             raise SessionBusyError(lease.session_id)
         with self._guard:
@@ -95,7 +97,7 @@ class Leases:
 
 
 class _Heartbeat:
-    """A worker is alive from the time that this is made until it is stopped."""
+    """Keeps a worker's leases valid, from when this is constructed until it is stopped."""
 
     def __init__(self, pool: Pool, held: set[Lease]) -> None:
         self.worker = new_token()
@@ -119,7 +121,8 @@ class _Heartbeat:
         while not self._stopped.wait(min(self._pool.address.lease / 4, 2)):
             with suppress(psycopg.Error):  # Appends report a fault. The next beat tries again.
                 self._beat()
-            if self._connection.closed:  # Its lock went with it, so this cannot wait for the next beat.
+            # Its lock is gone too, so reconnect without waiting for the next beat.
+            if self._connection.closed:
                 with suppress(psycopg.Error, StoreError):
                     self._connection = self._pool.claim()
                     self._beat()
@@ -129,7 +132,8 @@ class _Heartbeat:
         sql = self._connection.sql
         sql("SELECT pg_try_advisory_lock(?)", (self.worker,))
         sql(_BEAT, (self.worker, self._pool.address.lease))
-        # Clear what could not be released. The rows are read first, so one not in `held` is not just new.
+        # Delete leases that could not be released. Read the rows before `held`, so that a new lease is not
+        # mistaken for one.
         found = sql("SELECT token FROM leases WHERE worker = ?", (self.worker,)).fetchall()
         if stray := {token for (token,) in found} - {lease.token for lease in self._held.copy()}:
             sql("DELETE FROM leases WHERE worker = ? AND token = ANY(?)", (self.worker, list(stray)))

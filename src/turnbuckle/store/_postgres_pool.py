@@ -26,7 +26,7 @@ from turnbuckle.store._postgres_url import Address
 from turnbuckle.store._rows import new_token
 
 _LEAST_SECONDS = 2
-"""No answer is given less time than this, which is also the least that libpq waits to connect."""
+"""The shortest timeout for any answer, which is also libpq's shortest for connecting."""
 _MIGRATION_SECONDS = 1800
 
 _PASSING = ("08", "40", "57P", "25P03", "55P03")
@@ -39,8 +39,8 @@ _SETTINGS = """SELECT
     set_config('idle_in_transaction_session_timeout', ?, false),
     set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), false)"""
 
-# A transaction first records its token. If that is already there, the last try did commit. If the last
-# try is still in flight, its row lock makes this wait and see.
+# A transaction first records its token. If the token is already there, the last try did commit. If the last
+# try is still in flight, its row lock makes this one wait for the outcome.
 _MARK = """INSERT INTO commits (writer, token, made_at) VALUES (?, ?, now()) ON CONFLICT (writer)
     DO UPDATE SET token = excluded.token, made_at = now() WHERE commits.token <> excluded.token"""
 
@@ -63,6 +63,11 @@ class _Outage(NamedTuple):
 
 
 class Pool:
+    """Runs jobs on a database's connections, and retries transient faults for up to `retry` seconds.
+
+    A connection is either idle in the pool or in use by exactly one thread.
+    """
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self._reached = False
@@ -76,7 +81,7 @@ class Pool:
         _pools.add(self)
 
     def _connect(self, seconds_left: float = math.inf) -> Connection:
-        """A new connection, to tables in today's format."""
+        """Open a new connection, to tables in the current format."""
         parameters = self.address.parameters
         with suppress(ValueError):  # psycopg explains a timeout that is not a number.
             if seconds_left < float(parameters["connect_timeout"]):
@@ -102,7 +107,7 @@ class Pool:
         return connection
 
     def claim(self) -> Connection:
-        """A connection to keep: a new one, or an idle one if the server allows no more."""
+        """Return a connection for the caller to keep: a new one, or an idle one if the server is full."""
         try:
             return self._connect()
         except psycopg.OperationalError:
@@ -129,7 +134,7 @@ class Pool:
         return self._outage is not None
 
     def is_stuck(self, job: Job[Any]) -> bool:
-        """Whether the job has had no answer for a while. One in the queue is not stuck while others end."""
+        """Whether the job has had no answer for a while. A queued job is not stuck while others finish."""
         return time.monotonic() - (job.started_at or max(job.queued_at, self._answered_at)) > _LEAST_SECONDS
 
     def _transact(self, job: Job[Any]) -> Any:
@@ -209,7 +214,7 @@ class Pool:
 
 _pools: WeakSet[Pool] = WeakSet()
 _inherited: list[Connection] = []
-"""Kept, since collecting a connection that was never closed gives a warning."""
+"""Connections inherited in a fork. They are kept, since collecting an open one gives a warning."""
 
 
 def _after_fork() -> None:

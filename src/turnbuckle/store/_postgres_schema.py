@@ -48,7 +48,7 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         format_2.index_sessions,
         # A worker of format 1 that is still connected now fails to append, and cannot leave the lists stale.
         "ALTER TABLE sessions ALTER COLUMN details SET NOT NULL",
-        # Every search reads the entries that wait to be merged into the index, so few are let wait.
+        # Every search scans the entries that wait to be merged into the index, so keep that list short.
         *(
             f"CREATE INDEX {table}_index ON {table} USING gin (terms) WITH (gin_pending_list_limit = 256)"
             for table in List
@@ -83,7 +83,7 @@ def check_format(sql: Sql, name: str) -> int:
 
 
 def migrate(sql: Sql, name: str) -> None:
-    """Call this in a transaction. Of workers that start together, one migrates while the others wait."""
+    """Migrate, in the caller's transaction. If workers start together, one migrates and the rest wait."""
     [(encoding,)] = sql("SELECT current_setting('server_encoding')").fetchall()
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreError(

@@ -1,4 +1,4 @@
-"""Reading a PostgreSQL URL. No message here repeats any of it, since any part may be a mistyped password."""
+"""Parses a PostgreSQL URL. No error here quotes any of it, since any part may be a mistyped password."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NETWORK = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval":
 @dataclass(frozen=True)
 class Address:
     name: str
-    """Safe to show."""
+    """A name for the database that is safe to show in errors."""
     lease: float
     retry: float
     pool: int

@@ -32,10 +32,10 @@ class Dequeue(Record, frozen=True):
 
 @runtime_checkable
 class QueueStore(Protocol):
-    """What talking to a running turn needs of a store, beyond `Store`.
+    """What sending a message to a running turn needs of a store, beyond `Store`.
 
     Its journals take a `Dequeue` as a change. They raise `Conflict` if one of its messages is not in the
-    queue, or if it is the `last` and another message is.
+    queue, or if `last` is set and another message is queued.
     """
 
     async def enqueue(

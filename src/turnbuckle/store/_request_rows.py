@@ -20,7 +20,7 @@ from turnbuckle.turn.shared import Conflict
 
 
 def apply(sql: Sql, session_id: str, changes: Sequence[Any]) -> None:
-    """Raises `Conflict`, after which the caller must roll back."""
+    """Apply request keys and dequeues. Raises `Conflict`, after which the caller must roll back."""
     for request in sorted(of_kind(RequestKey, changes), key=lambda request: (request.scope, request.key)):
         if first := begin(sql, replace(request, session_id=request.session_id or session_id)):
             raise RequestRepeated(first)

@@ -13,11 +13,11 @@ class RequestKey(Record, frozen=True, kw_only=True):
     """Marks a request as begun. Pass it in an append's `spend` to commit it with the work that it starts."""
 
     key: str
-    """The caller's own, such as an `Idempotency-Key` header."""
+    """The key that the caller chose, such as an `Idempotency-Key` header."""
     scope: str = ""
     """Whose key it is, so that two callers who choose the same one never see each other's request."""
     fingerprint: str = ""
-    """A digest of the request, by which to notice a key that is used again for another one."""
+    """A digest of the request, to detect a key that is reused for a different request."""
     session_id: str | None = None
     value: Any = None
     """JSON from which to answer a repeat. Erasing or deleting the session clears it, and keeps the key."""
@@ -45,7 +45,7 @@ class RequestStore(Protocol):
     async def find_request(self, key: str, *, scope: str = "") -> RequestKey | None: ...
 
     async def finish_request(self, key: str, value: Any, *, scope: str = "") -> bool:
-        """Replace the request's `value`, and say whether its key was there."""
+        """Replace the request's `value`, and return whether its key existed."""
 
     async def drop_request(self, key: str, *, scope: str = "") -> bool:
-        """Free the key of a request that was refused before it did anything. Say whether it was there."""
+        """Free the key of a request that was refused before it did anything. Return whether it existed."""

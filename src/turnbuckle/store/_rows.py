@@ -32,7 +32,7 @@ class Row(NamedTuple):
     entry: Entry
     data: bytes
     stamp: int
-    """The writer's random token. With a position it names one history, even after a delete or a restore."""
+    """The writer's random token. With a position it names one history, even after a delete or restore."""
 
     @classmethod
     def of(cls, entry: Entry, stamp: int) -> Row:
@@ -73,7 +73,7 @@ def read_many(sql: Sql, starts: Mapping[str, int]) -> dict[str, list[Entry] | St
 
 
 def read_after(sql: Sql, session_id: str, length: int, stamp: int) -> list[Row] | None:
-    """What follows the first `length` entries, or None unless the last of those has this stamp."""
+    """Return the rows after the first `length`, or None if the last of those lacks this stamp."""
     if not length:
         return read(sql, session_id, 0)
     found = sql(
@@ -113,7 +113,7 @@ def head(sql: Sql, session_id: str) -> Head:
 
 
 def append(sql: Sql, session_id: str, length: int, stamp: int, rows: list[Row]) -> list[Row]:
-    """Add `rows`, unless another writer has. Returns all that follows `length`, late outcomes too."""
+    """Add `rows`, unless another writer has appended. Return all rows after `length`, late outcomes too."""
     unseen = read_after(sql, session_id, length, stamp)
     if unseen is None:
         raise closed(session_id)
@@ -171,13 +171,13 @@ def find(sql: Sql, session_id: str) -> SessionInfo | None:
 
 
 def lock(sql: Sql, session_id: str) -> bool:
-    """Hold off writes that need no lease until the transaction ends. Says whether the session exists."""
+    """Block writes that need no lease until the transaction ends. Return whether the session exists."""
     statement = "UPDATE sessions SET message_count = message_count WHERE id = ?"
     return sql(statement, (escape(session_id),)).rowcount > 0
 
 
 def family(sql: Sql, session_id: str) -> list[str]:
-    """The id itself, whether or not it is stored, and those of its descendants."""
+    """Return the id itself, whether or not it is stored, and the ids of its descendants."""
     found = sql(
         "WITH RECURSIVE family (id) AS (SELECT CAST(? AS TEXT)"
         " UNION SELECT sessions.id FROM sessions JOIN family ON sessions.parent_id = family.id)"
@@ -209,7 +209,7 @@ def remove(sql: Sql, session_id: str) -> bool:
 
 
 def reindex(sql: Sql, info: SessionInfo, entries: Sequence[Entry]) -> None:
-    """List the session afresh, with these entries and the times in `info`."""
+    """Rebuild the session's rows in the lists, from these entries and the times in `info`."""
     created_at, updated_at = to_microseconds(info.created_at), to_microseconds(info.updated_at)
     index.relist(sql, info.id, index.whole(info.id, info.parent_id, entries, updated_at))
     sql("UPDATE sessions SET created_at = ? WHERE id = ?", (created_at, escape(info.id)))

@@ -24,7 +24,7 @@ from turnbuckle.turn.shared import Account, Claim, GrantSpent, GrantUse, StoredG
 
 
 def apply(sql: Sql, session_id: str, changes: Sequence[Any]) -> None:
-    """Raises `Conflict`, after which the caller must roll back."""
+    """Apply the changes. Raises `Conflict`, after which the caller must roll back."""
     uses = {use.grant_id: use.max_uses for use in rules.of_kind(GrantUse, changes)}
     for grant_id, max_uses in sorted(uses.items()):
         _use_grant(sql, grant_id, max_uses)
@@ -43,7 +43,7 @@ def apply(sql: Sql, session_id: str, changes: Sequence[Any]) -> None:
 
 
 def _use_grant(sql: Sql, grant_id: str, max_uses: int) -> None:
-    """Counting first takes the row's lock."""
+    """Count a use, then check the limit. Counting first takes the row's lock."""
     key = escape(grant_id)
     sql(
         "INSERT INTO grant_uses (grant_id, origin, uses) VALUES (?, (SELECT id FROM store), 1)"
@@ -85,7 +85,7 @@ def _name_accounts(sql: Sql, accounts: Sequence[Account]) -> None:
 
 
 def _claim(sql: Sql, claim: Claim) -> bool:
-    """Whether the target had the holder that the claim replaces."""
+    """Apply a claim. Return False if the target's holder is not the one that the claim replaces."""
     key, holder = escape(claim.key), claim.holder
     if claim.replaces is None and holder is None:
         return not sql("SELECT 1 FROM claims WHERE key = ?", (key,)).fetchall()

@@ -1,4 +1,4 @@
-"""What every store does with the changes that come with an append: their order, and exact totals."""
+"""The rules that every store applies to an append's changes: their order, and exact budget totals."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from turnbuckle.turn.shared import Account, Charge, Conflict, StoredGrant
 T = TypeVar("T")
 
 MAX_DIGITS = 400
-"""On each side of an amount's decimal point. Every float fits."""
+"""The most digits on each side of an amount's decimal point. Every float fits."""
 
 _DIGEST = re.compile("sha256:[0-9a-f]{64}")
 _ZERO = Decimal()
@@ -34,7 +34,7 @@ class Share(NamedTuple):
 
 
 Shares: TypeAlias = dict[str, Share]
-"""An account, by the id of the store that made the charges, so that copying twice never counts twice."""
+"""An account's amounts, by the id of the store that charged them, so that a second copy adds nothing."""
 
 
 def of_kind(kind: type[T], changes: Iterable[Any]) -> list[T]:
@@ -63,7 +63,7 @@ def by_account(changes: Iterable[Any]) -> dict[str, list[Charge]]:
 
 
 def total(shares: Shares) -> Decimal:
-    """The sum is negative only if two copies of a store both gave one charge back."""
+    """Return an account's total, at least zero. Two copies of a store may both refund one charge."""
     return max(_ZERO, _sum(shares))
 
 
@@ -85,7 +85,7 @@ def merged(ours: Shares, theirs: Shares) -> Shares:
 
 
 def erased_holder(holder: EarlierAttempt) -> EarlierAttempt:
-    """Its claim stays, so that a `once` tool still asks before it acts on the target again."""
+    """Remove a holder's text. Its claim stays, so a `once` tool still asks before it acts again."""
     return replace(holder, args={}, targets=(), digest="", sent=None, reason="Its session has been erased.")
 
 
@@ -102,7 +102,7 @@ def _sum(shares: Shares) -> Decimal:
 
 
 def _checked(amount: Decimal) -> Decimal:
-    """An amount such as 1e-999999 would leave a total that no later charge could be added to exactly."""
+    """Refuse an amount such as 1e-999999, after which no later charge could be added exactly."""
     amount = Decimal(amount)
     exponent = amount.as_tuple().exponent
     if isinstance(exponent, str) or exponent < -MAX_DIGITS or amount.adjusted() >= MAX_DIGITS:

@@ -12,7 +12,7 @@ _WINDOW = 2000
 
 class Search(Protocol):
     def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
-        """The number, session id and key of the first rows that match, in order."""
+        """Return the number, session id and key of the first rows that match, in order."""
 
     def count(self, sql: Sql, query: Query) -> int: ...
 
@@ -91,7 +91,7 @@ class PostgresSearch:
         return int(sql(statement, (self._wanted(query), *bounds)).fetchall()[0][0])
 
     def purge(self, sql: Sql) -> None:
-        """Autovacuum does this."""
+        """Do nothing, since autovacuum does this."""
 
     def _matches(self, query: Query) -> str:
         return (

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 from turnbuckle.store._base import now
 
 _MAX_VALUES = 900
-"""SQLite before 3.32 takes 999 in one statement."""
+"""The most parameters in one statement. SQLite before 3.32 allows 999."""
 
 
 class Cursor(Protocol):
@@ -36,7 +36,7 @@ def run_steps(sql: Sql, migrations: Iterable[Iterable[Step]]) -> None:
 
 
 def insert(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> int:
-    """Runs `statement` with the rows in place of its `{}`, in as few parts as it can. Counts those added."""
+    """Run `statement` with the rows in place of its `{}`, in batches. Return how many were added."""
     return sum(cursor.rowcount for cursor in _run_with(sql, statement, rows))
 
 
@@ -62,7 +62,7 @@ def sweep(sql: Sql, table: str, added: int) -> None:
 
 
 def select_in(sql: Sql, statement: str, values: Iterable[Any]) -> list[Any]:
-    """Runs `statement` with the values in place of its `{}`, in as few parts as it can."""
+    """Run `statement` with the values in place of its `{}`, in batches, and return all the rows."""
     values, found = list(values), []
     for start in range(0, len(values), _MAX_VALUES):
         part = values[start : start + _MAX_VALUES]

@@ -28,7 +28,7 @@ _FAULTS = (sqlite3.Error, OSError)
 
 
 class SQLiteStore(DurableStore):
-    """Keeps sessions in the file at `path`, which the first write creates. For one machine's processes."""
+    """Keeps sessions in the file at `path`, which the first write creates. One machine may share it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         text = os.fspath(path)
@@ -78,7 +78,7 @@ class SQLiteStore(DurableStore):
 
 
 class _File:
-    """The connection, and the transactions on it."""
+    """One connection to the file, and the transactions on it. It reconnects if the file is replaced."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -119,12 +119,12 @@ class _File:
         settle(jobs, [_sqlite_file.explain(self.path, o) if isinstance(o, _FAULTS) else o for o in outcomes])
 
     def _run_on(self, connection: sqlite3.Connection, jobs: list[Job[Any]]) -> list[Any]:
-        """Each job's result or error. One job's failure does not undo another's work."""
+        """Return each job's result or error. One job's failure does not undo another's work."""
         if jobs[0].access is Access.READ:
             return [jobs[0].work(connection.execute)]
         with suppress(sqlite3.Error):
             return self._transact(connection, jobs)
-        # Each gets one more try, alone: the fault may have passed, or be due to just one of them.
+        # Retry each job alone, since the fault may have passed, or be due to just one of them.
         outcomes = []
         for job in jobs:
             try:
@@ -140,7 +140,7 @@ class _File:
             self._is_synced = is_synced
         try:
             connection.execute("BEGIN IMMEDIATE")
-        except sqlite3.Error as error:  # It has waited its time, so it is not tried again.
+        except sqlite3.Error as error:  # The busy timeout has already passed, so do not retry.
             raise _sqlite_file.explain(self.path, error) from None
         with connection:
             _sqlite_file.check_unchanged(connection, self.path)
@@ -168,7 +168,7 @@ class _File:
         return self._connection
 
     def _identify(self) -> list[object]:
-        """What tells the file from its replacement, and a snapshot's file from a later state of it."""
+        """Return a value that changes if the file is replaced or, for a snapshot, if it is modified."""
         identity: list[object] = []
         with suppress(FileNotFoundError):
             status = self.path.stat()
@@ -187,7 +187,7 @@ def _rewrite_file(sql: Sql) -> None:
 
 
 def _empty_log(sql: Sql) -> None:
-    """The write-ahead log keeps erased text. The wait for readers is short, since it holds writers up."""
+    """Truncate the write-ahead log, which keeps erased text. The wait is short, since it blocks writers."""
     sql("PRAGMA busy_timeout = 1000")
     try:
         sql("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

@@ -100,7 +100,7 @@ def _code(error: sqlite3.Error) -> int:
 
 
 def connect(path: Path, *, create: bool) -> sqlite3.Connection | None:
-    """A connection to the store in today's format, or None if there is none and `create` is false."""
+    """Connect to the store and migrate it. Return None if there is none and `create` is false."""
     with _creating:
         if not path.exists():
             if not create:
@@ -137,10 +137,10 @@ def is_unwritable(error: sqlite3.Error) -> bool:
 
 
 def snapshot(path: Path) -> sqlite3.Connection:
-    """A connection for reading a store whose folder cannot be written, as the store is now.
+    """Connect to a read-only view of a store whose folder cannot be written.
 
-    SQLite must write beside a file to read its log, and a migration must write too. For either one, the
-    store is read from a temporary copy.
+    SQLite must write beside a file to read its log, and a migration must write too. In either case, the store
+    is read from a temporary copy.
     """
     log = path.with_name(f"{path.name}-wal")
     with ExitStack() as stack:
@@ -164,7 +164,7 @@ def snapshot(path: Path) -> sqlite3.Connection:
 
 
 def empty_store() -> sqlite3.Connection:
-    """A store's tables in memory. They stand in for a missing file, for work that must not create it."""
+    """Return empty tables in memory, to replace a missing file for work that must not create it."""
     connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
     _migrate(connection, Path())
     return connection

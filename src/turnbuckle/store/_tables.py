@@ -41,14 +41,14 @@ class Tables(ABC):
 
     @abstractmethod
     async def _scan(self, work: Callable[[Sql], T]) -> T:
-        """A read that may take a while, and that no write should wait for."""
+        """Run a read that may be slow, without making any write wait for it."""
 
     @abstractmethod
     async def _write(self, work: Callable[[Sql], T], access: Access = Access.WRITE) -> T: ...
 
     @abstractmethod
     def _in_use(self, sql: Sql, session_ids: Sequence[str]) -> set[str]:
-        """Those that a live writer holds. It takes no lease to find out."""
+        """Return the sessions that a live writer holds, without taking any lease."""
 
     async def list_sessions(
         self,
@@ -168,7 +168,7 @@ class Tables(ABC):
         self, destination: str, *, limit: int = 10, hold: timedelta = HOLD_DELIVERY
     ) -> list[Delivery]:
         _check_limit(limit)
-        # Workers poll, and most polls find nothing, so those stay clear of the writers.
+        # Most polls find nothing, so check with a read before taking the write lock.
         if not await self._scan(lambda sql: outbox_rows.due(sql, destination, 1)):
             return []
         return await self._write(lambda sql: outbox_rows.claim(sql, destination, limit, hold), Access.EDIT)
@@ -220,7 +220,7 @@ class Tables(ABC):
     ) -> QueuedMessage:
         if not isinstance(message, ModelRequest):
             raise UserError(f"A queued message is a ModelRequest, not a {type(message).__name__}.")
-        encode(MessageAdded(message))  # One that no journal could take would block the queue for good.
+        encode(MessageAdded(message))  # Check that it can be stored, or it would block the queue for good.
         queued = QueuedMessage(
             id=new_id("message"), message=message, queued_at=to_datetime(now()), principal=principal
         )

@@ -1,8 +1,8 @@
-"""The terms by which a list's rows are found, and the terms that a `Filter` asks for.
+"""Builds the search terms of a list's rows, and those that a `Filter` asks for.
 
-A term is a word of the row's text, or a digest of a field's name and value. With both in one search
-index, any mix of filters is a single look-up, and a row costs one index entry instead of one for each
-field. The terms are stored, so changing how they are made needs a migration.
+A term is a word of the row's text, or a digest of a field's name and value. With both in one search index,
+any mix of filters is a single look-up, and a row costs one index entry instead of one for each field. The
+terms are stored, so changing how they are made needs a migration.
 """
 
 from __future__ import annotations
@@ -85,13 +85,13 @@ class Query(NamedTuple):
 
 
 def first_number(microseconds: int) -> int:
-    """A row's number is its time, with room for 1,000 rows in each microsecond."""
+    """Return the first row number for a time. Each microsecond has room for 1,000 rows."""
     return 1000 * min(max(microseconds, 0), _LAST_MOMENT)
 
 
 @lru_cache(1024)
 def term(field: str, value: str | None) -> str:
-    """It is longer than any word, so no text can pass for a field's value."""
+    """Return the term for a field's value. It is longer than any word, so no text can imitate it."""
     text = f"{field}={value or ''}"
     return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=13).hexdigest()
 
@@ -175,7 +175,7 @@ def _values(arguments: dict[str, Any]) -> Iterator[str]:
 
 
 def query(table: List, where: Filter, cursor: str | None = None, oldest_first: bool = False) -> Query:
-    """Raises `UserError` for a filter or cursor that does not fit the list."""
+    """Build a query. Raises `UserError` for a filter or cursor that does not fit the list."""
     clauses = []
     for field in (*_COMMON_FIELDS, *_OWN_FIELDS):
         if (given := getattr(where, field)) is not None:

@@ -1,7 +1,7 @@
-"""Text as the words that notes are found by, the same for every store.
+"""Splits text into the words that notes are searched by, in the same way for every store.
 
-The words are stored in the search indexes, so changing `words` needs a migration that rebuilds them.
-They hold only letters, marks and digits, which is why a query can never be search syntax.
+The words are stored in the search indexes, so changing `words` needs a migration that rebuilds them. They
+hold only letters, marks and digits, which is why a query can never be search syntax.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _split(text: str) -> Iterator[str]:
     unaccented = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
     for match in _pattern().finditer(unicodedata.normalize("NFC", unaccented)):
         run, word = match.groups()
-        if run:  # No spaces mark the words of these scripts, so characters and their pairs stand in.
+        if run:  # These scripts have no spaces between words, so index characters and pairs of them.
             for index in range(len(run)):
                 yield from (run[index], run[index : index + 2])
         elif len(word) > 3 and word.endswith("s") and not word.endswith("ss"):
@@ -50,6 +50,6 @@ def words(text: str, limit: int = MAX_NOTE_WORDS) -> list[str]:
 
 
 def query_words(query: str) -> list[str]:
-    """Leaves out words such as "the", unless there are no others."""
+    """Return a query's words, without words such as "the" unless there are no others."""
     found, filler = words(query, MAX_QUERY_WORDS), words(_FILLER)
     return [word for word in found if word not in filler] or found

@@ -17,9 +17,9 @@ IDLE_SECONDS = 10.0
 
 
 class Workers(Generic[T]):
-    """Passes jobs to `run`, up to `batch` at a time. The last thread to end calls `rest`.
+    """A pool that passes jobs to `run`, up to `batch` at a time. The last thread to end calls `rest`.
 
-    Neither may raise, and `rest` may overlap a new thread's `run`.
+    Neither function may raise, and `rest` may overlap a new thread's `run`.
     """
 
     def __init__(
