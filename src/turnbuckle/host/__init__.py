@@ -1,3 +1,1 @@
-"""Runs an agent's turn for a runtime: makes model requests, fires hooks, and passes tool calls to
-the gate.
-"""
+"""Runs an agent's turn for a runtime: makes model requests, fires hooks, and sends calls to the gate."""

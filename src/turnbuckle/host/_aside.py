@@ -48,8 +48,7 @@ class _Scratch:
 
 
 class Aside(Session):
-    """A scratch session whose transcript says that the open calls are waiting, followed by what was said
-    since.
+    """A scratch session whose transcript shows the open calls as waiting, and then what was said since.
 
     It holds no lease, so a customer who keeps talking never locks an approver out.
     """

@@ -33,9 +33,7 @@ _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 
 def marked(response: ModelResponse) -> ModelResponse:
-    """Mark a response as a built-in's call, so that a resumed turn does not run an agent's tool of the same
-    name.
-    """
+    """Mark a response as a built-in's call, so that a resumed turn never runs a tool of the same name."""
     return replace(response, metadata={**(response.metadata or {}), _MARK: True})
 
 

@@ -37,8 +37,9 @@ Needs = Mapping[RuntimeCapability, list[str]]
 
 
 class AgentConfig(Record, frozen=True, kw_only=True):
-    """The parts of an agent that decide what a turn offers. Equal configurations compile to the
-    same result.
+    """The parts of an agent that decide what a turn offers.
+
+    Equal configurations compile to the same result.
     """
 
     name: str | None = None
@@ -106,8 +107,9 @@ def by_name(
 
 
 class CompiledAgent:
-    """An agent's tools, hooks, instructions and output, checked and ready to run. It holds no
-    turn's state.
+    """An agent's tools, hooks, instructions and output, checked and ready to run.
+
+    It holds no turn's state.
     """
 
     def __init__(self, config: AgentConfig) -> None:
@@ -171,9 +173,7 @@ class CompiledAgent:
 
     @cached_property
     def reads_loads(self) -> bool:
-        """Whether any tool or capability is hidden until it is loaded or found, so that the history must be
-        searched for loads.
-        """
+        """Whether any tool or capability is deferred, so that the history must be searched for loads."""
         return (
             any(bound.definition.defer_loading or bound.tool.prepare for bound in self.bound_tools.values())
             or any(part.deferred or part.search or part.toolsets for part in self.parts)
@@ -295,9 +295,7 @@ class ActiveCapabilities:
             lambda part: not (part.settings and (part.waits_for or callable(part.settings))), self.parts
         )
         self.settings = [part.settings for part in later if part.settings]
-        """The layers of settings from the first one that `CompiledAgent.settings` lacks, so that later layers
-        still win.
-        """
+        """The layers of settings from the first that `CompiledAgent.settings` lacks. Later layers win."""
         self.models = [part.model for part in self.parts if part.model]
         self.native_tools = [tool for part in self.parts for tool in part.native_tools]
         self.plan: Any = None
@@ -312,8 +310,9 @@ class ActiveCapabilities:
                     yield replace(hook, waits_for=part.waits_for)
 
     def place(self, bound: BoundTool) -> int:
-        """Return a tool's sort position. Tools are offered in load order, so the list only grows
-        at its end.
+        """Return a tool's sort position.
+
+        Tools are offered in load order, so the list only grows at its end.
         """
         waits_for = bound.owner.waits_for if bound.owner else ()
         return max(self._places[LOADER, id] for id in waits_for) if waits_for else 0

@@ -21,9 +21,7 @@ from turnbuckle.turn.run_context import Observer, RunContext
 
 
 class Events:
-    """Sends one turn's events to its listeners in order, holding back a response's until it has passed its
-    checks.
-    """
+    """Sends one turn's events to its listeners in order. A response's are held until it passes checks."""
 
     def __init__(self, delivery: DeliveryChannels) -> None:
         self._delivery = delivery
@@ -64,9 +62,7 @@ class Events:
             emit_whole(response, self.emit)
 
     def release(self, response: ModelResponse, text: str | None = None) -> None:
-        """Emit a held response that passed its checks, with `text` in place of its own if a check
-        changed it.
-        """
+        """Emit a held response that passed its checks, with `text` if a check changed its text."""
         held, self._held = self._held, None
         if held is None:
             return
@@ -106,9 +102,7 @@ def _same_words(one: ModelResponse, other: ModelResponse) -> bool:
 
 
 class _Pump:
-    """A task that feeds events to hooks and async callbacks, because those can await and the emitting code
-    cannot.
-    """
+    """A task that feeds events to hooks and async callbacks, since the emitting code cannot await."""
 
     def __init__(
         self,

@@ -50,9 +50,7 @@ def has_media(message: ModelMessage) -> bool:
 
 
 def without_files(result: ToolResultPart) -> ToolResultPart:
-    """Return a result for a runtime that takes no files: text files become text, and other files become
-    notes.
-    """
+    """Return a result for a runtime that takes no files. Text files become text, and others notes."""
     if type(result) is not ToolReturnPart or not result.files:
         return result
     texts = [
@@ -63,9 +61,7 @@ def without_files(result: ToolResultPart) -> ToolResultPart:
 
 
 def closed(history: MessageList) -> MessageList:
-    """Return a caller's history with a result added for each unanswered call at its end, so that those never
-    run.
-    """
+    """Return a caller's history with a result for each unanswered call at its end, so those never run."""
     last = history[-1] if history else None
     if isinstance(last, ModelResponse) and (calls := last.tool_calls):
         return history.appended(ModelRequest([closing_result(call, None) for call in calls]))
@@ -86,8 +82,9 @@ def with_unique_ids(response: ModelResponse, history: MessageList) -> Sequence[M
 def untrusted_in(
     history: Iterable[ModelMessage], compiled: CompiledAgent, authority: Authority
 ) -> tuple[str, ...]:
-    """Return the untrusted sources in a passed-in history. It has no labels, so only the agent's trusted
-    tools are trusted.
+    """Return the untrusted sources in a passed-in history.
+
+    It has no labels, so only the agent's trusted tools are trusted.
     """
     if not authority.heeds_labels:
         return ()
@@ -103,8 +100,6 @@ def untrusted_in(
 
 
 def _may_relay(tool: Tool, authority: Authority) -> bool:
-    """Whether the tool may pass on what other tools have read, as a delegation, a script or a search of notes
-    does.
-    """
+    """Whether the tool may pass on what other tools read, as a delegation, script or note search does."""
     passes_on = tool.brings_grant or "memory.read" in tool.effects
     return passes_on or tool.untrusted or authority.distrusts(tool.effects)

@@ -43,8 +43,9 @@ class ModelStep:
         self._events = events
         self._limits = limits
         self.early: tuple[ValueSet, ...] = ()
-        """The usage of side requests made before the turn's start. It is committed with the start, or not at
-        all.
+        """The usage of side requests made before the turn's start.
+
+        It is committed with the start, or not at all.
         """
 
     async def request(
@@ -113,8 +114,9 @@ class ModelStep:
     async def ask(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters, ctx: RunContext[Any]
     ) -> ModelResponse:
-        """Make a request for a tool. The gate has already allowed that tool, so only a denial stops the
-        request.
+        """Make a request for a tool.
+
+        The gate has already allowed that tool, so only a denial stops the request.
         """
         self._limits.check_before_request(ctx.usage)
         self._gate.check_model(model, parameters)
@@ -129,9 +131,7 @@ class ModelStep:
         return response
 
     async def _keep_usage(self, ctx: RunContext[Any], *responses: ModelResponse) -> None:
-        """Store the usage of responses that will not be in the transcript, so that a resumed turn counts
-        them.
-        """
+        """Store the usage of responses that are not in the transcript, so a resumed turn counts them."""
         entries = tuple(side_request(ctx.run_id, response) for response in responses)
         state = self._session.state
         if state.turn is None or state.turn.turn_id != ctx.run_id:

@@ -1,5 +1,6 @@
-"""Gates the tools that a provider runs. A provider cannot pause for approval, so all is decided before the
-request.
+"""Gates the tools that a provider runs.
+
+A provider cannot pause for approval, so all is decided before the request.
 """
 
 from __future__ import annotations

@@ -79,8 +79,9 @@ def addressed(prompt: str | Sequence[UserContent], envelope: Envelope) -> ModelR
 
 
 def check_sender(state: SessionState, principal: Principal | None) -> None:
-    """Refuse a sender who is not the turn's requester. They could steer the turn and then approve their own
-    call.
+    """Refuse a sender who is not the turn's requester.
+
+    They could steer the turn and then approve their own call.
     """
     check_tenant(state, principal)
     if state.turn and (state.turn.caller or state.turn.standalone):
@@ -129,8 +130,9 @@ async def deliver(turn: Turn) -> bool:
 
 
 async def before_prompt(turn: Turn) -> Delivery:
-    """Collect what earlier turns left in the queue. If the turn has a queued message's id, that message is
-    its prompt.
+    """Collect what earlier turns left in the queue.
+
+    If the turn has a queued message's id, that message is its prompt.
     """
     letters = letters_in(await turn.session.queued()) if turn.session.state.turn else []
     ids = [letter.envelope.id for letter in letters]
@@ -199,8 +201,9 @@ async def _screened(turn: Turn, letter: Letter) -> ModelRequest:
 
 
 def _reason(error: Exception) -> str:
-    """Return a refusal to show the sender. Only Turnbuckle's own errors have messages that are
-    safe to show.
+    """Return a refusal to show the sender.
+
+    Only Turnbuckle's own errors have messages that are safe to show.
     """
     if isinstance(error, GuardrailBlocked):
         return error.reason

@@ -23,8 +23,9 @@ from turnbuckle.turn.session import SessionState
 
 
 class Session(Ledger):
-    """A `Ledger` for an agent's session. When it ends a turn, every tool call in the transcript gets a
-    result.
+    """A `Ledger` for an agent's session.
+
+    When it ends a turn, every tool call in the transcript gets a result.
     """
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
@@ -39,8 +40,9 @@ class Session(Ledger):
             self._has_sent = True
 
     async def queued(self, *, as_of_last_commit: bool = False) -> list[QueuedMessage]:
-        """Return the queued messages. `as_of_last_commit` saves a read, but may miss a message that has just
-        arrived.
+        """Return the queued messages.
+
+        `as_of_last_commit` saves a read, but may miss a message that has just arrived.
         """
         await self.send_unsent()
         if as_of_last_commit and self._batching and self._batching.queue_was_empty and not self._has_sent:
@@ -65,8 +67,9 @@ class Session(Ledger):
         self.children = {}
 
     async def withdraw_refused_prompt(self) -> None:
-        """Remove a refused prompt from the transcript. Its sender does not expect the model to act on it
-        later.
+        """Remove a refused prompt from the transcript.
+
+        Its sender does not expect the model to act on it later.
         """
         state = self.state
         if state.ended and state.ended.prompt_refused and len(state.messages) > state.turn_start:
@@ -106,9 +109,7 @@ class Session(Ledger):
         await (finish(asyncio.create_task(both())) if unfinished else both())
 
     async def _cancel_child(self, id: str) -> None:
-        """End a delegation that can no longer be resumed, so that it stops waiting and its calls get
-        receipts.
-        """
+        """End a delegation that can no longer resume, so that it stops waiting and its calls get receipts."""
         child = await Session.open(self.store, id, receipt_key=self._key, parent=self)
         try:
             if not (child.state.ended or child.lacks_key):

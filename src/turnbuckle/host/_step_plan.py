@@ -180,8 +180,9 @@ async def _prepared(
 
 
 async def _by_its_own_function(bound: BoundTool, ctx: RunContext[Any]) -> ToolDefinition | None:
-    """Run a tool's own `prepare` function on a copy that it may edit. Hooks get frozen
-    definitions instead.
+    """Run a tool's own `prepare` function on a copy that it may edit.
+
+    Hooks get frozen definitions instead.
     """
     shared = bound.definition
     schema, metadata = thaw(shared.parameters_json_schema), thaw(shared.metadata)

@@ -1,6 +1,4 @@
-"""Runs one call of an agent's tool: fires its hooks around the gate, and turns verdicts into exceptions and
-text.
-"""
+"""Runs one tool call: fires its hooks around the gate, and turns verdicts into exceptions and text."""
 
 from __future__ import annotations
 
@@ -57,8 +55,9 @@ class CallEnd(NamedTuple):
 
 
 class ToolCall:
-    """Takes one tool call through validation, hooks and the gate. The tool runs only when the gate admits an
-    attempt.
+    """Takes one tool call through validation, hooks and the gate.
+
+    The tool runs only when the gate admits an attempt.
     """
 
     def __init__(self, part: ToolCallPart, bound: BoundTool, call: GatedCall, session: Session) -> None:

@@ -202,8 +202,9 @@ class ToolStep:
                 raise ended.failure
 
     def _keeps_its_approval(self, call: GatedCall) -> bool:
-        """Whether the call keeps its approval after failing before it ran. It does unless a handler can
-        approve it again.
+        """Whether the call keeps its approval after failing before it ran.
+
+        It does unless a handler can approve it again.
         """
         question = unused_approval(call, self._state.answers)
         return question is not None and question.id not in self._offered
@@ -282,8 +283,9 @@ class ToolStep:
 
 
 def _goes_beyond_the_call(entry: object) -> bool:
-    """Whether an answer changes the arguments or allows later calls. A delegate's caller has approved
-    neither.
+    """Whether an answer changes the arguments or allows later calls.
+
+    A delegate's caller has approved neither.
     """
     answer = entry.answer if isinstance(entry, Answered) else None
     return isinstance(answer, ToolApproved) and (answer.override_args is not None or bool(answer.always))

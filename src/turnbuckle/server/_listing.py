@@ -19,7 +19,7 @@ from turnbuckle.store._outline import asks_about_doubt
 T = TypeVar("T")
 
 _SPARE_READS = 8
-"""Of the store, for one page, beyond one for each part. Then the page is sent short, with its cursor."""
+"""The extra store reads for one page, beyond one for each part. After that, a short page is sent."""
 
 
 class Part(NamedTuple, Generic[T]):
