@@ -30,7 +30,7 @@ def session_for(gate: Guards, choice: SessionChoice, context: Any, default: obje
 
 
 def describe_wait(session: GuardedSession, waiting: Waiting) -> dict[str, Any]:
-    """What a paused run shows its caller, as JSON."""
+    """Return the JSON that a paused run shows its caller."""
     return {"session_id": session.id, "question": to_plain(waiting.questions[0])}
 
 

@@ -70,6 +70,8 @@ class GateMiddleware(AgentMiddleware):
 
 
 class _Call:
+    """One LangChain tool call on its way through the gate."""
+
     def __init__(self, gate: Guards, choice: SessionChoice, request: ToolCallRequest) -> None:
         thread = request.runtime.config.get("configurable", {}).get("thread_id")
         self.session = session_for(gate, choice, request, thread)
@@ -84,14 +86,14 @@ class _Call:
         return [*declared, *self._request.tool_call["args"]]
 
     async def admit(self) -> Admission:
-        """LangGraph runs a node again on resume. The id makes a call that has run give its old result."""
+        """Admit the call. LangGraph reruns a node on resume, so the id makes it get its old result."""
         call_id = f"{self._message_id()}/{self._id}"
         return await self.session.admit(
             ForeignTool(self._name), self._request.tool_call["args"], call_id=call_id
         )
 
     def _message_id(self) -> str | None:
-        """Some models use one call id again in their next response."""
+        """Return the id of the message that made the call, since some models reuse call ids."""
         state = self._request.state
         messages = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", state)
         for message in reversed(messages if isinstance(messages, list) else []):

@@ -25,15 +25,17 @@ __all__ = ["gate_tools"]
 
 
 def gate_tools(gate: Guards, tools: Iterable[FunctionTool], *, session: SessionChoice) -> list[FunctionTool]:
-    """Copies of `tools` that are behind `gate`. `session` is an id, or a function of the run's context.
+    """Return copies of `tools` behind `gate`. `session` is an id, or a function of the run's context.
 
-    A call that waits is one of the run's `interruptions`. Approving it there only tries it again: the
-    answer is the one in the gate's store.
+    A call that waits is one of the run's `interruptions`. Approving it there only retries it: the answer is
+    the one in the gate's store.
     """
     return [_GatedTool(check_gate(gate), session, tool).tool for tool in tools]
 
 
 class _GatedTool:
+    """Wraps one tool. `tool` is the gated copy, and the original is never changed."""
+
     def __init__(self, gate: Guards, choice: SessionChoice, original: FunctionTool) -> None:
         if not isinstance(original, FunctionTool):
             raise UserError(
@@ -49,7 +51,7 @@ class _GatedTool:
         self.tool.on_invoke_tool = self._invoke
 
     async def _needs_approval(self, ctx: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
-        """The SDK can pause only here. A guardrail may yet stop the call, so nothing is admitted."""
+        """Ask for approval, since the SDK can pause only here. A guardrail may follow, so admit nothing."""
         if await session_for(self._gate, self._choice, ctx).ask(self._foreign, args, call_id=call_id):
             return True
         own = self._original.needs_approval
@@ -88,7 +90,7 @@ class _GatedTool:
         return isinstance(error, ModelBehaviorError) and str(error).partition(":")[0] in ours
 
     async def _explain(self, ctx: ToolContext[Any], error: Exception) -> Any:
-        """What the tool would have told the model of this error, or None if it would have raised."""
+        """Return the tool's own message to the model for this error, or None if it would have raised."""
         if isinstance(error, ToolFailed):
             return error.message
         return await maybe_invoke_function_tool_failure_error_function(

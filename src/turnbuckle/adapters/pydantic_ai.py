@@ -37,7 +37,7 @@ class GateCapability(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        """A toolset sees a call after hooks have changed its arguments, and before they hide its error."""
+        """Wrap the toolset. It sees the final arguments, and errors that hooks have not hidden yet."""
         return _GatedToolset(toolset, self._gate, self._session)
 
 
@@ -82,7 +82,7 @@ def _did_nothing(error: BaseException) -> bool:
 
 
 def _as_in_schema(args: dict[str, Any], tool: ToolsetTool[Any]) -> dict[str, Any]:
-    """The fields of a lone model parameter are the tool's arguments, to the model and so to the rules."""
+    """Unwrap a single model-typed parameter, so that rules see the arguments as the model does."""
     properties = tool.tool_def.parameters_json_schema.get("properties")
     if properties and len(args) == 1:
         [(name, value)] = args.items()
@@ -100,7 +100,7 @@ def _changed(admitted: Admitted, tool: ToolsetTool[Any]) -> dict[str, Any]:
 
 
 def _call_id(ctx: RunContext[Any]) -> str | None:
-    """A paused run may be resumed twice from one history. Some models use a call id again later."""
+    """Return an id that is stable if a run is resumed twice, and unique if a model reuses call ids."""
     for message in reversed(ctx.messages):
         if any(call.tool_call_id == ctx.tool_call_id for call in getattr(message, "tool_calls", ())):
             return f"{message.timestamp.timestamp()}/{ctx.tool_call_id}"

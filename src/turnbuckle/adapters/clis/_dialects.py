@@ -1,4 +1,4 @@
-"""How each CLI speaks to a hook: its events, its replies and its settings. Nothing here does any I/O."""
+"""Describes each CLI's hook protocol: its events, its replies and its settings. This does no I/O."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 
 class Event(msgspec.Struct):
-    """The fields that we read, of any CLI's event."""
+    """The fields that we read from any CLI's hook event."""
 
     hook_event_name: str
     session_id: str
@@ -37,7 +37,7 @@ class Event(msgspec.Struct):
 
 
 class Dialect:
-    """Claude Code's, on which the other two are modelled."""
+    """Claude Code's hook protocol. The other two CLIs' protocols are variations of it."""
 
     id = "claude-code"
     tools: ClassVar[Mapping[str, ToolTerms]] = _tools.CLAUDE_CODE
@@ -48,9 +48,9 @@ class Dialect:
     reads_parent_folders = False
     """Whether a session that starts in a subfolder gets the project's hooks."""
     timeout_units = 1
-    """How many of its timeout's units make a second."""
+    """How many units of the CLI's timeout setting make one second."""
     blocking: ClassVar[Json] = {"onFailure": "block"}
-    """The settings that make the CLI block a call whose hook it could not start, or had to end."""
+    """The settings that make the CLI block a call if its hook fails to start or is killed."""
     advice = "Sessions that start from now on use it."
 
     def user_folder(self) -> str:
@@ -64,14 +64,14 @@ class Dialect:
         return replace(tool, known_targets=(event.cwd,)) if searches_its_folder else tool
 
     def args(self, event: Event) -> Json:
-        """A model rewords a command's description each time, which must not make it another call."""
+        """Return the call's arguments, without a command's description, which a model rewords each time."""
         is_shell = self.tools.get(event.tool_name, UNKNOWN).effects == ("shell.execute",)
         return {
             key: value for key, value in event.tool_input.items() if not (is_shell and key == "description")
         }
 
     def failure(self, event: Event) -> Exception | None:
-        """What the tool of an after-event would have raised, if it were a Python function."""
+        """Return the exception that describes how a finished call failed, or None if it did not."""
         if event.is_interrupt:
             return OutcomeUnknown("It was interrupted.")
         if event.error is None or (event.tool_name == "Bash" and command_exited(event.error)):
@@ -79,7 +79,7 @@ class Dialect:
         return self._failure(event, event.error)
 
     def _failure(self, event: Event, message: str) -> Exception:
-        """Only the CLI's own file and web tools are known to do nothing when they fail."""
+        """Classify a failure. Only the CLI's file and web tools are known to do nothing when they fail."""
         effects = self.tools.get(event.tool_name, UNKNOWN).effects
         is_clean = all(effect.startswith(("file.", "network.")) for effect in effects)
         return (ToolFailed if is_clean else ToolError)(message[:MAX_MESSAGE])
@@ -104,7 +104,7 @@ class _Codex(Dialect):
     def tool(self, event: Event) -> ForeignTool:
         if event.tool_name != "apply_patch":
             return super().tool(event)
-        # Codex ignores the space around these lines, so a file could hide behind it.
+        # Codex ignores whitespace around these lines, so strip it too, or a file could escape the rules.
         lines = map(str.strip, str(event.tool_input.get("command")).split("\n"))
         named = (
             re.fullmatch(r"(?s)\*\*\* (?:(?:Add|Update|Delete) File|Move to):\s*(.*)", each) for each in lines
@@ -128,7 +128,7 @@ class _Gemini(Dialect):
         if mcp := event.mcp_context:
             return ForeignTool.of_mcp(mcp["server_name"], mcp["tool_name"])
         tool, args = super().tool(event), event.tool_input
-        if event.tool_name == "web_fetch":  # it finds the addresses in a sentence
+        if event.tool_name == "web_fetch":  # this tool takes its URLs from a sentence
             words = f"{args.get('url', '')} {args.get('prompt', '')}".split()
             return replace(tool, known_targets=tuple(word for word in words if "://" in word))
         if event.tool_name == "run_shell_command":

@@ -1,4 +1,4 @@
-"""One event of a CLI, as a call of the gate."""
+"""Handles a CLI's hook events by admitting and reporting calls at the gate."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from turnbuckle.gate._request import Admission, Admitted, Denied, Waiting
 REPORT_WITHIN = 1800.0
 """Seconds for a call to finish. They include any time that it spends at the CLI's own permission prompt."""
 CHANGE_WITHIN = 300.0
-"""Seconds for a model to make the call that an approver put in place of its own."""
+"""Seconds for a model to make a call again with the arguments that an approver substituted."""
 _NOT_MADE = "The model did not make the call as its approver had changed it."
 
 
@@ -31,7 +31,7 @@ class Reply(NamedTuple):
 
     output: str = ""
     objection: str = ""
-    """Goes to standard error, and blocks the call."""
+    """The reason to block the call, which goes to standard error."""
 
 
 class _Change(NamedTuple):
@@ -132,7 +132,10 @@ class Hook:
     async def _settle_writes(
         self, session: GuardedSession, event: Event, files: tuple[str, ...] | None
     ) -> None:
-        """An agent's earlier write is over once it stops, or writes to one of the same `files` again."""
+        """Report earlier unreported writes as failed if their files are unchanged.
+
+        A write counts as over once its agent stops, or writes to one of the same `files` again.
+        """
         for write in self._take_writes(event, files):
             if all(version and version == _version(path) for path, version in write.files.items()):
                 await session.report(
@@ -167,7 +170,7 @@ class Hook:
 
 
 def _version(path: str) -> object:
-    """Differs after any write to the file. None if that cannot be told."""
+    """Return a value that differs after any write to the file, or None if that cannot be known."""
     try:
         found = Path(path).stat() if path.startswith("/") else None
     except FileNotFoundError:

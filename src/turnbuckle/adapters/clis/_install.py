@@ -1,4 +1,4 @@
-"""Adding the hook to a CLI's settings, and taking it out. Everything else in the file is kept."""
+"""Adds the hook to a CLI's settings, or removes it. Everything else in the file is kept."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ def settings_file(dialect: Dialect, *, user: bool) -> Path:
 
 
 def entries(dialect: Dialect, options: Sequence[str], wait: float) -> dict[str, list[Json]]:
-    """What belongs under `hooks` in the CLI's settings."""
+    """Return the entries that belong under `hooks` in the CLI's settings."""
     # This is `turnbuckle hook`, in a third of the time that the command takes to start.
     command = shlex.join([sys.executable, "-IS", hook_client.__file__, dialect.id, *options])
     timeout = (math.ceil(wait) + _BEYOND_THE_WAIT) * dialect.timeout_units
-    # The shell gives the status even if Python is missing or crashes. It gives a reason too, because Codex
-    # and Gemini CLI ignore the status of a hook that printed nothing.
+    # The shell supplies the exit status even if Python is missing or crashes. It prints a reason too, because
+    # Codex and Gemini CLI ignore the status of a hook that printed nothing.
     before = f"{command} && exit 0; echo 'Turnbuckle blocked this call.' >&2; exit {hook_client.BLOCK}"
     # After a call there is nothing to block, and that status would hide the call's result or keep the agent
     # from stopping.
@@ -112,7 +112,7 @@ def _parse(text: str, path: Path, dialect: Dialect) -> Json:
 
 
 def _write(path: Path, text: str) -> None:
-    """The file is replaced whole or not at all. A link to it, as dotfile managers make, stays a link."""
+    """Replace the file atomically. A link to it, as dotfile managers make, stays a link."""
     real = path.resolve()
     draft = real.with_name(f"{real.name}.turnbuckle")
     try:

@@ -1,7 +1,7 @@
-"""The process that keeps a hook's gate loaded, in a folder that only its user can reach.
+"""The background process that keeps a hook's gate loaded, in a folder that only its user can reach.
 
-It holds nothing that must outlive it, so it may be ended at any time. It leaves by itself when it has been
-idle for a while, or when its pipe is removed.
+It holds nothing that must outlive it, so it may be killed at any time. It exits when it has been idle for a
+while, or when its pipe is removed.
 """
 
 from __future__ import annotations
@@ -37,12 +37,13 @@ class Resident(asyncio.Protocol):
     async def serve(self) -> None:
         self._address.unlink(missing_ok=True)
         os.mkfifo(self._address)
-        # It is open for writing too, or it would end whenever no client has it open.
-        with self._address.open("r+b", buffering=0) as door:
-            await asyncio.get_running_loop().connect_read_pipe(lambda: self, door)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # which tells the client that we listen
+        # Open it for writing too, or it would reach end of file whenever no client has it open.
+        with self._address.open("r+b", buffering=0) as request_pipe:
+            await asyncio.get_running_loop().connect_read_pipe(lambda: self, request_pipe)
+            # Closing stderr tells the client that we are listening.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             with suppress(FileNotFoundError):
-                while os.path.samestat(self._address.stat(), os.fstat(door.fileno())):
+                while os.path.samestat(self._address.stat(), os.fstat(request_pipe.fileno())):
                     if not self._requests and time.monotonic() - self._last_used > IDLE_SECONDS:
                         self._address.unlink()
                     await asyncio.sleep(_LOOK_SECONDS)  # also for a client that came just before that
@@ -69,7 +70,7 @@ class Resident(asyncio.Protocol):
             reply_pipe.unlink(missing_ok=True)
         transport, client = await asyncio.get_running_loop().connect_write_pipe(_Client, pipe)
         handling = asyncio.create_task(self._reply_to(event))
-        # A call whose CLI has gone must not use up an approval that comes later.
+        # Cancel the call if its CLI has gone, so that it does not use up a later approval.
         client.gone.add_done_callback(lambda _: handling.cancel())
         transport.write(await handling)
         transport.close()

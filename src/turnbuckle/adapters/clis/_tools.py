@@ -1,9 +1,9 @@
-"""What each CLI's own tools do. A policy file's `tools:` comes first, and a tool in neither place asks."""
+"""The effects of each CLI's own tools. A policy's `tools:` overrides these; an unknown tool asks."""
 
 from turnbuckle.policy import ToolTerms
 
 BOOKKEEPING = ToolTerms([])
-"""These change only the CLI's own state. The calls of a subagent come through the hook themselves."""
+"""For tools that change only the CLI's own state. A subagent's calls reach the hook separately."""
 
 _SHELL = ToolTerms("shell.execute", target="command")
 _READ = ToolTerms("file.read", target="file_path")

@@ -47,26 +47,26 @@ def _exchange(arguments: list[str]) -> tuple[str, str]:
     if len(event) > MAX_EVENT_BYTES:
         raise OSError(f"The event is larger than the limit of {MAX_EVENT_BYTES >> 20} MB.")
     address = f"{_private_folder()}/{_fingerprint(arguments, options):08x}"
-    door = _open_door(address) or _start_resident(address, arguments)
+    request_pipe = _open_request_pipe(address) or _start_resident(address, arguments)
     try:
-        return _ask(door, address, event, float(options.get("--wait", DEFAULT_WAIT)) + SPARE_SECONDS)
+        return _ask(request_pipe, address, event, float(options.get("--wait", DEFAULT_WAIT)) + SPARE_SECONDS)
     finally:
-        os.close(door)
+        os.close(request_pipe)
 
 
-def _ask(door: int, address: str, event: bytes, seconds: float) -> tuple[str, str]:
-    """The resident's output for the event, and its objection if any. See `Resident` for the protocol."""
+def _ask(request_pipe: int, address: str, event: bytes, seconds: float) -> tuple[str, str]:
+    """Send the event, and return the resident's output and objection. `Resident` has the protocol."""
     request = os.urandom(8).hex()
     event_file, reply_pipe = f"{address}.{request}.event", f"{address}.{request}.reply"
     with open(event_file, "xb") as file:
         file.write(event)
     os.mkfifo(reply_pipe)
     with open(reply_pipe, "r+b", buffering=0) as pipe:  # to open it only for reading would wait for a writer
-        os.write(door, f"{request}\n".encode())
+        os.write(request_pipe, f"{request}\n".encode())
         reply = b""
         while reply.count(b"\0") < 2:
             # The writing end of a pipe counts as readable once its reader has gone.
-            ready = select([pipe.fileno(), door], [], [], seconds)[0]
+            ready = select([pipe.fileno(), request_pipe], [], [], seconds)[0]
             if pipe.fileno() not in ready:
                 raise OSError("Its resident process ended before it replied.") if ready else TimeoutError
             reply += pipe.read(2**16)
@@ -85,7 +85,7 @@ def _private_folder() -> str:
 
 
 def _fingerprint(arguments: list[str], options: dict[str, str]) -> int:
-    """Covers all that a resident reads as it starts, so that a change to any of it starts another."""
+    """Hash everything that a resident reads at start-up, so that any change starts a new resident."""
     paths = [options[name] for name in ("--policy", "--token-file", "--store") if name in options]
     files = b""
     for name in sorted(options.keys() & {"--policy", "--token-file"}):
@@ -101,8 +101,8 @@ def _fingerprint(arguments: list[str], options: dict[str, str]) -> int:
     return crc32(facts.encode() + files)
 
 
-def _open_door(address: str) -> int | None:
-    """The pipe on which a living resident takes requests."""
+def _open_request_pipe(address: str) -> int | None:
+    """Open the pipe on which a running resident takes requests, or return None if there is none."""
     try:
         return os.open(address, os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
@@ -122,8 +122,8 @@ def _start_resident(address: str, arguments: list[str]) -> int:
     lock = os.open(os.path.dirname(address), os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # calls come in parallel, and one resident serves them all
-        if door := _open_door(address):
-            return door
+        if request_pipe := _open_request_pipe(address):
+            return request_pipe
         # Without -P, a file in the agent's workspace could stand in for any module.
         command = [sys.executable, "-P", "-m", "turnbuckle", "hook", "resident", address, *arguments]
         quiet = subprocess.DEVNULL
@@ -131,12 +131,13 @@ def _start_resident(address: str, arguments: list[str]) -> int:
             command, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, start_new_session=True
         )
         assert resident.stderr
-        complaint = resident.stderr.read().decode(errors="replace")  # it closes this once it listens
+        # The resident closes stderr once it is listening.
+        complaint = resident.stderr.read().decode(errors="replace")
     finally:
         os.close(lock)
         signal.alarm(0)
-    if door := _open_door(address):
-        return door
+    if request_pipe := _open_request_pipe(address):
+        return request_pipe
     raise OSError(complaint.strip().removeprefix("error: ") or "Its resident process did not start.")
 
 

@@ -1,4 +1,4 @@
-"""The gateway's side towards its clients, over stdio or HTTP. A call ends when its client goes."""
+"""Serves the gateway's clients, over stdio or HTTP. A call ends when its client disconnects."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ _ENDED = "turnbuckle.request_ended"
 
 
 class _Handlers:
-    """Each call is a task of its own, because the SDK cancels a handler at every `await` until it ends.
+    """The MCP request handlers. Each tool call runs in its own task.
 
-    That would keep the gate from recording what became of the call.
+    The SDK cancels a handler at every `await` until it ends, which would keep the gate from recording the
+    call's outcome.
     """
 
     def __init__(self, tools: GatedTools) -> None:
@@ -84,7 +85,7 @@ async def serve_stdio(tools: GatedTools) -> None:
 
 
 async def serve_http(tools: GatedTools, listener: socket.socket, token: str | None) -> None:
-    """Serve at `/mcp` until a signal. With a `token`, every request must bear it."""
+    """Serve at `/mcp` until a signal. With a `token`, every request must have it as its bearer token."""
     async with _server(tools) as server:
         app = _guarded(server.streamable_http_app(host=listener.getsockname()[0]), token)
         config = uvicorn.Config(

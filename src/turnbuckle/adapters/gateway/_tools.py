@@ -32,7 +32,10 @@ class _Offered(NamedTuple):
 
 
 class GatedTools:
-    """Holds the connections to the servers while it is entered. Only `call` sends them a call."""
+    """Lists the upstream servers' tools, and passes each call through the gate.
+
+    The connections stay open while this is entered. Only `call` sends a call upstream.
+    """
 
     def __init__(self, servers: Sequence[Server], session: GuardedSession, wait: float) -> None:
         options: dict[str, Any] = {"startup_timeout": STARTUP_SECONDS, "elicit": None, "login_store": None}
@@ -58,7 +61,7 @@ class GatedTools:
         return "\n\n".join(filter(None, [await link.instructions() for link in self._links])) or None
 
     async def list(self) -> Sequence[types.Tool]:
-        """A lone server's tools keep their names. With several, each name begins with its server's."""
+        """List the tools. With several servers, each tool's name is prefixed with its server's."""
         listings = await asyncio.gather(*(link.tools() for link in self._links))
         starts = prefixes([link.server.name for link in self._links])
         self._offered = {
@@ -70,7 +73,7 @@ class GatedTools:
         return [each.tool.model_copy(update={"name": name}) for name, each in self._offered.items()]
 
     async def call(self, name: str, args: dict[str, Any], on_progress: ProgressFnT) -> types.CallToolResult:
-        """Cancelling this ends a wait with nothing run, or cancels a running call and leaves it in doubt."""
+        """Make a call. If cancelled, a waiting call does not run, and a running one is left in doubt."""
         if name not in self._offered:
             await self.list()
         if name not in self._offered:
@@ -104,7 +107,7 @@ class GatedTools:
         return _without_secrets(result, link.server.resolved())
 
     async def _report(self, admitted: Admitted, error: BaseException | None) -> None:
-        """The client is told what happened even if the gate cannot be. The attempt then ends in doubt."""
+        """Report the outcome. If that fails, the attempt ends in doubt, but the client gets its result."""
         try:
             await self._session.report(admitted.id, error)
         except TurnbuckleError as problem:
@@ -116,7 +119,7 @@ def _text(text: str, *, is_error: bool = True) -> types.CallToolResult:
 
 
 def _without_secrets(result: types.CallToolResult, server: Server) -> types.CallToolResult:
-    """An error may quote the request that failed, with the credentials that the client must not get."""
+    """Remove credentials from an error result, which may quote the request that failed."""
     for block in result.content:
         if isinstance(block, types.TextContent):
             block.text = server.scrubbed(block.text)
