@@ -26,6 +26,8 @@ def in_batches(store: Store) -> BatchStore:
 
 
 class _OneByOne:
+    """Implements `BatchStore` for any store, with one query for each session."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -37,7 +39,7 @@ class _OneByOne:
         try:
             return await self._store.entries(session_id, start=start)
         except StoreError as error:
-            await self._store.sessions(limit=1)  # This raises too if the whole store is away.
+            await self._store.sessions(limit=1)  # This raises if the whole store is down.
             return error
 
     async def descendants(self, session_ids: Sequence[str]) -> list[SessionInfo]:

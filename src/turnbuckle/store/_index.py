@@ -161,7 +161,7 @@ def _unlist(sql: Sql, key: str) -> None:
 
 
 def add_rows(sql: Sql, table: List, rows: list[ListRow]) -> None:
-    """A row whose number is taken, even by a writer that has yet to commit, gets one just after it.
+    """Insert rows. One whose number is taken, even by an uncommitted write, gets a slightly later one.
 
     The later rows of its session move with it, so that they stay in order.
     """
