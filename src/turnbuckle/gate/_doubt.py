@@ -21,7 +21,7 @@ FAILED = "failed, but may have taken effect first"
 NOT_DELIVERED = "may have taken effect, but its result never reached its caller"
 UNREPORTED = "has not reported its outcome yet, and may have taken effect"
 FINISHED = "finished in a turn that then failed or was cancelled"
-ACTED = "has already done so"
+ACTED = "has already done so, or may have"
 ALREADY_RAN = "already ran"
 
 
