@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -80,3 +81,15 @@ def released_source(tmp_path_factory):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
     return folder / "src"
+
+
+@pytest.fixture(autouse=True)
+def _own_imports(monkeypatch, tmp_path_factory):
+    """Loading a user's file puts its folder on the path and its module in the cache."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if str(file).startswith(str(tmp_path_factory.getbasetemp())):
+            del sys.modules[name]

@@ -1,4 +1,3 @@
-import sys
 from textwrap import dedent
 
 import pytest
@@ -25,17 +24,6 @@ def look_up(order_id: str) -> str:
 def refund(order_id: str) -> str:
     return "refunded"
 '''
-
-
-@pytest.fixture(autouse=True)
-def _own_imports(monkeypatch, tmp_path):
-    """Loading a file puts its folder on the path and its module in the cache."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    before = set(sys.modules)
-    yield
-    for name in set(sys.modules) - before:
-        if str(tmp_path) in str(vars(sys.modules[name]).get("__file__")):
-            del sys.modules[name]
 
 
 @pytest.fixture

@@ -166,7 +166,7 @@ async def test_what_is_done_straight_in_the_store_is_noticed(temporal, shop, wor
     assert sorted(shop.refunds) == ["ask-answered", "ask-resumed", "o1"]
 
 
-@pytest.mark.parametrize(("order", "receipts"), [("ask1", []), ("slow", ["unknown"])])
+@pytest.mark.parametrize(("order", "receipts"), [("ask1", ["denied"]), ("slow", ["unknown"])])
 async def test_a_cancelled_turn_leaves_a_usable_session(temporal, shop, worker, order, receipts):
     await temporal.submit("shop", order, session_id="s")
     await (shop.running.wait() if order == "slow" else temporal.wait("s"))

@@ -120,7 +120,9 @@ def test_an_inner_call_can_be_approved_inline(refund, refunded):
     run = drive([CodeExecution(), HandleDeferredToolCalls(approver)], script(code), tools=[refund])
     assert (refunded, run.receipts[0].allowed_by) == (["A"], "approval:ops")
     assert results(run)[0].content.count("once") == 1
-    assert results(run)[0].content.endswith("PermissionError: No.")
+    *_, error, note = results(run)[0].content.splitlines()
+    assert error == "PermissionError: No."
+    assert note.endswith('do not repeat them: refund with {"order":"A"}.')
 
 
 def test_hooks_see_inner_calls_and_their_edits_reach_the_script(refund):
