@@ -1,4 +1,4 @@
-"""What docs/approvals.md says that a FastAPI route may return."""
+"""What docs/frameworks.md says that a FastAPI route may return."""
 
 import json
 

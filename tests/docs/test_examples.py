@@ -21,6 +21,7 @@ from tests.store.postgres import postgres_server, postgres_url  # noqa: F401
 from turnbuckle.testing import Call, ScriptedAPI
 
 TUTORIAL, REFERENCE = ROOT / "docs" / "tutorial.md", ROOT / "docs" / "api.md"
+CLIENTS = ROOT / ".tools" / "chat-clients"
 SERVER = re.compile(r"^turnbuckle serve | &$")
 NOT_TYPED = {
     r"pip install ": "tests/packaging installs the package",
@@ -31,17 +32,6 @@ NOT_TYPED = {
     r"turnbuckle doctor codex --probe": "tests/runtimes runs the same probes, which take minutes",
 }
 SECRETS = {"CRM_TOKEN": "dummy", "CRM_SECRET": "dummy"}
-UNFINISHED = {
-    "chat",
-    "cli-hook",
-    "command",
-    "erasure",
-    "existing-agents",
-    "gateway",
-    "notifications",
-    "remote-gate",
-    "server",
-}
 LOAD_YAML = """
 import sys
 from turnbuckle import Agent, Policy
@@ -92,6 +82,14 @@ def load_yaml(terminal, found):
         terminal.check(f"python load.py {' '.join(names)}")
 
 
+def run_in_node(terminal, example):
+    """Ask for a refund through the chat client that the example makes."""
+    if not (CLIENTS / "installed").exists():
+        pytest.skip("The chat clients are not installed. Run scripts/setup/chat-clients.")
+    terminal.save(example._replace(file="example.js"))
+    return terminal.run(f"{CLIENTS}/node/bin/node {Path(__file__).with_name('chat.mjs')} {CLIENTS}").stdout
+
+
 def check_options(terminal, command):
     """A command that cannot be typed here must at least use options that exist."""
     if words := re.search(r"turnbuckle( [a-z]+(?: login)?)(.*)", command):
@@ -118,8 +116,6 @@ def test_the_examples_run(page, tmp_path, request):
                 terminal.save(example)
         run_python(terminal, found)
         load_yaml(terminal, found)
-        if page.stem in UNFINISHED:
-            return
         for command, expected in (command for example in found for command in example.commands()):
             command = re.sub(r"postgresql://\S+", lambda _: request.getfixturevalue("postgres_url"), command)
             if any(re.match(pattern, command) for pattern in NOT_TYPED):
@@ -130,6 +126,9 @@ def test_the_examples_run(page, tmp_path, request):
                 assert not expected or fits(expected, printed), printed
             else:
                 terminal.check(command, expected)
+        for example in found:
+            if example.language == "js":
+                assert "Refunded 30 on A-17." in run_in_node(terminal, example)
 
 
 def refunding(amount):
@@ -182,3 +181,14 @@ def test_the_entry_points_are_in_groups_that_turnbuckle_reads():
 
 def test_the_json_examples_are_lists_of_mcp_servers():
     assert all(json.loads(each.code)["mcpServers"] for each in all_examples("json"))
+
+
+def test_no_example_is_in_a_language_that_nothing_checks():
+    checked = {"python", "yaml", "sh", "console", "js", "json", "toml", "text", "mermaid"}
+    pages = [page for page in PAGES if page != REFERENCE]
+    assert [
+        (page.name, each.language)
+        for page in pages
+        for each in examples(text(page))
+        if each.language not in checked
+    ] == []

@@ -1,4 +1,4 @@
-"""Reading a reply to a prompt handoff as people paste it.
+"""Reading the reply for a copy-and-paste runtime as people paste it.
 
 One pass finds the JSON objects among the prose and fences. Only punctuation is repaired, and only outside
 straight-quoted strings. Where a reply could mean two things it is refused, since its actions will run.

@@ -1,4 +1,4 @@
-"""The question of a prompt handoff, and the response that its answer stands for.
+"""The question of a copy-and-paste runtime, and the response that its answer stands for.
 
 The question belongs to no tool call. It is kept under `REPLY` until the next message, so neither the
 prompt nor the pasted text enters the transcript.

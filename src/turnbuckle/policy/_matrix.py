@@ -167,7 +167,7 @@ def _check_format(schema: object, version: object) -> None:
 
 
 def capability_supported(matrix: RunnerCapabilityMatrix, name: str) -> bool:
-    """Whether the runner has the effect directly. Having it by prompt handoff does not count."""
+    """Whether the runner has the effect directly. The level "prompt-handoff" does not count."""
     entry = matrix.entry(name)
     return entry is not None and entry.support == "supported"
 

@@ -1,4 +1,4 @@
-"""Prompt handoff: a person carries each step to a model, and brings its reply back."""
+"""The copy-and-paste runtimes: a person carries each step to a model, and brings its reply back."""
 
 from __future__ import annotations
 

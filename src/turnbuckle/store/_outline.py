@@ -39,7 +39,7 @@ PRICE_STEPS = (32_000, 100_000, 128_000, 199_999, 200_000, 256_000, 272_000, 512
 """The numbers of input tokens above which some model charges more."""
 
 _REPLY = ""
-"""The call id under which a prompt handoff asks."""
+"""The call id under which a copy-and-paste runtime asks."""
 
 
 class Summary(msgspec.Struct):

@@ -59,7 +59,7 @@ class Host(Protocol):
         """Add a response that the runtime obtained to the transcript. Return it with unique call ids."""
 
     async def request_reply(self, prompt: str) -> ModelResponse:
-        """Make a prompt handoff: a person takes `prompt` to a model, and the reply is added as a response.
+        """Ask by copy and paste: a person takes `prompt` to a model, and the reply is added as a response.
 
         Raises `Suspension` until the reply is there. The prompt must state the format of a reply,
         as those of `compile_prompt` do.

@@ -18,7 +18,7 @@ from turnbuckle.turn import journal
 from turnbuckle.turn.result import ends_cut_off
 
 REPLY = ""
-"""The key in `calls` for the question of a prompt handoff. No tool call has this id."""
+"""The key in `calls` for the question of a copy-and-paste runtime. No tool call has this id."""
 
 
 def provider_label(tool_name: str) -> str:

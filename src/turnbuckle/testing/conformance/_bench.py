@@ -131,7 +131,7 @@ class Bench:
         return await self._carried(agent, await agent.resume(SESSION, answers))
 
     async def _carried(self, agent: Agent[Any, Any], result: AgentRunResult[Any]) -> AgentRunResult[Any]:
-        """Play the person of a prompt handoff, who takes each prompt to the model."""
+        """Play the person of a copy-and-paste runtime, who takes each prompt to the model."""
         while result.session_id and result.pending and (question := result.pending[0]).kind == "handoff":
             messages = MessageList([ModelRequest.user_text_prompt(question.args["prompt"])])
             response = await self._model.request(messages, {}, ModelRequestParameters())
