@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.spec.conftest import _own_imports  # noqa: F401
 from tests.store.postgres import postgres_server, postgres_url  # noqa: F401
 from turnbuckle.cli import main
 from turnbuckle.testing import ScriptedAPI

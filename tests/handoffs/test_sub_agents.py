@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from tests.handoffs.support import call, scripted
-from tests.spec.conftest import _own_imports  # noqa: F401
 from turnbuckle import Agent, Handoff, tool
 from turnbuckle.capabilities import SubAgents
 from turnbuckle.exceptions import UserError

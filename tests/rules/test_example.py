@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.rules.desk import ANN, making, refund
-from tests.spec.conftest import _own_imports  # noqa: F401
 from turnbuckle import Agent
 from turnbuckle.cli import main
 
