@@ -314,7 +314,7 @@ def test_budgets_show_what_is_left(cli):
 
 def test_the_guide_s_policy_does_what_it_says(cli):
     page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
-    policy, _, cases = re.findall(r"```yaml[^\n]*\n(.*?)```", page, re.DOTALL)
+    policy, *_, cases = re.findall(r"```yaml[^\n]*\n(.*?)```", page, re.DOTALL)
     command, printed = re.search(r"```console\n\$ turnbuckle (.*?)\n(.*?)```", page, re.DOTALL).groups()
     Path("policy.yaml").write_text(policy + TOOLS)
     Path("cases.yaml").write_text(cases)
