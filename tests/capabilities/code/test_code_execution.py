@@ -122,7 +122,7 @@ def test_an_inner_call_can_be_approved_inline(refund, refunded):
     assert results(run)[0].content.count("once") == 1
     *_, error, note = results(run)[0].content.splitlines()
     assert error == "PermissionError: No."
-    assert note.endswith('do not repeat them: refund with {"order":"A"}.')
+    assert note.endswith('do not repeat them: refund with {"order":"A","amount":1}.')
 
 
 def test_hooks_see_inner_calls_and_their_edits_reach_the_script(refund):
