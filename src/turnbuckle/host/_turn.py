@@ -51,6 +51,7 @@ running: its start is committed. A resumed turn begins here.
 suspended: a call waits. Each further step raises `Suspension`, even if a hook caught the first.
 closed: this run is over. Resuming makes another `Turn`.
 """
+_OPEN = ("running", "prompting", "suspended")
 
 
 class Turn:
@@ -121,10 +122,10 @@ class Turn:
 
     @property
     def is_open(self) -> bool:
-        return self.phase in ("running", "prompting", "suspended")
+        return self.phase in _OPEN
 
     def _check_open(self) -> None:
-        if not self.is_open:
+        if self.phase not in _OPEN:
             raise UserError(
                 "This turn is not running. Give the runtime to Agent(runtime=...), "
                 "or decorate its run_turn with turnbuckle.runtime.hosted."

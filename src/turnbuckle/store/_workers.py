@@ -31,7 +31,7 @@ class Workers(Generic[T]):
         _all.add(self)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._jobs: deque[T] = deque()
         self._running = self._idle = 0
