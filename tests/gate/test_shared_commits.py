@@ -8,6 +8,8 @@ from tests.gate.shop import Crash, Shop, refund, statuses
 from turnbuckle import Grant, Policy, sessions
 from turnbuckle.capabilities import Hooks
 from turnbuckle.exceptions import StoreError
+from turnbuckle.gate._ledger import Ledger
+from turnbuckle.turn.journal import ValueSet
 
 GRANTED = Policy(grants=[Grant("payments.refund")])
 
@@ -118,3 +120,15 @@ async def test_an_outcome_that_was_never_written_is_not_remembered(tmp_path, con
         await agent.run("go", session_id="s")
     monkeypatch.undo()
     assert [call.kind for call in (await agent.resume("s")).pending] == ["outcome_unknown"]
+
+
+async def test_a_stream_of_later_entries_does_not_keep_the_first_one_waiting(tmp_path, connect, monkeypatch):
+    """Parallel calls that finish one soon after another make such a stream."""
+    monkeypatch.setattr("turnbuckle.gate._ledger.MAX_HOLD", 0.1)
+    reader, ledger = connect(tmp_path / "agent.db"), await Ledger.open(connect(tmp_path / "agent.db"), "s")
+    try:
+        async with asyncio.timeout(5):
+            while not await kinds(reader):
+                await ledger.commit(ValueSet("key", 1, "user"), with_next=True)
+    finally:
+        await ledger.close()

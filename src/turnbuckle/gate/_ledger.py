@@ -165,8 +165,6 @@ class Ledger:
         since a crash may lose them.
         """
         async with self._lock:
-            if self._timer:
-                self._timer.cancel()
             try:
                 if self._failure:
                     raise self._failure
@@ -175,6 +173,9 @@ class Ledger:
                     self._batching.hold(sealed)
                     self._held += entries
                 elif sealed or spend or self._held:
+                    if self._timer:
+                        self._timer.cancel()
+                        self._timer = None
                     await self._journal.append(sealed, spend)
                     self._held = []
                 self._opening = None
@@ -190,7 +191,8 @@ class Ledger:
                 self._failure = StoreError(f"Session {self.id!r} could not be written: {error}")
                 raise self._failure from error
             finally:
-                if self._held and not self._failure:
+                # A running timer is left alone, or each new entry would make the first wait longer.
+                if self._held and not (self._failure or self._timer):
                     self._timer = asyncio.get_running_loop().call_later(MAX_HOLD, self._flush_in_background)
         if late:
             await self.record_late(*late)
