@@ -8,6 +8,7 @@ import shutil
 import ssl
 import sys
 from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,6 +78,20 @@ async def test_a_body_is_read_however_it_is_framed(reply):
 
 async def test_a_body_that_the_idle_timeout_ends_is_not_taken_for_whole():
     async with server(OK + b"\r\n" + ANSWER[:20], hang_up=False) as (address, _):
+        with pytest.raises(ModelTimeoutError, match="silent"):
+            await ask(f"http://{address}/v1", idle_timeout=0.05)
+
+
+async def test_the_idle_timeout_works_on_a_loop_whose_timers_do_not_tell_their_time(monkeypatch):
+    """uvloop returns such a handle for a timer that is due within half a millisecond."""
+    loop = asyncio.get_running_loop()
+    call_at = loop.call_at
+
+    def plain_call_at(*args, **keywords):
+        return SimpleNamespace(cancel=call_at(*args, **keywords).cancel)
+
+    monkeypatch.setattr(loop, "call_at", plain_call_at)
+    async with asyncio.timeout(5), server(OK + b"\r\n" + ANSWER[:20], hang_up=False) as (address, _):
         with pytest.raises(ModelTimeoutError, match="silent"):
             await ask(f"http://{address}/v1", idle_timeout=0.05)
 

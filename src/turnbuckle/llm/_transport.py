@@ -170,13 +170,13 @@ class _Exchange:
 
     def _watch(self) -> None:
         loop, (_, idle, deadline) = self._pool.loop, self._patience
-        self._timer = loop.call_at(
-            min(min(self._progress_at, loop.time()) + idle, deadline), self._check_time
-        )
+        # The time is kept here because uvloop rounds a timer's, and has none for a timer that is due at once.
+        self._check_at = min(min(self._progress_at, loop.time()) + idle, deadline)
+        self._timer = loop.call_at(self._check_at, self._check_time)
 
     def _check_time(self) -> None:
         due = min(self._progress_at + self._patience.idle, self._patience.deadline)
-        if due <= self._timer.when():
+        if due <= self._check_at:
             self._timeout.reschedule(due)
         else:
             self._watch()
