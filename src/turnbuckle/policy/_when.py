@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -48,7 +49,7 @@ class Fit(Enum):
 YES, NO, PARTLY, UNREADABLE = Fit
 
 
-class Test:
+class Test(ABC):
     """One test on one value."""
 
     name: str
@@ -58,12 +59,12 @@ class Test:
     kinds: frozenset[str]
     """The kinds of value that can pass the test, out of "number", "text" and "boolean"."""
 
-    def fit(self, value: Value, arguments: Arguments) -> Fit:
-        raise NotImplementedError
+    @abstractmethod
+    def fit(self, value: Value, arguments: Arguments) -> Fit: ...
 
+    @abstractmethod
     def phrase(self, passed: bool) -> str:
         """What is said of a value that passed or failed, such as "is at most 50"."""
-        raise NotImplementedError
 
 
 class _Bound(Test):
@@ -253,7 +254,7 @@ class _FromUser(Test):
         return f"{'is' if passed == self.written else 'is not'} in the user's own words"
 
 
-_MAKERS = dict(
+_MAKERS: dict[str, Callable[[str, str, Any], Test]] = dict(
     zip(TESTS, (_Bound, _Bound, _Membership, _Membership, _Pattern, _NotPattern, _FromUser), strict=True)
 )
 
