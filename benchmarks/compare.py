@@ -105,6 +105,7 @@ def durable_modes(mock, options):
             "PostgreSQL": [
                 on(server.new_database(), OURS, "Turnbuckle"),
                 on(server.new_database(), langchain, "LangGraph"),
+                on(server.new_database(), agno, "agno"),
                 on(server.new_database(), pydantic_ai, "PydanticAI on DBOS"),
             ],
         }
@@ -184,7 +185,7 @@ def scale(mock, options):
 
     def row(small, large):
         one, ten = (mock.measure(workload, [OURS])[OURS.name] for workload in (small, large))
-        stored = (mock.measure(workload, [SQLITE])[SQLITE.name] for workload in (small, large))
+        stored = [mock.measure(workload, [SQLITE])[SQLITE.name] for workload in (small, large)]
 
         def cell(found):
             return f"{show(found['seconds'])}, {found['peak']:.0f} MB"
@@ -194,9 +195,10 @@ def scale(mock, options):
             f"{large.name}: {cell(ten)}",
             *(f"{ten[key] / one[key]:.1f}" for key in ("seconds", "sent")),
             ", then ".join(map(cell, stored)),
+            f"{stored[1]['seconds'] / stored[0]['seconds']:.1f}",
         ]
 
-    header = ["Size", "Ten times that", "Times the CPU", "Times the bytes sent", "On SQLite"]
+    header = ["Size", "Ten times that", "Times the CPU", "Times the bytes sent", "On SQLite", "Times"]
     table(header, (row(*pair) for pair in pairs))
 
 

@@ -10,9 +10,15 @@ model = OpenAIChat(id=MODEL, async_client=AsyncOpenAI(http_client=DefaultAioHttp
 
 def durability():
     """By default agno stores a run only at its end. This stores it after each step's tools too."""
+    from agno.db.postgres import PostgresDb
     from agno.db.sqlite import SqliteDb
 
-    return {"db": SqliteDb(db_file=OPTIONS["store"]), "checkpoint": "tool-batch"}
+    store = OPTIONS["store"]
+    if store.startswith("postgres"):
+        database = PostgresDb(db_url=f"postgresql+psycopg:{store.partition(':')[2]}")
+    else:
+        database = SqliteDb(db_file=store)
+    return {"db": database, "checkpoint": "tool-batch"}
 
 
 def make():
