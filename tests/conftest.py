@@ -24,6 +24,7 @@ _FOREIGN = re.compile(
     r"|TURNBUCKLE(?!_TEST_))|_API_KEY$|_TOKEN$|_PROXY$",
     re.IGNORECASE,
 )
+_EXAMPLES = str(Path(__file__).parents[1] / "examples")
 _NO_METADATA_LOOK_UPS = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
@@ -91,5 +92,5 @@ def _own_imports(monkeypatch, tmp_path_factory):
     yield
     for name in set(sys.modules) - before:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if str(file).startswith(str(tmp_path_factory.getbasetemp())):
+        if str(file).startswith((str(tmp_path_factory.getbasetemp()), _EXAMPLES)):
             del sys.modules[name]
