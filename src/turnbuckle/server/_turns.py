@@ -106,6 +106,11 @@ class InProcess:
         except Exception:
             await look()
             raise
+        except asyncio.CancelledError:
+            if not job.accepted.is_set():  # The turn may have started since the watcher last looked.
+                with suppress(StoreError):
+                    await look()
+            raise
         finally:
             watching.cancel()
 
