@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+from collections.abc import Coroutine
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -29,20 +30,20 @@ _CHOICES = {"if_busy": ("raise", "queue"), "if_waiting": ("raise", "reply")}
 _LONGEST_PAUSE = 0.25
 
 
-async def send(
+def send(
     agent: Snapshot, prompt: Prompt | None, options: RunOptions, *, is_async: bool = True
-) -> AgentRunResult[Any]:
+) -> Coroutine[Any, Any, AgentRunResult[Any]]:
     """Start a turn. If the session already has one in progress, follow `if_busy` and `if_waiting`."""
     if "if_busy" not in options and "if_waiting" not in options:
-        return await start_turn(agent, prompt, options, is_async=is_async)
+        return start_turn(agent, prompt, options, is_async=is_async)
     for name, choices in _CHOICES.items():
         if (given := options.get(name)) not in (None, *choices):
             raise UserError(f"{name}= is {' or '.join(map(repr, choices))}, not {given!r:.80}.")
     if options.get("if_busy") != "queue" and options.get("if_waiting") != "reply":
-        return await start_turn(agent, prompt, options, is_async=is_async)
+        return start_turn(agent, prompt, options, is_async=is_async)
     if prompt is None or options.get("session_id") is None or options.get("message_history") is not None:
         raise UserError("if_busy= and if_waiting= need a prompt and a session_id, and no message_history.")
-    return await Sending(agent, prompt, options, new_id("turn"), is_async=is_async).run()
+    return Sending(agent, prompt, options, new_id("turn"), is_async=is_async).run()
 
 
 class Sending:

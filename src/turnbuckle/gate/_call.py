@@ -198,7 +198,8 @@ class GatedCall:
                 return await self._wait((self._question(request, "approval", ruling),))
         assert intent is not None
         key = doubt.idempotency_key(self._ledger.turn.turn_id, intent)
-        return Admitted(intent, key, any(each.approval for each in self.history.intents))
+        earlier_approval = intent.attempt > 1 and any(each.approval for each in self.history.intents)
+        return Admitted(intent, key, bool(intent.approval or earlier_approval))
 
     def _circumstances(self) -> Circumstances:
         override = (self.override[0], self.override_digest) if self.override else None
@@ -209,7 +210,7 @@ class GatedCall:
     def _intent(
         self, request: CallRequest, ruling: Ruling, given: Circumstances
     ) -> tuple[Intent, Sequence[Change]]:
-        gate, history, sent = self._gate, self.history, request.sent
+        gate, history, sent = self._gate, given.history, request.sent
         repeats: EarlierAttempt | None = None
         settles: tuple[str, ...] = ()
         if ruling.continues:
@@ -233,7 +234,7 @@ class GatedCall:
             repeats=repeats,
             settles=settles,
             grants=grants_not_named(ruling.allowed_by, ruling.grants) if ruling.grants else (),
-            answered_by=self._answerers(),
+            answered_by=answerers(history, given.answers) if history.asked else (),
             observed=ruling.observed.verdict if ruling.observed else None,
             observed_reason=ruling.observed.reason if ruling.observed else "",
             charges=ruling.charges,
@@ -265,14 +266,14 @@ class GatedCall:
         Only `ToolFailed` and `ModelRetry` say that nothing happened. Any other error leaves a doubt.
         With `hold`, a success is committed with the call's closing entries, which saves a write.
         """
-        harmful = doubt.can_be_in_doubt(intent.effects)
         if error is None:
             result = AttemptResult(intent, "passed")
         elif isinstance(error, OutcomeUnknown):
             result = unknown_result(intent, masked(error.reason))
         elif isinstance(error, Exception):
             reason = f"{type(error).__name__}: {masked(str(error))}"
-            result = AttemptResult(intent, "failed", reason, harmful and leaves_doubt(error))
+            in_doubt = doubt.can_be_in_doubt(intent.effects) and leaves_doubt(error)
+            result = AttemptResult(intent, "failed", reason, in_doubt)
             if isinstance(error, ErrorResult) and intent.targets == (error.target,):
                 result = replace(result, error_result=True)
         else:
@@ -397,8 +398,8 @@ class GatedCall:
 
         `delivered` says whether its caller gets a result. If not, even what succeeded is in doubt.
         """
-        ledger, history = self._ledger, self.history
-        if history is NO_HISTORY or (delivered and not ledger.state.doubts and not ledger.children):
+        ledger = self._ledger
+        if (delivered and not ledger.state.doubts and not ledger.children) or self.history is NO_HISTORY:
             return []
         found = doubts_of_call(ledger, self.id, delivered=delivered)
         settled = self._settled_by_report(delivered=delivered)
@@ -432,9 +433,10 @@ class GatedCall:
         entries, self._unwritten = self._unwritten, []
         if history is not NO_HISTORY:
             entries += unknown_results((history, *history.inner_calls), "Its caller did not wait for it.")
-            new = tuple(attempt for attempt in doubts if attempt.id not in state.doubts)
-            if (settled := self._settled_by_report(delivered=delivered)) or new:
-                entries.append(Doubted(new, settled))
+            if doubts or self.reported:
+                new = tuple(attempt for attempt in doubts if attempt.id not in state.doubts)
+                if (settled := self._settled_by_report(delivered=delivered)) or new:
+                    entries.append(Doubted(new, settled))
         if source and not history.intents and source not in state.labels:
             entries.append(Labelled((source,)))
         never_happened = self.reported and self.reported.failed and history.intents

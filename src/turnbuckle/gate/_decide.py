@@ -165,12 +165,11 @@ class _Deliberation:
         charges = _merged(costs, over) if costs else ()
         if by_policy.verdict == "deny":
             return Ruling("deny", by_policy.reason, charges=charges)
-        if refusals := [cost for cost in over if cost.budget.over == "deny"]:
+        if over and (refusals := [cost for cost in over if cost.budget.over == "deny"]):
             return Ruling("deny", self._explain(refusals), charges=charges)
 
         repeated = repeated_attempts(request, given)
         reviews = self.authority.reviews_for(self.action)
-        over_budget = tuple(cost.budget.id for cost in over)
         allowed = Ruling(
             "allow",
             by_policy.reason,
@@ -184,6 +183,7 @@ class _Deliberation:
         if by_policy.verdict == "allow" and self.history is NO_HISTORY and not (repeated or over):
             return allowed
 
+        over_budget = tuple(cost.budget.id for cost in over)
         votes: tuple[ToolApproved, ...] = ()
         for question, approvals in self._approvals():
             if not self._warned_of(question, repeated, over_budget):

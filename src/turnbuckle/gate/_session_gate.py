@@ -72,7 +72,8 @@ class SessionGate:
         The store enforces the limits that sessions share. If it reports that another writer took the last of
         a grant, a budget or a `once` target, the request is decided again.
         """
-        authority, spent = authority or self.authority, set[str]()
+        authority = authority or self.authority
+        spent: set[str] = set()
         for _ in range(MAX_CONFLICTS):
             shared = await self._read_shared(request, authority)
             if spent:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
@@ -75,7 +75,7 @@ class CallState(msgspec.Struct):
     @property
     def inner_calls(self) -> list[CallState]:
         """The nested calls, at any depth."""
-        return [call for each in self.inner for call in (each, *each.inner_calls)]
+        return [call for each in self.inner for call in (each, *each.inner_calls)] if self.inner else []
 
     @property
     def unfinished(self) -> list[Intent]:
@@ -207,57 +207,41 @@ class LedgerState:
         return "suspended" if self.waiting and self.pending else "open"
 
     def apply(self, entry: journal.Entry) -> None:
-        match entry:
-            case journal.Intent():
-                call = self._call(entry.tool_call_id)
-                call.intents.append(entry)
-                call.advance("admit")
-                self._note_attempt(entry)
-            case journal.Outcome():
-                self._apply_outcome(entry)
-            case journal.Receipted():
-                self.receipts.append(entry.receipt)
-                self.last_receipt = entry.receipt
-            case journal.CallFinished():
-                call = self._call(entry.result.tool_call_id)
-                call.result = entry.result
-                call.advance("finish")
-                self._doubt_digests(entry.in_doubt)
-            case journal.TurnStarted():
-                if self.turn is None:
-                    self.owner = entry.principal
-                self.turn, self.ended, self.runtime, self.agent = entry, None, entry.runtime, entry.agent
-                self.receipts, self.attempted, self.calls_begun = [], {}, 0
-            case journal.TurnEnded():
-                self.ended = entry
-                self._doubt_digests(entry.in_doubt)
-                self._retire_calls()
-            case journal.TurnResumed():
-                self.ended, self.runtime = None, entry.runtime
-                if entry.agent is not None:
-                    self.agent = entry.agent or None
-            case journal.Asked():
-                self._apply_questions(entry)
-            case journal.Answered():
-                self._apply_answer(entry)
-            case journal.Voted():
-                self._apply_vote(entry)
-            case journal.CallClosed():
-                if closed := self.calls.pop(entry.tool_call_id, None):
-                    closed.advance("finish")
-            case journal.Doubted():
-                self._doubt(entry.attempts)
-                self._settle(entry.settled)
-            case journal.Labelled():
-                self._label(entry.sources)
+        if applier := self._APPLIERS.get(type(entry)):
+            applier(self, entry)
+
+    def _apply_start(self, started: journal.TurnStarted) -> None:
+        if self.turn is None:
+            self.owner = started.principal
+        self.turn, self.ended, self.runtime, self.agent = started, None, started.runtime, started.agent
+        self.receipts, self.attempted, self.calls_begun = [], {}, 0
+
+    def _apply_resumption(self, resumed: journal.TurnResumed) -> None:
+        self.ended, self.runtime = None, resumed.runtime
+        if resumed.agent is not None:
+            self.agent = resumed.agent or None
+
+    def _apply_end(self, ended: journal.TurnEnded) -> None:
+        self.ended = ended
+        if ended.in_doubt:
+            self._doubt_digests(ended.in_doubt)
+        self._retire_calls()
+
+    def _apply_intent(self, intent: Intent) -> None:
+        call = self._call(intent.tool_call_id)
+        call.intents.append(intent)
+        call.advance("admit")
+        self._note_attempt(intent)
 
     def _apply_outcome(self, outcome: journal.Outcome) -> None:
         call = self._call(outcome.tool_call_id)
         call.outcomes[outcome.attempt] = outcome
         if len(call.outcomes) >= len(call.intents):
             call.advance("report")
-        intent = next((each for each in call.intents if each.attempt == outcome.attempt), None)
-        if intent is None:
+        for intent in call.intents:
+            if intent.attempt == outcome.attempt:
+                break
+        else:
             return
         if intent.labels:
             self._label(intent.labels)
@@ -279,6 +263,21 @@ class LedgerState:
         """The ids of a call's earlier attempts that this one ran again under the same key."""
         same = (each for each in call.intents if each.idempotent and each.digest == intent.digest)
         return [doubt.attempt_id(self._turn_id, each) for each in same if call.left_in_doubt(each)]
+
+    def _apply_receipt(self, receipted: journal.Receipted) -> None:
+        self.receipts.append(receipted.receipt)
+        self.last_receipt = receipted.receipt
+
+    def _apply_result(self, finished: journal.CallFinished) -> None:
+        call = self._call(finished.result.tool_call_id)
+        call.result = finished.result
+        call.advance("finish")
+        if finished.in_doubt:
+            self._doubt_digests(finished.in_doubt)
+
+    def _apply_closing(self, closed: journal.CallClosed) -> None:
+        if call := self.calls.pop(closed.tool_call_id, None):
+            call.advance("finish")
 
     def _apply_questions(self, asked: journal.Asked) -> None:
         call = self._call(asked.tool_call_id)
@@ -307,6 +306,30 @@ class LedgerState:
             for call in self._askers.get(before.id, ()):
                 call.questions = tuple(after if each.id == after.id else each for each in call.questions)
                 call.asked = [after if each.id == after.id else each for each in call.asked]
+
+    def _apply_doubts(self, doubted: journal.Doubted) -> None:
+        self._doubt(doubted.attempts)
+        self._settle(doubted.settled)
+
+    def _apply_labels(self, labelled: journal.Labelled) -> None:
+        self._label(labelled.sources)
+
+    _APPLIERS: ClassVar[dict[type, Callable[[Any, Any], None]]] = {
+        journal.TurnStarted: _apply_start,
+        journal.TurnResumed: _apply_resumption,
+        journal.TurnEnded: _apply_end,
+        journal.Intent: _apply_intent,
+        journal.Outcome: _apply_outcome,
+        journal.Receipted: _apply_receipt,
+        journal.CallFinished: _apply_result,
+        journal.CallClosed: _apply_closing,
+        journal.Asked: _apply_questions,
+        journal.Answered: _apply_answer,
+        journal.Voted: _apply_vote,
+        journal.Doubted: _apply_doubts,
+        journal.Labelled: _apply_labels,
+    }
+    """The method for each kind of entry that changes this state."""
 
     @property
     def _turn_id(self) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -34,7 +34,7 @@ class Events:
         self._streamed: ModelResponse | None = None
         self.listening = bool(listeners or delivery.async_callbacks)
         self.streaming = self.listening and delivery.enable_streaming
-        self.emit: Emit = cast("Emit", self._to_listeners)
+        self.emit: Emit = self._to_listeners
 
     async def use(self, chains: Chains, context: Callable[[], RunContext[Any]]) -> None:
         """From now on, send events through these hooks."""

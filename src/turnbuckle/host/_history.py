@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,14 +19,15 @@ from turnbuckle.messages import (
     ModelMessage,
     ModelRequest,
     ModelResponse,
-    ModelResponsePart,
     ToolCallPart,
     ToolResultPart,
     ToolReturnPart,
     UserContent,
     UserPromptPart,
 )
+from turnbuckle.messages._parts import has_files
 from turnbuckle.tools import Tool
+from turnbuckle.turn.run_context import RunContext
 
 _NOT_SHOWN = "[The tool returned a file of type {}, but this runtime cannot show you files.]"
 
@@ -36,17 +38,26 @@ def prompt_message(prompt: str | Sequence[UserContent], run_id: str | None) -> M
         if not isinstance(prompt, list | tuple) or not all(isinstance(item, UserContent) for item in prompt):
             raise UserError(f"A prompt is text, or a list of text and files, not {prompt!r:.80}.")
     part = UserPromptPart(prompt)
-    if not any(not isinstance(item, str) or (item and not item.isspace()) for item in part.items):
+    text = prompt if isinstance(prompt, str) else part.text
+    if not (text.strip() or has_files(part)):
         raise UserError("The prompt is empty. Say what the agent should do.")
     return ModelRequest((part,), run_id=run_id)
 
 
+def prompt_in(message: ModelMessage) -> str | Sequence[UserContent] | None:
+    for part in message.parts:
+        if type(part) is UserPromptPart:
+            return part.content
+    return None
+
+
 def has_media(message: ModelMessage) -> bool:
-    return any(
-        (type(part) is UserPromptPart and not all(isinstance(item, str) for item in part.items))
-        or (type(part) is ToolReturnPart and bool(part.files))
-        for part in message.parts
-    )
+    for part in message.parts:
+        if type(part) is UserPromptPart and has_files(part):
+            return True
+        if type(part) is ToolReturnPart and part.files:
+            return True
+    return False
 
 
 def without_files(result: ToolResultPart) -> ToolResultPart:
@@ -68,15 +79,15 @@ def closed(history: MessageList) -> MessageList:
     return history
 
 
-def with_unique_ids(response: ModelResponse, history: MessageList) -> Sequence[ModelResponsePart]:
-    """The response's parts, with a new id for each call whose own is empty or already used."""
-    parts, seen = response.parts, set()
+def with_own_ids(response: ModelResponse, ctx: RunContext[Any]) -> ModelResponse:
+    """The response with the turn's id, and a new id for each call whose own is empty or already used."""
+    parts, history, seen = response.parts, ctx.messages, set()
     for index, part in enumerate(response.parts):
         if type(part) is ToolCallPart:
             if not part.tool_call_id or part.tool_call_id in seen or history.has_call_id(part.tool_call_id):
                 parts = (*parts[:index], replace(part, tool_call_id=new_id("call")), *parts[index + 1 :])
             seen.add(part.tool_call_id)
-    return parts
+    return replace(response, parts=parts, run_id=ctx.run_id)
 
 
 def untrusted_in(

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from turnbuckle.exceptions import ModelAPIError, ModelRetry
 from turnbuckle.gate._session_gate import SessionGate
 from turnbuckle.host._compiled import ActiveCapabilities
 from turnbuckle.host._events import Events
-from turnbuckle.host._native_tools import NETWORK, ProviderChecks
+from turnbuckle.host._native_tools import NETWORK, Permit, ProviderChecks
 from turnbuckle.host._step_plan import StepPlan
 from turnbuckle.host._usage import side_request
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
 from turnbuckle.messages._pairing import check_pairing
 from turnbuckle.models import Model, ModelRequestContext
-from turnbuckle.settings import ModelSettings
 from turnbuckle.turn.definitions import ModelRequestParameters
 from turnbuckle.turn.journal import ValueSet
 from turnbuckle.turn.run_context import RunContext
@@ -32,6 +32,23 @@ class Rejected(Exception):
     def __init__(self, retry: ModelRetry, response: ModelResponse | None) -> None:
         self.retry = retry
         self.response = response
+
+
+class _Asking(msgspec.Struct):
+    """What one step has asked and received. Its hooks may send no request, or several."""
+
+    plan: StepPlan
+    ctx: RunContext[Any]
+    emit: Emit | None
+    answered: StepPlan
+    """The plan as the latest request offered it."""
+    received: ModelResponse | None = None
+    earlier: tuple[ModelResponse, ...] = ()
+
+    def all_but(self, chosen: ModelResponse) -> list[ModelResponse]:
+        """The responses that the transcript does not count. A hook may choose one before the last."""
+        assert self.received is not None
+        return [self.received if each.usage is chosen.usage else each for each in self.earlier]
 
 
 class ModelStep:
@@ -52,64 +69,70 @@ class ModelStep:
         self, plan: StepPlan, active: ActiveCapabilities, ctx: RunContext[Any]
     ) -> tuple[ModelResponse, StepPlan]:
         """The response, and the plan that it answers, which a hook may have narrowed."""
-        events, gate, answered, received = self._events, self._gate, plan, None
+        events = self._events
         emit = events.begin_response(hold=active.holds_stream) if events.listening else None
-        emit = emit if events.streaming else None
-        earlier: tuple[ModelResponse, ...] = ()
-
-        async def send(request: ModelRequestContext) -> ModelResponse:
-            nonlocal answered, earlier, received
-            model, parameters = request.model, request.model_request_parameters
-            messages = cast("MessageList", request.messages)
-            if messages is not ctx.messages:
-                check_pairing(messages, "A history processor or model-request hook")
-            answered = plan if parameters is plan.parameters else plan.narrowed(parameters)
-            self._limits.check_before_request(ctx.usage)
-            gate.check_model(model, parameters, streaming=emit is not None)
-            attached = plan.parameters.native_tools  # a native tool that a hook adds brings no grant
-            permits, kept = [], []
-            for tool in parameters.native_tools:
-                if permit := await gate.admit(model, tool, attached=tool in attached):
-                    permits.append(permit)
-                    kept.append(tool)
-            if len(kept) < len(parameters.native_tools):
-                narrowed = replace(parameters, native_tools=tuple(kept))
-                request = replace(request, model_request_parameters=narrowed)
-            if emit and received is not None:
-                emit(StreamResetEvent("A hook asked the model again."))
-            try:
-                response = await self._observed(request, emit)
-            except (ModelAPIError, asyncio.CancelledError):
-                await gate.record_lost(permits)
-                raise
-            if received is not None:
-                earlier += (received,)
-            received = response
-            ctx.usage.add(response.usage, response.provider_name, response.model_name)
-            if emit:
-                events.streamed(response)
-            if permits:
-                await gate.record(response, permits)
-            return response
-
+        asking = _Asking(plan, ctx, emit if events.streaming else None, plan)
         request = ModelRequestContext(
             model=ctx.model,
             messages=ctx.messages,
-            model_settings=cast("ModelSettings", dict(plan.settings)),
+            model_settings=dict(plan.settings),  # type: ignore[arg-type]
             model_request_parameters=plan.parameters,
-            streaming=emit is not None,
+            streaming=asking.emit is not None,
         )
-        chain = active.chains.model_request
         try:
-            response = await (chain.run(send, ctx, request) if chain else send(request))
+            if chain := active.chains.model_request:
+                response = await chain.run(partial(self._send, asking), ctx, request)
+            else:
+                response = await self._send(asking, request)
         except ModelRetry as retry:
-            await self._keep_usage(ctx, *earlier)
-            raise Rejected(retry, received) from retry
-        if earlier and received:
-            # The transcript counts one of the responses: the last, unless the hook chose another.
-            unused = (received if each.usage is response.usage else each for each in earlier)
-            await self._keep_usage(ctx, *unused)
-        return response, answered
+            await self._keep_usage(ctx, *asking.earlier)
+            raise Rejected(retry, asking.received) from retry
+        if asking.earlier:
+            await self._keep_usage(ctx, *asking.all_but(response))
+        return response, asking.answered
+
+    async def _send(self, asking: _Asking, request: ModelRequestContext) -> ModelResponse:
+        plan, ctx, emit = asking.plan, asking.ctx, asking.emit
+        parameters = request.model_request_parameters
+        if request.messages is not ctx.messages:
+            check_pairing(request.messages, "A history processor or model-request hook")
+        asking.answered = plan if parameters is plan.parameters else plan.narrowed(parameters)
+        self._limits.check_before_request(ctx.usage)
+        self._gate.check_model(request.model, parameters, streaming=emit is not None)
+        permits: Sequence[Permit] = ()
+        if parameters.native_tools:
+            request, permits = await self._with_permits(request, plan)
+        if emit and asking.received is not None:
+            emit(StreamResetEvent("A hook asked the model again."))
+        try:
+            response = await self._observed(request, emit)
+        except (ModelAPIError, asyncio.CancelledError):
+            await self._gate.record_lost(permits)
+            raise
+        if asking.received is not None:
+            asking.earlier += (asking.received,)
+        asking.received = response
+        ctx.usage.add(response.usage, response.provider_name, response.model_name)
+        if emit:
+            self._events.streamed(response)
+        if permits:
+            await self._gate.record(response, permits)
+        return response
+
+    async def _with_permits(
+        self, request: ModelRequestContext, plan: StepPlan
+    ) -> tuple[ModelRequestContext, list[Permit]]:
+        """The request with only the provider-side tools that the gate permits, and their permits."""
+        parameters = request.model_request_parameters
+        attached = plan.parameters.native_tools  # a native tool that a hook adds brings no grant
+        permits, kept = [], []
+        for tool in parameters.native_tools:
+            if permit := await self._gate.admit(request.model, tool, attached=tool in attached):
+                permits.append(permit)
+                kept.append(tool)
+        if len(kept) < len(parameters.native_tools):
+            request = replace(request, model_request_parameters=replace(parameters, native_tools=tuple(kept)))
+        return request, permits
 
     async def ask(
         self, model: Model, messages: MessageList, parameters: ModelRequestParameters, ctx: RunContext[Any]
@@ -140,7 +163,8 @@ class ModelStep:
             await self._session.commit(*entries)
 
     def _observed(self, request: ModelRequestContext, emit: Emit | None) -> Awaitable[ModelResponse]:
-        messages, parameters = cast("MessageList", request.messages), request.model_request_parameters
+        messages: MessageList = request.messages  # type: ignore[assignment]  # the context converts any other
+        parameters = request.model_request_parameters
         send = partial(request.model.request, messages, request.model_settings, parameters, emit)
         for observer in self._events.observers:
             send = partial(observer.requesting, request, send)

@@ -5,6 +5,7 @@ A provider cannot pause for approval, so all is decided before the request.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
@@ -108,7 +109,7 @@ class ProviderChecks:
         ruling = decide(request, authority, Circumstances(now=now(), principal=self._gate.principal))
         return ruling if ruling.verdict == "deny" else None
 
-    async def record(self, response: ModelResponse, permits: list[Permit]) -> None:
+    async def record(self, response: ModelResponse, permits: Sequence[Permit]) -> None:
         """Write a receipt and a label for each use that the provider reports, before a hook can remove it."""
         outcomes = {p.tool_call_id: p.outcome for p in response.parts if type(p) is NativeToolReturnPart}
         by_name = {permit.request.tool_name: permit for permit in permits}
@@ -131,7 +132,7 @@ class ProviderChecks:
             sources = tuple(dict.fromkeys(provider_label(receipt.tool_name) for receipt in receipts))
             await self._gate.ledger.commit(*receipts, Labelled(sources))
 
-    async def record_lost(self, permits: list[Permit]) -> None:
+    async def record_lost(self, permits: Sequence[Permit]) -> None:
         """Record a request that got no response, since its MCP servers may have acted anyway."""
         reason = "The request got no response, so it is not known what the provider did."
         if receipts := [

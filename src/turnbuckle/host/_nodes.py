@@ -1,9 +1,8 @@
-"""A turn as nodes: the prompt, each request and each response, taken through the node hooks."""
+"""A turn as nodes: the step that is taken for the prompt, each request and each response."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,36 +13,16 @@ from turnbuckle.exceptions import UserError
 from turnbuckle.gate._ledger import now
 from turnbuckle.host import _queue
 from turnbuckle.host._history import prompt_message, untrusted_in
+from turnbuckle.host._responses import respond
 from turnbuckle.messages import ModelRequest
 from turnbuckle.turn.journal import Entry, Labelled, MessageAdded, TurnStarted
-from turnbuckle.turn.nodes import AgentNode, CallToolsNode, End, ModelRequestNode, NodeResult, UserPromptNode
-from turnbuckle.turn.protocols import Suspension
+from turnbuckle.turn.nodes import AgentNode, CallToolsNode, ModelRequestNode, NodeResult, UserPromptNode
 
 if TYPE_CHECKING:
     from turnbuckle.host._turn import Turn
 
 
-async def advance(turn: Turn, node: AgentNode) -> NodeResult:
-    """Take one node's step, and return the node that follows it."""
-    chain = turn.active.chains.node_run
-    try:
-        following: NodeResult = await (
-            chain.run(partial(_step, turn), turn.ctx, node, lambda: turn.ctx) if chain else _step(turn, node)
-        )
-    except Exception:
-        if turn.phase != "suspended":
-            raise
-    if turn.phase == "suspended":
-        raise Suspension
-    if isinstance(following, End):
-        turn.end = following
-    elif turn.phase == "prompting":
-        # The turn's start must be stored, so run this node even if a wrap hook skipped it.
-        await _step(turn, node)
-    return following
-
-
-async def _step(turn: Turn, node: AgentNode) -> NodeResult:
+async def step(turn: Turn, node: AgentNode) -> NodeResult:
     if isinstance(node, ModelRequestNode):
         if node.request is not turn.latest:
             await _accept(turn, node.request)
@@ -51,7 +30,7 @@ async def _step(turn: Turn, node: AgentNode) -> NodeResult:
     if isinstance(node, CallToolsNode):
         if node.model_response is not turn.latest:
             raise UserError("A node hook cannot replace a response. Use an after_model_request hook.")
-        if end := await turn.respond():
+        if end := await respond(turn):
             return end
     elif turn.phase == "prompting":
         await _commit_start(turn, node)

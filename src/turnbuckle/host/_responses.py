@@ -118,7 +118,7 @@ async def _respond_to_calls(
         turn.ctx.usage.tool_calls -= sum(call.tool_call_id not in known for call in ordinary)
         await turn.session.flush()
         raise turn.suspend()
-    answers = [await _take_output(turn, call) for call in finals]
+    answers = [await _take_output(turn, call) for call in finals] if finals else []
     parts = results
     if answers:
         by_id = {result.tool_call_id: result for result in (*results, *answers)}

@@ -8,6 +8,7 @@ import heapq
 import time
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,18 +19,19 @@ from turnbuckle.exceptions import ModelHTTPError, RuntimeFailedError, StoreError
 from turnbuckle.gate._authority import Authority
 from turnbuckle.gate._session_gate import SessionGate, check_store
 from turnbuckle.host._compiled import CompiledAgent
-from turnbuckle.host._history import has_media
+from turnbuckle.host._history import has_media, prompt_in
 from turnbuckle.host._native_tools import ProviderChecks
 from turnbuckle.host._responses import restore_retries
 from turnbuckle.host._session import Session
 from turnbuckle.host._setup import Runner
 from turnbuckle.host._turn import Turn
-from turnbuckle.messages import ModelRequest, ModelResponse, TextPart, TurnMetricsEvent, UserPromptPart
+from turnbuckle.messages import ModelRequest, ModelResponse, TextPart, TurnMetricsEvent
 from turnbuckle.policy import redact_text
 from turnbuckle.turn.context import PreparedTurnContext
 from turnbuckle.turn.journal import TurnResumed
 from turnbuckle.turn.masking import masked
 from turnbuckle.turn.nodes import CallToolsNode, NodeResult, UserPromptNode
+from turnbuckle.turn.pending import DeferredToolRequests
 from turnbuckle.turn.protocols import Suspension
 from turnbuckle.turn.result import AgentRunResult
 from turnbuckle.turn.run_context import RunContext
@@ -52,16 +54,13 @@ async def run_turn(
     turn.phase = "opening"
     await _open(turn, context, session, runner or turn.setup.runner, resume=resume)
     turn.phase = "running" if resume else "prompting"
-
-    async def drive(_: None) -> AgentRunResult[Any]:
-        return _result(turn, await _drive(turn))
-
     try:
         if resume:
             await _commit_resumption(turn)
         await turn.use_event_hooks()
         if chain := turn.active.chains.run:
-            output = (await chain.run(drive, turn.ctx, None, lambda: turn.ctx)).output
+            drive = partial(_drive_for_hooks, turn)
+            output = (await chain.run(drive, turn.ctx, None, turn.current_ctx)).output
         else:
             output = await _drive(turn)
         return await _finish(turn, output, began)
@@ -78,7 +77,7 @@ async def _open(
     setup, messages = turn.setup, context.transcript.messages
     usage = setup.usage or RunUsage()
     usage._turns.add(context.correlation.turn_id)
-    first = min(session.state.turn_start, len(messages) - 1) if resume else len(messages) - 1
+    first = messages[min(session.state.turn_start, len(messages) - 1) if resume else -1]
     principal = session.turn.principal if resume else setup.principal or session.state.owner
     # An agent needs no model of its own if a capability gives one, now or in `for_run`.
     has_model = context.model_ref.model_id or not (
@@ -88,7 +87,7 @@ async def _open(
         deps=setup.deps,
         usage=usage,
         messages=messages,
-        prompt=next((part.content for part in messages[first].parts if type(part) is UserPromptPart), None),
+        prompt=prompt_in(first),
         model=setup.resolve_model(context, session.named) if runner.uses_host_model and has_model else None,
         agent_name=setup.compiled.config.name,
         runtime=runner.id,
@@ -122,6 +121,10 @@ async def _commit_resumption(turn: Turn) -> None:
     await turn.session.commit(TurnResumed(turn.runner.id, None if name == state.agent else name or ""))
 
 
+async def _drive_for_hooks(turn: Turn, _: None) -> AgentRunResult[Any]:
+    return _result(turn, await _drive(turn))
+
+
 async def _drive(turn: Turn) -> Any:
     """The output, or None if the turn has to wait."""
     try:
@@ -131,7 +134,7 @@ async def _drive(turn: Turn) -> Any:
         elif isinstance(turn.latest, ModelResponse):
             node = CallToolsNode(turn.latest)
         # The host finishes any half-done step first, because a runtime always starts from a request.
-        while isinstance(node, CallToolsNode | UserPromptNode):
+        while isinstance(node, (CallToolsNode, UserPromptNode)):
             node = await turn.advance(node)
         while turn.end is None or (turn.phase == "running" and await turn.deliver_queued()):
             if not turn.runner.uses_host_model:  # its requests do not go through the model step
@@ -162,12 +165,12 @@ async def _take_returned(turn: Turn, returned: Any) -> None:
 
 async def _current_context(turn: Turn) -> PreparedTurnContext:
     """The prepared context itself, unless the transcript or the step's plan has moved on from it."""
-    context, messages, plan = turn.context, turn.messages, await turn.plan_step()
+    context, messages, plan = turn.context, turn.ctx.messages, await turn.plan_step()
     transcript, instructions = context.transcript, plan.parameters.instructions
     tools = context.tools
     if plan is not turn.setup.compiled.active_after(()).plan:
         tools = tuple(bound.schema for bound in plan.bound_tools.values())
-    same_messages = len(messages) == len(transcript.messages) and messages[-1] is transcript.messages[-1]
+    same_messages = len(messages) == len(transcript.messages) and turn.latest is transcript.messages[-1]
     if same_messages and instructions == transcript.system_prompt and tools == context.tools:
         return context
     transcript = replace(transcript, messages=messages, system_prompt=instructions)
@@ -231,14 +234,15 @@ def _result(turn: Turn, output: Any) -> AgentRunResult[Any]:
 
 def result_of(session: Session, output: Any, usage: RunUsage, runtime: str) -> AgentRunResult[Any]:
     state, waiting = session.state, session.state.waiting
-    pending, receipts = state.pending, list(state.receipts)
+    pending = [replace(call, args=to_plain(call.args)) for call in state.pending] if waiting else []
+    receipts = list(state.receipts)
     if session.children:
         chains = (child.receipts for child in session.children.values())
         receipts = list(heapq.merge(*chains, receipts, key=lambda receipt: receipt.created_at))
     return AgentRunResult(
         output,
         "suspended" if waiting else "completed",
-        type(pending)(replace(call, args=to_plain(call.args)) for call in pending) if pending else pending,
+        DeferredToolRequests(pending),
         receipts,
         usage,
         runtime,

@@ -134,9 +134,7 @@ class ToolCall:
                 await call_off_loop(partial(tool.args_validator, ctx, **args))
             return args  # type: ignore[no-any-return]
 
-        async def attempt(final: Mapping[str, Any]) -> Any:
-            return await self._attempt(dict(final), ctx, around)
-
+        attempt = partial(self._attempt, ctx, around)
         try:
             try:
                 args = await (
@@ -172,9 +170,9 @@ class ToolCall:
             raise Stopped
         return replace(request, requires_approval=True) if bound.definition.kind == "unapproved" else request
 
-    async def _attempt(self, args: dict[str, Any], ctx: RunContext[Any], around: Chain | None) -> Any:
+    async def _attempt(self, ctx: RunContext[Any], around: Chain | None, final: Mapping[str, Any]) -> Any:
         """Run the tool once, if the gate admits it."""
-        call, tool = self._call, self._bound_tool.tool
+        call, tool, args = self._call, self._bound_tool.tool, dict(final)
         admission: Admission | None = call.stopped or call.reported
         if admission is None:
             request = self._request(args)
@@ -189,10 +187,7 @@ class ToolCall:
         if not isinstance(admission, Admitted):
             raise Stopped(admission.reason if isinstance(admission, Denied) else "The call waits.")
         intent, elsewhere = admission.intent, self._bound_tool.reported
-
-        async def record_late(passed: bool) -> None:
-            await self._session.store.record_late(self._session.id, late_outcome(intent, passed))
-
+        record_late = partial(self._record_late, intent)
         ctx = replace(ctx, idempotency_key=admission.idempotency_key, tool_call_approved=admission.approved)
         try:
             result = await execute(tool, ctx, args, record_late, current_executor.get())
@@ -208,6 +203,9 @@ class ToolCall:
         # A hook that sees the result may be slow or crash, so in that case commit the success first.
         await call.report(intent, elsewhere=elsewhere, hold=not (around and around.sees_result))
         return result
+
+    async def _record_late(self, intent: Intent, passed: bool) -> None:
+        await self._session.store.record_late(self._session.id, late_outcome(intent, passed))
 
     async def _defer(self, request: CallRequest, signal: Exception, intent: Intent | None = None) -> NoReturn:
         await self._call.defer(request, signal, intent)

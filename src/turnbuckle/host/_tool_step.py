@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -54,7 +55,7 @@ class ToolStep:
         self._default_retries = retries
         self._retries: dict[str | None, int] = {}
         self._announced: set[str] = set()
-        self._offered: set[str] = set()
+        self._offered: frozenset[str] = frozenset()
         """The ids of the questions that this run has put to its handlers."""
 
     async def run(
@@ -66,7 +67,8 @@ class ToolStep:
     ) -> list[ToolResultPart] | None:
         """The calls' results in call order, or None if one of them has to wait."""
         states = self._state.calls
-        rounds, waited = 0, set[object]()
+        rounds = 0
+        waited: set[object] = set()
         while True:
             await self._run_ready(calls, bound_tools, chains, ctx)
             results = [
@@ -168,17 +170,9 @@ class ToolStep:
             self._announced.add(call_id)
             events.emit(FunctionToolCallEvent(part))
             await events.settle()
-
-        def announce(request: CallRequest, ruling: Ruling) -> None:
-            event = GateDecisionEvent(
-                request.tool_name, call_id, ruling.verdict, ruling.reason, request.effects
-            )
-            events.emit(event)
-            for observer in events.observers:
-                observer.decided(event)
-
         bound = bound_tools.get(part.tool_name)
-        call = GatedCall(self._gate, call_id, announce if events.listening or events.observers else None)
+        announce = partial(self._announce, call_id) if events.listening or events.observers else None
+        call = GatedCall(self._gate, call_id, announce)
         if call_id in self._state.calls and (
             ending := call.take_up(idempotent=bool(bound and bound.tool.idempotent))
         ):
@@ -201,6 +195,12 @@ class ToolStep:
             if ended.failure:
                 raise ended.failure
 
+    def _announce(self, call_id: str, request: CallRequest, ruling: Ruling) -> None:
+        event = GateDecisionEvent(request.tool_name, call_id, ruling.verdict, ruling.reason, request.effects)
+        self._events.emit(event)
+        for observer in self._events.observers:
+            observer.decided(event)
+
     def _keeps_its_approval(self, call: GatedCall) -> bool:
         """Whether the call keeps its approval after failing before it ran.
 
@@ -210,7 +210,8 @@ class ToolStep:
         return question is not None and question.id not in self._offered
 
     def _is_untrusted(self, bound: BoundTool) -> bool:
-        return bound.tool.untrusted or self._gate.authority.distrusts(bound.tool.effects)
+        tool = bound.tool
+        return tool.untrusted or (bool(tool.effects) and self._gate.authority.distrusts(tool.effects))
 
     async def _finish_without_tool(
         self, part: ToolCallPart, call: GatedCall, bound_tools: Mapping[str, BoundTool]
@@ -272,7 +273,7 @@ class ToolStep:
         )
         if not questions:
             return False
-        self._offered.update(question.id for question in questions)
+        self._offered |= {question.id for question in questions}
         await self._events.settle()
         answers = await chains.deferred_tool_calls(in_capability(ctx), {"requests": questions})
         entries = take_answers(self._state, answers, among=questions)

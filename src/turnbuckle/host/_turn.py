@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Literal, TypeAlias, cast
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from turnbuckle.host import _nodes, _queue, _responses
 from turnbuckle.host._cli_tools import StandIn, carry_approval, marked
 from turnbuckle.host._compiled import CompiledAgent
 from turnbuckle.host._events import Events
-from turnbuckle.host._history import with_unique_ids
+from turnbuckle.host._history import with_own_ids
 from turnbuckle.host._model_choice import ModelChooser
 from turnbuckle.host._model_step import ModelStep, Rejected
 from turnbuckle.host._replies import replied, standing_answer
@@ -51,7 +52,8 @@ running: its start is committed. A resumed turn begins here.
 suspended: a call waits. Each further step raises `Suspension`, even if a hook caught the first.
 closed: this run is over. Resuming makes another `Turn`.
 """
-_OPEN = ("running", "prompting", "suspended")
+_GOING = ("running", "prompting")
+_OPEN = (*_GOING, "suspended")
 
 
 class Turn:
@@ -108,11 +110,13 @@ class Turn:
         self._plan_is_current = False
         self._loaded: tuple[Load, ...] = ()
         self._pieces: Emit | None = None
-        self._read_loads()
+        if compiled.reads_loads:
+            self._read_loads()
 
     async def close(self) -> None:
         self.phase = "closed"
-        await self.events.close(abort=True)
+        if self.events.listening:
+            await self.events.close(abort=True)
         if self.planner.toolsets:
             await self.planner.toolsets.aclose()
         # Both refer back to the turn. Deleting them frees the turn and its deps without the garbage
@@ -124,18 +128,14 @@ class Turn:
     def is_open(self) -> bool:
         return self.phase in _OPEN
 
-    def _check_open(self) -> None:
-        if self.phase not in _OPEN:
-            raise UserError(
-                "This turn is not running. Give the runtime to Agent(runtime=...), "
-                "or decorate its run_turn with turnbuckle.runtime.hosted."
-            )
-
-    def _check_going(self) -> None:
-        if self.phase != "running":
-            self._check_open()
-            if self.phase == "suspended":
-                raise Suspension
+    def _refusal(self) -> BaseException:
+        """What to raise when a runtime asks for something that this phase does not allow."""
+        if self.phase == "suspended":
+            return Suspension()
+        return UserError(
+            "This turn is not running. Give the runtime to Agent(runtime=...), "
+            "or decorate its run_turn with turnbuckle.runtime.hosted."
+        )
 
     def suspend(self) -> Suspension:
         """Stop taking steps. The caller raises what this returns."""
@@ -152,16 +152,17 @@ class Turn:
         self.ctx, self.latest = replace(self.ctx, messages=messages), messages[-1]
         if type(self.latest) is ModelRequest:
             self._plan_is_current = False
-            if self._read_loads():
+            if self.compiled.reads_loads and self._read_loads():
                 await self.use_event_hooks()
 
     async def use_event_hooks(self) -> None:
-        await self.events.use(self.active.chains, lambda: self.ctx)
+        await self.events.use(self.active.chains, self.current_ctx)
+
+    def current_ctx(self) -> RunContext[Any]:
+        return self.ctx
 
     def _read_loads(self) -> bool:
         """Catch up with the loads in the transcript, and say whether there were new ones."""
-        if not self.compiled.reads_loads:
-            return False
         loaded = loads_in(self.ctx.messages)
         if loaded == self._loaded:
             return False
@@ -173,7 +174,8 @@ class Turn:
 
     async def plan_step(self) -> StepPlan:
         """The instructions and tools for the next response. They are worked out once for each step."""
-        self._check_going()
+        if self.phase not in _GOING:
+            raise self._refusal()
         if self.plan is None or not self._plan_is_current:
             self.ctx = replace(self.ctx, run_step=self.ctx.run_step + 1)
             if self.active.models and not self.setup.model_is_given:
@@ -190,12 +192,14 @@ class Turn:
 
     @property
     def messages(self) -> MessageList:
-        self._check_open()
+        if self.phase not in _OPEN:
+            raise self._refusal()
         return self.ctx.messages
 
     @property
     def last_request(self) -> ModelRequest:
-        self._check_open()
+        if self.phase not in _OPEN:
+            raise self._refusal()
         if type(self.latest) is ModelRequest:
             return self.latest
         return next(message for message in reversed(self.messages) if type(message) is ModelRequest)
@@ -210,28 +214,29 @@ class Turn:
         return (await self.plan_step()).parameters
 
     async def request_model(self) -> ModelResponse:
-        self._check_open()
-        if self.ctx.model is None:
-            self.ctx = replace(self.ctx, model=self.setup.resolve_model(self.context, self.session.named))
         while True:
             self._expect_response()
+            if self.ctx.model is None:
+                self.ctx = replace(self.ctx, model=self.setup.resolve_model(self.context, self.session.named))
             await _queue.deliver(self)
             plan = await self.plan_step()
             self.setup.limits.check_before_request(self.ctx.usage, self.ctx.run_step - 1)
             try:
                 response, self.plan = await self.model_step.request(plan, self.active, self.ctx)
             except Rejected as rejected:
-                unsent = rejected.response and self._with_own_ids(rejected.response)
+                unsent = rejected.response and with_own_ids(rejected.response, self.ctx)
                 await _responses.send_back(self, rejected.retry, unsent)
             else:
                 return await self._record(response)
 
     async def deliver_queued(self) -> bool:
-        self._check_going()
+        if self.phase not in _GOING:
+            raise self._refusal()
         return await _queue.deliver(self)
 
     def emit(self, event: AgentStreamEvent) -> None:
-        self._check_open()
+        if self.phase not in _OPEN:
+            raise self._refusal()
         if self.events.listening:
             self._pieces = self._pieces or self.events.begin_response(hold=self.active.holds_stream)
             self._pieces(event)
@@ -260,16 +265,14 @@ class Turn:
         return await self.record_response(response)
 
     def _expect_response(self) -> None:
-        self._check_going()
+        if self.phase not in _GOING:
+            raise self._refusal()
         if type(self.latest) is ModelResponse and self.latest.tool_calls:
             raise UserError("The last response's tool calls have no results yet. Call host.respond() first.")
         self.end = None
 
-    def _with_own_ids(self, response: ModelResponse) -> ModelResponse:
-        return replace(response, parts=with_unique_ids(response, self.ctx.messages), run_id=self.ctx.run_id)
-
     async def _record(self, response: ModelResponse) -> ModelResponse:
-        response = self._with_own_ids(response)
+        response = with_own_ids(response, self.ctx)
         # The response is committed with its calls' intents, or with the turn's end.
         await self.session.commit(MessageAdded(response), with_next=True)
         await self.catch_up()
@@ -280,7 +283,8 @@ class Turn:
         return response
 
     async def respond(self) -> End | None:
-        self._check_open()
+        if self.phase not in _OPEN:
+            raise self._refusal()
         return await _responses.respond(self)
 
     async def authorize(
@@ -295,5 +299,24 @@ class Turn:
         return cast("ToolResultPart", self.last_request.parts[0])
 
     async def advance(self, node: AgentNode) -> NodeResult:
-        self._check_open()
-        return await _nodes.advance(self, node)
+        """Take one node's step through the node hooks, and return the node that follows it."""
+        if self.phase not in _OPEN:
+            raise self._refusal()
+        try:
+            if chain := self.active.chains.node_run:
+                following: NodeResult = await chain.run(
+                    partial(_nodes.step, self), self.ctx, node, self.current_ctx
+                )
+            else:
+                following = await _nodes.step(self, node)
+        except Exception:
+            if self.phase != "suspended":
+                raise
+        if self.phase == "suspended":
+            raise Suspension
+        if isinstance(following, End):
+            self.end = following
+        elif self.phase == "prompting":
+            # The turn's start must be stored, so run this node even if a wrap hook skipped it.
+            await _nodes.step(self, node)
+        return following

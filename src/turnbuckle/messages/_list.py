@@ -20,20 +20,18 @@ from turnbuckle.messages._parts import ModelMessage, ModelRequest, ModelResponse
 T = TypeVar("T")
 
 
-class _Log:
+class _Log(msgspec.Struct, eq=False):
     """The messages that several `MessageList`s share, and the values cached from them.
 
     Messages are only ever appended, so every list and every cached value stays valid for its prefix.
     """
 
-    __slots__ = ("call_ids", "derived", "folded", "indexed", "messages")
-
-    def __init__(self, messages: list[ModelMessage]) -> None:
-        self.messages = messages
-        self.derived: dict[object, list[Any]] = {}
-        self.folded: dict[object, tuple[int, Any]] = {}
-        self.call_ids: set[str] = set()
-        self.indexed = 0
+    messages: list[ModelMessage]
+    derived: dict[object, list[Any]] = {}
+    folded: dict[object, tuple[int, Any]] = {}
+    call_ids: dict[str, None] = {}
+    indexed: int = 0
+    """How many of the messages have their calls in `call_ids`."""
 
 
 class MessageList(Sequence[ModelMessage]):
@@ -97,7 +95,7 @@ class MessageList(Sequence[ModelMessage]):
         for message in log.messages[log.indexed :]:
             for part in message.parts:
                 if type(part) is ToolCallPart:
-                    log.call_ids.add(part.tool_call_id)
+                    log.call_ids[part.tool_call_id] = None
         log.indexed = max(log.indexed, self._length)
         return tool_call_id in log.call_ids
 

@@ -58,7 +58,7 @@ class UserPromptPart(_RequestPart, frozen=True, tag="user-prompt"):
     content: str | Items[UserContent]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.content, str | tuple):
+        if not isinstance(self.content, (str, tuple)):
             force_setattr(self, "content", tuple(self.content))
 
     @property
@@ -68,6 +68,10 @@ class UserPromptPart(_RequestPart, frozen=True, tag="user-prompt"):
     @property
     def text(self) -> str:
         return "\n".join(item for item in self.items if isinstance(item, str))
+
+
+def has_files(prompt: UserPromptPart) -> bool:
+    return not (isinstance(prompt.content, str) or all(isinstance(item, str) for item in prompt.content))
 
 
 class ToolReturnPart(_RequestPart, frozen=True, tag="tool-return"):

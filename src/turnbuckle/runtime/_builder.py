@@ -127,6 +127,7 @@ class DefaultTurnContextBuilder:
                 reference = reference_to(default_model_ref(), compiled.settings)
         if runner.text_only and compiled.output.tools:
             compiled = CompiledAgent(replace(config, output_type=PromptedOutput(config.output_type)))
+            reference = replace(reference, model_config=compiled.settings)
 
         setup = TurnSetup(
             compiled=compiled,
@@ -149,7 +150,7 @@ class DefaultTurnContextBuilder:
         )
         mode, delivery = _delivery(options)
         return PreparedTurnContext(
-            model_ref=replace(reference, model_config=compiled.settings),
+            model_ref=reference,
             agent_runtime=runner.id,
             tools=compiled.schemas,
             transcript=TranscriptWindow(messages, compiled.system_prompt),
@@ -248,7 +249,7 @@ def _delivery(options: BuildOptions) -> tuple[RuntimeMode, DeliveryChannels]:
             enable_metrics=bool(options.get("enable_metrics") or delivery.enable_metrics),
         )
     if mode := options.get("runtime_mode"):
-        return RuntimeMode(mode), delivery
+        return mode if isinstance(mode, RuntimeMode) else RuntimeMode(mode), delivery
     return mode_of(is_async=bool(options.get("async_execution")), streams=bool(stream)), delivery
 
 

@@ -143,7 +143,7 @@ _EDITS = frozenset(
 def edited(config: AgentConfig, options: BuildOptions) -> AgentConfig:
     """The configuration with this turn's options applied, or the same object if none applies."""
     given: dict[str, Any] = {
-        key: value for key, value in options.items() if key in _EDITS and value is not None
+        key: value for key in _EDITS.intersection(options) if (value := options.get(key)) is not None
     }
     if not given:
         return config

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any, TypeAlias
 
 from msgspec.structs import replace
@@ -169,7 +170,12 @@ class Selected(Record, frozen=True):
             raise RuntimeUnavailableError(f"{refusal} The turn cannot fall back to 'native': {obstacle}")
         message = f"The runtime {self.id!r} is unavailable, so this turn runs on 'native'. {problem}"
         warnings.warn(message, TurnbuckleWarning, stacklevel=2)
-        return replace(Selected.named("native"), instead_of=self)
+        return replace(_native(), instead_of=self)
+
+
+@cache
+def _native() -> Selected:
+    return Selected.named("native")
 
 
 _NEED_THE_HOST = {
@@ -201,7 +207,7 @@ def _features_by_runtime() -> dict[str, set[RuntimeCapability]]:
 def select(choice: RuntimeChoice, model: ModelReference) -> Selected:
     """The agent's runtime, else the rule for its model, else the rule for its provider, else `native`."""
     if choice is None:
-        return Selected.named("native")
+        return _native()
     if not isinstance(choice, RuntimeConfig):
         return Selected.of(choice)
     return Selected.named(choice.preferred_runtime or _by_rule(choice, model) or "native")

@@ -191,7 +191,9 @@ def resolve_runtime(
 ) -> AgentRuntimeProtocol:
     """The cached runtime for this session, agent and model, or a new one if none is fresh."""
     key, generation = (session_ctx.session_id, agent_id, model_ref), _cache.generation
-    runtime: AgentRuntimeProtocol | None = _cache.get(key, session_ctx.owner)
+    runtime: AgentRuntimeProtocol | None = (
+        _cache.get(key, session_ctx.owner) if session_ctx.session_id else None
+    )
     if runtime is None:
         resolver = _resolver if _resolver.supports_model(model_ref) else _default
         runtime = resolver.resolve(agent_id, model_ref, session_ctx, **kwargs)

@@ -89,7 +89,7 @@ def _convert(tp: Any, schema: Schema, value: Any, path: str) -> Any:
         if message.startswith("Invalid enum value") and (choices := _choices(schema, inner)):
             message += f". Choose from: {', '.join(map(repr, choices))}"
         raise ModelRetry(problem(path + inner, message)) from None
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         _spell_out_defaults(converted)
     return converted
 

@@ -64,8 +64,11 @@ class Reader:
         self._root = root
         self._coerce_scalars = coerce_scalars
         self._top = self._options([root])
+        self._top_objects = self._options(self._top, "object")
 
     def read(self, value: Any) -> Any:
+        if isinstance(value, dict):  # as a tool's arguments are
+            return self._read_object(value, self._top_objects, "", 0)
         return self._read(value, self._top, "", 0)
 
     def _read(self, value: Any, schemas: list[Any], path: str, depth: int) -> Any:
@@ -91,13 +94,11 @@ class Reader:
     def _read_object(self, value: Mapping[Any, Any], objects: list[Schema], path: str, depth: int) -> Any:
         copy = {}
         for key, item in value.items():
-            owners = [each for each in objects if key in each.get("properties", ())]
-            schemas = [each["properties"][key] for each in owners]
-            if item is None and owners and not self._options(schemas, "null"):
-                if not any(key in each.get("required", ()) for each in owners):
-                    continue  # in strict mode, a model can omit a property only by sending null
-            elif not owners:
+            schemas = [each["properties"][key] for each in objects if key in each.get("properties", ())]
+            if not schemas:
                 schemas = [each.get("additionalProperties", True) for each in objects]
+            elif item is None and not self._options(schemas, "null") and not _is_required(key, objects):
+                continue  # in strict mode, a model can omit a property only by sending null
             copy[key] = self._read(item, schemas, f"{path}.{key}", depth + 1)
         return copy
 
@@ -121,6 +122,10 @@ class Reader:
 
     def _options(self, schemas: list[Any], kind: str | None = None) -> list[Schema]:
         return alternatives(schemas, self._root, kind)
+
+
+def _is_required(key: str, objects: list[Schema]) -> bool:
+    return any(key in each.get("properties", ()) and key in each.get("required", ()) for each in objects)
 
 
 def _spells_non_finite(text: str) -> bool:

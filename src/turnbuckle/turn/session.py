@@ -9,16 +9,18 @@ from turnbuckle.gate._state import CallState as CallState
 from turnbuckle.gate._state import LedgerState
 from turnbuckle.messages import (
     MessageList,
-    ModelMessage,
     ModelRequest,
     NativeToolReturnPart,
     UserPromptPart,
 )
+from turnbuckle.messages._parts import has_files
 from turnbuckle.turn import journal
 from turnbuckle.turn.result import ends_cut_off
 
 REPLY = ""
 """The key in `calls` for the question of a copy-and-paste runtime. No tool call has this id."""
+
+_NO_MESSAGES = MessageList()
 
 
 def provider_label(tool_name: str) -> str:
@@ -34,7 +36,7 @@ class SessionState(LedgerState):
     __slots__ = ("builtin_values", "messages", "turn_start", "values")
 
     def __init__(self, entries: Iterable[journal.Entry] = ()) -> None:
-        self.messages = MessageList()
+        self.messages = _NO_MESSAGES
         self.turn_start = 0
         """The index of the latest turn's first message."""
         self.values: dict[str, Any] = {}
@@ -61,24 +63,12 @@ class SessionState(LedgerState):
         order = {getattr(part, "tool_call_id", None): index for index, part in enumerate(last)}
         return [self.calls[id] for id in sorted(self.calls, key=lambda id: order.get(id, 0))]
 
-    def apply(self, entry: journal.Entry) -> None:
-        match entry:
-            case journal.MessageAdded():
-                self._apply_message(entry.message)
-            case journal.PromptWithdrawn():
-                self.messages = self.messages[: self.turn_start]
-            case journal.ValueSet():
-                if entry.owner != "turnbuckle":
-                    self.values[entry.key] = entry.value
-                if entry.owner != "user":
-                    self.builtin_values[entry.key] = entry.value
-            case journal.TurnStarted():
-                self.turn_start = len(self.messages)
-                super().apply(entry)
-            case _:
-                super().apply(entry)
+    def _apply_start(self, started: journal.TurnStarted) -> None:
+        self.turn_start = len(self.messages)
+        super()._apply_start(started)
 
-    def _apply_message(self, message: ModelMessage) -> None:
+    def _apply_message(self, added: journal.MessageAdded) -> None:
+        message = added.message
         self.messages = self.messages.appended(message)
         if self.calls:
             if type(message) is ModelRequest:
@@ -88,5 +78,21 @@ class SessionState(LedgerState):
         for part in message.parts:
             if type(part) is NativeToolReturnPart:
                 self._label([provider_label(part.tool_name)])
-            elif type(part) is UserPromptPart and not all(isinstance(item, str) for item in part.items):
+            elif type(part) is UserPromptPart and has_files(part):
                 self._label(["an attachment"])
+
+    def _apply_withdrawal(self, _: journal.PromptWithdrawn) -> None:
+        self.messages = self.messages[: self.turn_start]
+
+    def _apply_value(self, kept: journal.ValueSet) -> None:
+        if kept.owner != "turnbuckle":
+            self.values[kept.key] = kept.value
+        if kept.owner != "user":
+            self.builtin_values[kept.key] = kept.value
+
+    _APPLIERS = LedgerState._APPLIERS | {
+        journal.TurnStarted: _apply_start,
+        journal.MessageAdded: _apply_message,
+        journal.PromptWithdrawn: _apply_withdrawal,
+        journal.ValueSet: _apply_value,
+    }
