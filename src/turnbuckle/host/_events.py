@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -28,13 +28,13 @@ class Events:
         emitter = delivery.stream_emitter
         listeners = (emitter, *delivery.callbacks) if emitter else delivery.callbacks
         self._to_listeners: Any = listeners[0] if len(listeners) == 1 else partial(_tell_each, listeners)
-        self.observers: list[Observer] = []
+        self.observers: tuple[Observer, ...] = ()
         self._pump: _Pump | None = None
         self._held: list[AgentStreamEvent] | None = None
         self._streamed: ModelResponse | None = None
         self.listening = bool(listeners or delivery.async_callbacks)
         self.streaming = self.listening and delivery.enable_streaming
-        self.emit: Emit = self._to_listeners
+        self.emit: Emit = cast("Emit", self._to_listeners)
 
     async def use(self, chains: Chains, context: Callable[[], RunContext[Any]]) -> None:
         """From now on, send events through these hooks."""

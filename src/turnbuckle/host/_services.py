@@ -70,7 +70,7 @@ class Services:
         return await self._turn.model_step.ask(model, messages, parameters, self._turn.ctx)
 
     def observe(self, observer: Observer) -> None:
-        self._turn.events.observers.append(observer)
+        self._turn.events.observers += (observer,)
 
     async def enter(self, toolset: AbstractAsyncContextManager[Any]) -> None:
         await self._turn.planner.enter(toolset)

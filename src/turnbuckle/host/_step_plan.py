@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
@@ -50,7 +50,7 @@ class StepPlanner:
         instructions, settings = context.transcript.system_prompt, context.model_ref.model_config
         self._instructions = compiled.system_prompt if instructions == planned.system_prompt else instructions
         self._settings = compiled.settings if settings is planned.settings else settings
-        self._hidden: set[str] = set()
+        self._hidden: Collection[str] = ()
         if context.tools is not planned.schemas:
             self._hidden = {tool.name for tool in planned.schemas} - {tool.name for tool in context.tools}
         self._as_planned = (
@@ -60,7 +60,7 @@ class StepPlanner:
         )
         self._last: StepPlan | None = None
         self._listed: dict[tuple[int, int], tuple[Sequence[Tool], list[BoundTool]]] = {}
-        self._entered: set[int] = set()
+        self._entered: tuple[int, ...] = ()
         self.toolsets: AsyncExitStack | None = None
 
     async def plan(self, active: ActiveCapabilities, ctx: RunContext[Any]) -> StepPlan:
@@ -131,7 +131,7 @@ class StepPlanner:
         if id(toolset) not in self._entered:
             self.toolsets = self.toolsets or AsyncExitStack()
             await self.toolsets.enter_async_context(toolset)
-            self._entered.add(id(toolset))
+            self._entered += (id(toolset),)
 
     async def _list(
         self, toolset: AbstractToolset[Any], owner: Contribution, ctx: RunContext[Any]
