@@ -57,6 +57,27 @@ async def test_any_other_broken_connection_counts_as_a_failure(api, case, monkey
     assert len(api.requests) == before + 1
 
 
+async def test_a_name_that_cannot_be_resolved_is_not_taken_for_a_stale_connection(monkeypatch):
+    asked = []
+
+    def getaddrinfo(host, *args, **keywords):
+        asked.append(host)
+        raise socket.gaierror(socket.EAI_NONAME, "Name not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    with pytest.raises(ModelConnectionError, match="cannot be reached"):
+        await ask(LLM("m", api_base="http://localhost:1"), settings=ONCE)
+    assert asked == ["localhost"]
+
+
+async def test_of_two_requests_at_once_only_the_one_on_a_pooled_connection_is_sent_again(api):
+    await ask(CHAT)
+    api.respond(lambda request: Drop() if request.connection <= 2 else "ok")
+    pooled, new = await asyncio.gather(*[ask(CHAT, settings=ONCE) for _ in range(2)], return_exceptions=True)
+    assert (pooled.text, type(new)) == ("ok", ModelConnectionError)
+    assert sorted(request.connection for request in api.requests) == [1, 1, 2, 3]
+
+
 async def test_a_request_that_may_act_gets_a_new_connection_and_is_sent_once(api):
     await ask(ANTHROPIC)
     api.add(Drop())

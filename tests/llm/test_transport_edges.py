@@ -76,6 +76,13 @@ async def test_a_body_is_read_however_it_is_framed(reply):
     )
 
 
+@pytest.mark.parametrize("header", [{"Expect": "100-continue"}, {"Transfer-Encoding": "chunked"}])
+async def test_a_callers_header_does_not_change_how_the_request_is_framed(header):
+    async with server(OK + b"\r\n" + ANSWER) as (address, heads), asyncio.timeout(5):
+        assert await ask(f"http://{address}/v1", headers=header) == "hi"
+    assert next(iter(header)).lower() not in heads[0]
+
+
 async def test_a_body_that_the_idle_timeout_ends_is_not_taken_for_whole():
     async with server(OK + b"\r\n" + ANSWER[:20], hang_up=False) as (address, _):
         with pytest.raises(ModelTimeoutError, match="silent"):

@@ -20,6 +20,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from turnbuckle.exceptions import MissingExtraError, UserError
 from turnbuckle.llm._addresses import Endpoint, endpoint_at
 from turnbuckle.llm._clouds import with_fields
@@ -187,7 +189,7 @@ def _as_invocation(request: Request) -> Request:
     if betas := headers.pop("anthropic-beta", "").replace(",", " ").split():
         defaults["anthropic_beta"] = betas
     body = with_fields(request.body, removed=("model", "stream"), defaults=defaults)
-    return request._replace(headers=headers, body=body)
+    return replace(request, headers=headers, body=body)
 
 
 def _signed(request: Request, keys: Keys, service: str, region: str) -> Request:
@@ -204,4 +206,4 @@ def _signed(request: Request, keys: Keys, service: str, region: str) -> Request:
     signing = AWSRequest("POST", str(request.endpoint.url), signed, request.body)
     SigV4Auth(Credentials(*keys), service, region).add_auth(signing)
     added = {name.lower(): value for name, value in signing.headers.items()}
-    return request._replace(headers=request.headers | added)
+    return replace(request, headers=request.headers | added)
