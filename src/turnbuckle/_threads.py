@@ -17,6 +17,11 @@ T = TypeVar("T")
 
 MAX_THREADS = 256
 
+current_executor: contextvars.ContextVar[Executor | None] = contextvars.ContextVar(
+    "current_executor", default=None
+)
+"""Where a sync tool runs, if `ThreadExecutor` has chosen another place than the shared pool."""
+
 
 @cache
 def _shared_threads(_pid: int) -> ThreadPoolExecutor:

@@ -94,6 +94,7 @@ NOT_NEEDED = (
     "llm._gemini",
 )
 NOT_NEEDED += ("llm._responses", "llm.local", "store._sqlite", "store._postgres", "capabilities._mcp")
+NOT_NEEDED += ("capabilities._tool_search", "capabilities._process_event_stream", "toolsets._wrappers")
 
 
 @pytest.mark.slow

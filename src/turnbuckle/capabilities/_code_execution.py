@@ -10,8 +10,7 @@ from typing import Any
 
 from turnbuckle._text import to_json
 from turnbuckle.capabilities._bounded import MAX_OUTPUT, Excerpt, check_limits, check_lists, clip
-from turnbuckle.capabilities._deferred import LOADER
-from turnbuckle.capabilities._tool_search import SEARCHER
+from turnbuckle.capabilities._deferred import LOADER, SEARCHER
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import MissingExtraError, ToolFailed

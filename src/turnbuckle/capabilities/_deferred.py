@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._calling import given_context, value_of
-from turnbuckle.capabilities._tool_search import SEARCHER, found_in
 from turnbuckle.capabilities.abstract import Contribution, Instruction
 from turnbuckle.exceptions import ModelRetry
 from turnbuckle.hooks._compiler import in_capability
@@ -22,6 +21,9 @@ from turnbuckle.turn.run_context import RunContext
 
 LOADER = "load_capability"
 _LOADED = re.compile(r"Loaded (.+?)\. Its tools are now available\.")
+SEARCHER = "search_tools"
+_FOUND = re.compile(r"^- ([\w-]+)", re.MULTILINE)
+"""A tool's name in a result of `search_tools`."""
 
 Load: TypeAlias = tuple[str, str]
 """`LOADER` and a capability's id, or `SEARCHER` and the name of a tool that it found."""
@@ -97,7 +99,7 @@ def _add_loads(scan: _Scan, messages: list[ModelMessage]) -> _Scan:
             if type(result) is not ToolReturnPart or result.outcome != "success":
                 continue
             if result.tool_name == SEARCHER:
-                loads += ((SEARCHER, name) for name in found_in(result.model_response_str()))
+                loads += ((SEARCHER, name) for name in _FOUND.findall(result.model_response_str()))
             elif result.tool_name == LOADER and (id := _loaded_by(result, message, asking)):
                 loads.append((LOADER, id))
     return _Scan(tuple(dict.fromkeys(loads)), messages[-1])

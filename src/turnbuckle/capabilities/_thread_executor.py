@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from turnbuckle._threads import current_executor
 from turnbuckle.capabilities.abstract import AbstractCapability
 from turnbuckle.hooks._methods import WrapToolExecuteHandler
 from turnbuckle.turn.run_context import AgentDepsT, RunContext
-
-current_executor: ContextVar[Executor | None] = ContextVar("current_executor", default=None)
 
 
 @dataclass(eq=False)

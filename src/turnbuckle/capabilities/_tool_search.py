@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from msgspec.structs import replace
 
 from turnbuckle.capabilities._calling import value_of
+from turnbuckle.capabilities._deferred import SEARCHER
 from turnbuckle.capabilities._prepare import ToolChoice, chooses
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
 from turnbuckle.exceptions import ModelRetry, UserError
@@ -22,15 +22,12 @@ from turnbuckle.turn.run_context import AgentDepsT, RunContext
 if TYPE_CHECKING:
     from turnbuckle.capabilities._ranking import Index
 
-SEARCHER = "search_tools"
-
 SearchFunc: TypeAlias = Callable[
     [RunContext[Any], Sequence[str], Sequence[ToolDefinition]], Sequence[str] | Awaitable[Sequence[str]]
 ]
 
 _DESCRIPTION = "Find more tools. Many are hidden until you search, so search before you say that you cannot."
 _QUERIES = "A few keywords for each thing that you need a tool to do."
-_LISTED = re.compile(r"^- ([\w-]+)", re.MULTILINE)
 
 
 @dataclass(eq=False)
@@ -109,8 +106,3 @@ class _HiddenTools:
             return "No tool matches. Try other words."
         lines = (f"- {name}: {' '.join(known[name].split()):.200}".rstrip(": ") for name in found)
         return "\n".join(["You can now call these tools:", *lines])
-
-
-def found_in(result: str) -> list[str]:
-    """The names in a result of `search_tools`."""
-    return _LISTED.findall(result)

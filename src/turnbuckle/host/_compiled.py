@@ -9,15 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import cached_property
 from itertools import dropwhile
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from turnbuckle._record import Record
-from turnbuckle.capabilities._deferred import LOADER, Load, catalogue, loader, renderable
+from turnbuckle.capabilities._deferred import LOADER, SEARCHER, Load, catalogue, loader, renderable
 from turnbuckle.capabilities._ordering import in_order
-from turnbuckle.capabilities._process_event_stream import EventStreamHandler, ProcessEventStream
-from turnbuckle.capabilities._tool_search import SEARCHER, ToolSearch
 from turnbuckle.capabilities.abstract import AbstractCapability, Contribution, Instruction, is_fixed
 from turnbuckle.config import RuntimeCapability
 from turnbuckle.exceptions import UserError
@@ -32,6 +30,10 @@ from turnbuckle.toolsets import AgentToolset
 from turnbuckle.turn.context import ToolSchema
 from turnbuckle.turn.definitions import ToolDefinition
 from turnbuckle.turn.frozen import freeze
+
+if TYPE_CHECKING:
+    from turnbuckle.capabilities._process_event_stream import EventStreamHandler
+    from turnbuckle.capabilities._tool_search import ToolSearch
 
 Needs = Mapping[RuntimeCapability, list[str]]
 
@@ -121,6 +123,8 @@ class CompiledAgent:
         self.names = tuple(part.name for part in self.parts if part.needed_to_resume)
         """The names of the capabilities that an agent must have to resume one of this agent's turns."""
         if config.event_stream_handler:
+            from turnbuckle.capabilities._process_event_stream import ProcessEventStream
+
             self.parts[:0] = ProcessEventStream(config.event_stream_handler)._contributions()
         self.varies_by_run = any(capability._varies_by_run() for capability in config.capabilities)
         self.deferred = {part.id: part for part in self.parts if part.deferred and part.id}
@@ -168,6 +172,8 @@ class CompiledAgent:
     @cached_property
     def search(self) -> tuple[ToolSearch[Any], tuple[str, ...]]:
         """The last `ToolSearch`, or else a default one, and the capabilities that it waits for."""
+        from turnbuckle.capabilities._tool_search import ToolSearch
+
         attached = [(part.search, part.waits_for) for part in self.parts if part.search]
         return attached[-1] if attached else (ToolSearch(), ())
 

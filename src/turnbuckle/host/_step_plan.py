@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from turnbuckle._record import Record
 from turnbuckle._text import did_you_mean
 from turnbuckle.capabilities._calling import value_of
-from turnbuckle.capabilities._deferred import render
-from turnbuckle.capabilities._tool_search import SEARCHER
+from turnbuckle.capabilities._deferred import SEARCHER, render
 from turnbuckle.capabilities.abstract import Contribution
 from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.hooks._compiler import in_capability

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from turnbuckle._text import is_plain, to_plain
-from turnbuckle._threads import call_off_loop, in_thread
-from turnbuckle.capabilities._thread_executor import current_executor
+from turnbuckle._threads import call_off_loop, current_executor, in_thread
 from turnbuckle.exceptions import (
     ApprovalRequired,
     CallDeferred,

@@ -19,6 +19,8 @@ def names_effect(pattern: str, effect: str) -> bool:
 
 @dataclass(frozen=True, init=False)
 class Rule:
+    """A rule about the effects that `effect` names. It may be a glob."""
+
     effect: str
 
     _noun: ClassVar[str]

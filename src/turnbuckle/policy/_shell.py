@@ -41,12 +41,13 @@ _NAMES = {
 }
 _OTHER = "shell syntax other than a list or a pipeline"
 
-_CHANGES_SHELL = re.compile(
+# These two are slow to compile, so `re` compiles and caches them when a command is first read.
+_CHANGES_SHELL = (
     r"\.|alias|bind|builtin|command|coproc|declare|enable|eval|exec|export|fc|getopts|hash|history|let|local"
     r"|mapfile|read|readarray|readonly|set|shopt|source|time|trap|typeset|ulimit|umask|unalias|unset|wait"
 )
 """Built-ins that can change what the commands after them mean, or that run another built-in."""
-_RUNS_CODE = re.compile(
+_RUNS_CODE = (
     r"(?i)((ba|da|z|k|a|c|tc|fi|s|r|mo)?sh|pwsh|powershell|cmd|busybox|eval|trap|alias|source|su|runuser|sg"
     r"|watch|xargs|parallel|find|flock|script|tmux|screen|at|batch|crontab|make|scp|rsync|[gmn]?awk|i?python"
     r"|pypy|perl|ruby|irb|php|node|nodejs|deno|bun|lua|r|rscript|tclsh|expect|osascript|gdb|ed|ex|vim?"
@@ -207,8 +208,8 @@ class _Reading:
             raise Unparsed("a part that names no program")
         program = values[first]
         sets_variable = program == "printf" and any(re.match(r"-v|.*%[^%a-z]*l*n|[*?\[]", v) for v in values)
-        changes_shell = sets_variable or _CHANGES_SHELL.fullmatch(program) is not None
-        runs_code = any(_RUNS_CODE.fullmatch(value.rpartition("/")[2]) for value in values)
+        changes_shell = sets_variable or re.fullmatch(_CHANGES_SHELL, program) is not None
+        runs_code = any(re.fullmatch(_RUNS_CODE, value.rpartition("/")[2]) for value in values)
         # Some built-ins expand a quoted argument again, as `test -v 'a[$(...)]'` does.
         inert = not (runs_code or changes_shell or any(re.search(r"`|\$[({\[]", value) for value in values))
         masked = " ".join("\ufffd" * len(word) if has_syntax(word) else word for word in words)

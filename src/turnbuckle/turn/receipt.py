@@ -13,7 +13,7 @@ from turnbuckle._record import Record
 ReceiptStatus: TypeAlias = Literal["passed", "failed", "denied", "unknown"]
 
 
-class Receipt(Record, frozen=True, kw_only=True):
+class Receipt(Record, frozen=True, kw_only=True, gc=False):  # it holds only JSON, so it is in no cycle
     """One attempt: what was tried, who or what allowed it, and how it ended. Each session has one chain."""
 
     session_id: str
