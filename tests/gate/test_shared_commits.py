@@ -24,8 +24,8 @@ async def test_a_step_is_two_commits_and_no_other_transaction(tmp_path, connect,
     await agent.run("go")
     statements.clear()
     await agent.run("go")
-    # The others open the session, start the turn and end it.
-    assert statements.count("COMMIT") == 2 + 3
+    # The others start the turn and end it.
+    assert statements.count("COMMIT") == 2 + 2
     assert sum(statement.startswith("SELECT data FROM queue") for statement in statements) == 1
 
 

@@ -83,17 +83,17 @@ async def test_a_commit_in_doubt_happens_once(postgres_server, postgres_url, con
         store = connect(through)
         await write(store, "warm")
 
-        async def despite_the_fault(call):
-            relay.at(b"COMMIT", fault)
+        async def despite_the_fault(call, committing=b"COMMIT"):
+            relay.at(committing, fault)
             result = await call
             assert relay.tripped.is_set()
             return result
 
-        journal = await despite_the_fault(store.open("s"))
+        journal = await despite_the_fault(store.open("s"), b"INSERT INTO leases")
         await despite_the_fault(journal.append([said("once")], [GrantUse("g", 9)]))
         await despite_the_fault(journal.append([], [GrantUse("g", 9)]))
         await despite_the_fault(store.record_late("s", LATE))
-        await despite_the_fault(journal.close())
+        await despite_the_fault(journal.close(), b"DELETE FROM leases")
         assert texts(journal.state) == ["once"]
         assert await store.entries("s") == [said("once"), LATE]
         assert await despite_the_fault(store.delete("s")) is True

@@ -87,7 +87,7 @@ async def test_a_file_that_stays_locked_gives_an_error(path, connect, monkeypatc
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(StoreError, match="Another process has kept it locked"):
-            await store.open("s")
+            await write(store, "s", ENDED)
     await write(store, "s", ENDED)
 
 

@@ -75,7 +75,7 @@ class Ledger:
         """
         if id is not None:
             check_session_id(id)
-        named, id = parent.named if parent else id is not None, id or new_id("session")
+        named, id = parent.named if parent else id is not None, id or _new_session_id(store)
         writer = await store.open(id, parent_id=parent.id if parent else None)
         return cls(store, id, writer, receipt_key, parent, named=named)
 
@@ -244,6 +244,11 @@ class Ledger:
         for entry in entries:
             if isinstance(entry, AttemptResult) and entry.status != "unknown":
                 await self.store.record_late(self.id, late_outcome(entry.intent, entry.status == "passed"))
+
+
+def _new_session_id(store: Store) -> str:
+    """A store may make the id up itself, and so know that there is nothing to read when it is opened."""
+    return str(store.new_session_id()) if hasattr(store, "new_session_id") else new_id("session")
 
 
 def late_outcome(intent: Intent, passed: bool) -> journal.LateOutcome:

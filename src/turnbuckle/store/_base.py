@@ -26,10 +26,12 @@ _MICROSECOND = timedelta(microseconds=1)
 
 class Access(IntEnum):
     READ = 0
-    EDIT = 1
+    LEASE = 1
+    """Taking or releasing a lease. That is safe to repeat, so it needs no transaction."""
+    EDIT = 2
     """A write that changes only existing data, so it does not create a missing file."""
-    WRITE_UNSYNCED = 2
-    WRITE = 3
+    WRITE_UNSYNCED = 3
+    WRITE = 4
 
 
 class KeptGrant(NamedTuple):

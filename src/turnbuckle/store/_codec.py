@@ -42,9 +42,8 @@ def encode(entry: Entry) -> bytes:
 def decode(data: bytes) -> Entry:
     """Decode an entry. Raises one of `UNREADABLE` if the data is not one."""
     entry = load(data, _ENTRY)
-    if (
-        type(entry) is Receipted and dump(entry) != data
-    ):  # Decoding drops unknown fields, but the receipt's hash covers them.
+    # Decoding drops unknown fields, but the receipt's hash covers them.
+    if type(entry) is Receipted and dump(entry) != data:
         return Receipted(with_unknown_fields(entry.receipt, json.loads(data)["receipt"]))
     return entry
 
@@ -58,8 +57,9 @@ def dump(value: object) -> bytes:
 
 
 def load(data: bytes, kind: type[T]) -> T:
+    decoder: msgspec.json.Decoder[T] = _decoder(kind)  # type: ignore[arg-type]
     try:
-        return cast(T, _decoder(cast(Any, kind)).decode(data))
+        return decoder.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.convert(json.loads(data), kind)
 

@@ -53,10 +53,11 @@ class DurableStore(Tables, BuiltinStore):
     def __init__(self, workers: Workers[Job[Any]], scanners: Workers[Job[Any]]) -> None:
         self._workers, self._scanners = workers, scanners
         self._cache = FoldedCache()
+        self._unused_ids: set[str] = set()
 
     @abstractmethod
     def _acquire(self, sql: Sql, lease: Lease) -> None:
-        """Take the lease. Raises `SessionBusyError` if a live writer has the session."""
+        """Take the lease, or keep it. Raises `SessionBusyError` if another live writer has the session."""
 
     @abstractmethod
     def _holds(self, sql: Sql, lease: Lease) -> bool:
@@ -92,16 +93,24 @@ class DurableStore(Tables, BuiltinStore):
     async def _write(self, work: Callable[[Sql], T], access: Access = Access.WRITE) -> T:
         return await self._submit(work, access).finish(self._is_stuck)
 
+    def new_session_id(self) -> str:
+        """Make up an id. Nobody else can know it, so opening it needs no trip to the database."""
+        self._unused_ids.add(session_id := new_id("session"))
+        return session_id
+
     async def open(self, session_id: str, *, parent_id: str | None = None) -> Journal:
         check_name("session id", session_id)
         check_name("session id", parent_id or "")
         lease = Lease(session_id, rows.new_token())
+        if session_id in self._unused_ids:
+            self._unused_ids.discard(session_id)
+            return DurableJournal(self, lease, parent_id, Folded(), is_leased=False)
 
         def acquire(sql: Sql) -> Head:
             self._acquire(sql, lease)
             return rows.head(sql, session_id)
 
-        job = self._submit(acquire, Access.WRITE_UNSYNCED)
+        job = self._submit(acquire, Access.LEASE)
         try:
             head = await job.finish(self._is_stuck)
             folded = self._cache.take(session_id)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from turnbuckle.store import _outbox_rows as outbox_rows
@@ -106,8 +107,9 @@ class Update:
             sql(f"DELETE FROM {List.SESSIONS} WHERE session_id = ?", (self._key,))
         for question_id in self._question_ids if start else ():
             sql(f"DELETE FROM {List.WAITING} WHERE session_id = ? AND key = ?", (self._key, question_id))
-        for table, rows in self.list_rows(start).items():
-            add_rows(sql, table, rows)
+        if self._terms or self._questions or self._receipts:
+            for table, rows in self.list_rows(start).items():
+                add_rows(sql, table, rows)
 
     def list_rows(self, start: int) -> dict[List, list[ListRow]]:
         own = [ListRow(first_number(self._time), self._key, "", self._terms)] if self._terms else []
@@ -191,7 +193,7 @@ def add_rows(sql: Sql, table: List, rows: list[ListRow]) -> None:
 def _spread(rows: list[ListRow]) -> list[ListRow]:
     """Return the rows in order, renumbered where needed so that no two share a number."""
     spread: list[ListRow] = []
-    for row in sorted(rows, key=lambda row: row.number):
+    for row in sorted(rows, key=attrgetter("number")):
         is_taken = spread and row.number <= spread[-1].number
         spread.append(row._replace(number=spread[-1].number + 1) if is_taken else row)
     return spread

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from turnbuckle.exceptions import StoreError
 from turnbuckle.store._base import Access
@@ -40,7 +39,7 @@ class Job(Generic[T]):
         self.work, self.access = work, access
         self.queued_at = time.monotonic()
         self.started_at: float | None = None
-        self.outcome: T | Exception | None = None
+        self.outcome: Any = None
         self.is_done = False
         self.abandoned = False
         """True once nobody waits for the job, after which it must not be started or retried."""
@@ -54,7 +53,8 @@ class Job(Generic[T]):
     def result(self) -> T:
         if isinstance(self.outcome, Exception):
             raise self.outcome
-        return cast(T, self.outcome)
+        result: T = self.outcome
+        return result
 
     def when_done(self, then: Callable[[], None]) -> None:
         """Call `then` once the job is done, even if its loop has closed. It may be called twice."""
@@ -101,8 +101,10 @@ def settle(jobs: Sequence[Job[Any]], outcomes: Sequence[Any]) -> None:
             job._then()
         by_loop.setdefault(job.woken.get_loop(), []).append(job)
     for loop, its_jobs in by_loop.items():
-        with suppress(RuntimeError):  # The loop has closed.
+        try:
             loop.call_soon_threadsafe(_wake, its_jobs)
+        except RuntimeError:  # The loop has closed.
+            continue
 
 
 def _wake(jobs: list[Job[Any]]) -> None:

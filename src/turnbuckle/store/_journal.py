@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
@@ -25,13 +27,13 @@ if TYPE_CHECKING:
 
 # These entries need no fsync. If a power cut loses one, the session looks as if it had crashed just before,
 # since no tool or notification depends on the entry. The next synced commit takes it to disk too.
-_NEED_NO_SYNC = (
+_NEED_NO_SYNC = {
     journal.TurnStarted,
     journal.TurnResumed,
     journal.MessageAdded,
     journal.CallFinished,
     Dequeue,
-)
+}
 
 
 class Lease(NamedTuple):
@@ -42,7 +44,17 @@ class Lease(NamedTuple):
 class DurableJournal:
     """A `BatchingJournal`. Its `state` has the committed entries, and then those held for the next commit."""
 
-    def __init__(self, store: DurableStore, lease: Lease, parent_id: str | None, folded: Folded) -> None:
+    def __init__(
+        self,
+        store: DurableStore,
+        lease: Lease,
+        parent_id: str | None,
+        folded: Folded,
+        *,
+        is_leased: bool = True,
+    ) -> None:
+        """Unless the lease has been taken, the first append takes it."""
+        self._is_leased = is_leased
         self._store, self._lease, self._parent_id, self._folded = store, lease, parent_id, folded
         self._closed = self._abandoned = False
         self._held: list[Row] = []
@@ -61,12 +73,15 @@ class DurableJournal:
         store, folded, session_id = self._store, self._folded, self._lease.session_id
         new, length, stamp = self._held + self._rows(entries), folded.length, folded.stamp
         batch = [row.entry for row in new]
+        kinds = set(map(type, chain(batch, spend)))
         folded.outline.advance(batch)
         update = Update(session_id, self._parent_id, folded.outline, batch, now(), is_first=not length)
-        ends_a_step = any(type(e) is journal.MessageAdded and type(e.message) is ModelRequest for e in batch)
+        ends_a_step = journal.TurnStarted not in kinds and _has_request(batch)
 
         def work(sql: Sql) -> tuple[list[Row], bool]:
-            if not store._holds(sql, self._lease):
+            if not self._is_leased:
+                store._acquire(sql, self._lease)
+            elif not store._holds(sql, self._lease):
                 raise SessionBusyError(session_id)
             if new:
                 update.write_session(sql)
@@ -81,20 +96,21 @@ class DurableJournal:
                     update.write_events(sql, start)
             return added, ends_a_step and not request_rows.has_queued(sql, session_id)
 
-        unsynced = all(isinstance(change, _NEED_NO_SYNC) for change in (*batch, *spend))
-        job = store._submit(work, Access.WRITE_UNSYNCED if unsynced else Access.WRITE)
+        job = store._submit(work, Access.WRITE_UNSYNCED if kinds <= _NEED_NO_SYNC else Access.WRITE)
         try:
             await job.finish(store._is_stuck)
         finally:
             if job.succeeded:
                 added, self.queue_was_empty = job.result()
-                self._held = []
+                self._held, self._is_leased = [], True
                 folded.count(added)  # These may include late outcomes, which change no state.
                 for entry in entries:
                     self.state.apply(entry)
             else:
                 folded.outline.undo()
                 self._abandoned = job.abandoned
+                if job.abandoned and not self._is_leased:  # It may yet take the lease, after `close`.
+                    job.when_done(partial(store._disown, [self._lease]))
         if folded.outline.correct(self.state):
             await self._correct_lists()
 
@@ -136,3 +152,9 @@ class DurableJournal:
                 store._cache.put(lease.session_id, self._folded)
         finally:
             await store._release(lease)
+
+
+def _has_request(entries: list[Entry]) -> bool:
+    return any(
+        type(entry) is journal.MessageAdded and type(entry.message) is ModelRequest for entry in entries
+    )

@@ -12,12 +12,11 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from copy import copy
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from turnbuckle.messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
 from turnbuckle.store._lists import Attention, ModelUsage
@@ -127,7 +126,7 @@ class Outline:
 
     def advance(self, entries: Sequence[Entry]) -> None:
         self._begin()
-        self.summary, self.details = copy(self.summary), copy(self.details)
+        self.summary, self.details = replace(self.summary), replace(self.details)
         for entry in entries:
             self._apply(entry)
         if self._turn is not None:
@@ -181,7 +180,7 @@ class Outline:
             "answered": unfinished and not mid_step and not self._waiting,
             "failed": (self.summary.status == "failed" or was_cut_short) and not self.details.erased_at,
         }
-        return tuple([reason for reason, holds in reasons.items() if holds])
+        return tuple(filter(reasons.get, reasons))
 
     def _set(self, table: dict[Any, V], key: Any, value: V | None) -> None:
         if (before := table.get(key)) is not value:
@@ -263,9 +262,8 @@ class Outline:
         prices = _prices(new)
         for index, group in enumerate(groups):
             if _prices(group) == prices:
-                pairs = zip(astuple(group.usage), astuple(used), strict=True)
-                sums = (ours if theirs is None else ours + theirs for ours, theirs in pairs)
-                total = RequestUsage(**dict(zip(used.__struct_fields__, sums, strict=True)))
+                sums = {name: getattr(group.usage, name) + n for name, n in asdict(used).items() if n}
+                total = replace(group.usage, **sums)
                 groups[index] = ModelUsage(provider, model, group.requests + 1, total)
                 break
         else:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from turnbuckle.exceptions import MissingExtraError, StoreError
+from turnbuckle.store._base import Access
 from turnbuckle.store._durable import DurableStore
 from turnbuckle.store._jobs import Job
 from turnbuckle.store._journal import Lease
@@ -54,7 +55,7 @@ class PostgresStore(DurableStore):
             return
         try:
             if not self._pool.is_down:
-                await self._write(lambda sql: self._leases.release(sql, lease))
+                await self._write(lambda sql: self._leases.release(sql, lease), Access.LEASE)
         except StoreError:
             pass  # The turn is already stored, and the heartbeat clears the lease once the database is back.
         finally:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -20,6 +21,7 @@ import psycopg
 from turnbuckle.store._sql import Cursor
 
 _WATCH_SECONDS = 0.25
+_MAX_CURSORS = 64
 
 
 class Connection(psycopg.Connection[Any]):
@@ -30,11 +32,26 @@ class Connection(psycopg.Connection[Any]):
     """When the server stopped answering. This is set once the connection has been cut."""
 
     def sql(self, statement: str, values: Sequence[Any] = (), /, *, prepare: bool | None = None) -> Cursor:
+        cursors = self._cursors
+        if statement in cursors:
+            query, cursor = cursors.pop(statement)
+        else:
+            query, cursor = statement.replace("?", "%s"), self.cursor(binary=True)
         self.asked_at = time.monotonic()
         try:
-            return self.execute(statement.replace("?", "%s"), values, binary=True, prepare=prepare)
+            cursor.execute(query, values, prepare=prepare)
         finally:
             self.asked_at = None
+        if cursor.pgresult and cursor.pgresult.ntuples <= 1:  # A cursor keeps its rows in memory.
+            cursors[statement] = query, cursor
+            if len(cursors) > _MAX_CURSORS:
+                del cursors[next(iter(cursors))]
+        return cursor
+
+    @cached_property
+    def _cursors(self) -> dict[str, tuple[str, psycopg.Cursor[Any]]]:
+        """The cursors of recent statements. One that repeats its query can reuse its type converters."""
+        return {}
 
     @contextmanager
     def atomic(self) -> Iterator[None]:

@@ -42,8 +42,14 @@ _HELD = f"""SELECT session_id FROM leases JOIN workers ON workers.id = worker
             WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ExclusiveLock' AND granted
         ) END"""
 
-_TAKE = """INSERT INTO leases (session_id, worker, token) VALUES (?, ?, ?) ON CONFLICT (session_id)
+_TAKE = "INSERT INTO leases (session_id, worker, token) VALUES (?, ?, ?) ON CONFLICT (session_id) DO NOTHING"
+
+_TAKE_OVER = """INSERT INTO leases (session_id, worker, token) VALUES (?, ?, ?) ON CONFLICT (session_id)
     DO UPDATE SET worker = excluded.worker, token = excluded.token WHERE leases.token = ?"""
+
+# A release need not wait for the disk. If a server's crash undoes it, the next heartbeat deletes the row.
+_RELEASE = """DELETE FROM leases WHERE session_id = ? AND token = ?
+    RETURNING set_config('synchronous_commit', 'off', true)"""
 
 _BEAT = """INSERT INTO workers (id, seen_at, lease) VALUES (?, now(), make_interval(secs => ?))
     ON CONFLICT (id) DO UPDATE SET seen_at = now()"""
@@ -68,15 +74,19 @@ class Leases:
         self._heartbeat: _Heartbeat | None = None
 
     def acquire(self, sql: Sql, lease: Lease) -> None:
-        key = escape(lease.session_id)
-        [(token, alive)] = sql(_HOLDER, (key,)).fetchall() or [(-1, False)]
-        # While its heartbeat reconnects, this worker looks dead to the server, so check `held` too.
-        if alive or Lease(lease.session_id, token) in self.held:
-            raise SessionBusyError(lease.session_id)
         with self._guard:
             heartbeat = self._heartbeat = self._heartbeat or _Heartbeat(self._pool, self.held)
             self.held.add(lease)
-        if not sql(_TAKE, (key, heartbeat.worker, lease.token, token)).rowcount:
+        key = escape(lease.session_id)
+        if sql(_TAKE, (key, heartbeat.worker, lease.token)).rowcount:
+            return
+        [(token, alive)] = sql(_HOLDER, (key,)).fetchall() or [(-1, False)]
+        if token == lease.token:  # An earlier try took it, and the reply was lost.
+            return
+        # While its heartbeat reconnects, this worker looks dead to the server, so check `held` too.
+        is_free = not alive and Lease(lease.session_id, token) not in self.held
+        if not (is_free and sql(_TAKE_OVER, (key, heartbeat.worker, lease.token, token)).rowcount):
+            self.held.discard(lease)
             raise SessionBusyError(lease.session_id)
 
     def holds(self, sql: Sql, lease: Lease) -> bool:
@@ -87,7 +97,7 @@ class Leases:
         return {unescape(key) for (key,) in sql(_HELD, (list(map(escape, session_ids)),)).fetchall()}
 
     def release(self, sql: Sql, lease: Lease) -> None:
-        sql("DELETE FROM leases WHERE session_id = ? AND token = ?", (escape(lease.session_id), lease.token))
+        sql(_RELEASE, (escape(lease.session_id), lease.token))
 
     def rest(self) -> None:
         with self._guard:

@@ -153,7 +153,7 @@ class Pool:
                 self._outage = None
                 if blocked:
                     connection.sql(_END_STALLED, (self.address.lease,))
-                if job.access is Access.READ:
+                if job.access in (Access.READ, Access.LEASE):
                     result = job.work(connection.sql)
                 else:
                     with connection.atomic():

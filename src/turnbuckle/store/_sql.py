@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any, Protocol, TypeAlias
 
 from turnbuckle.store._base import now
@@ -19,6 +21,8 @@ class Cursor(Protocol):
 
 
 class Sql(Protocol):
+    """Runs one statement. Its result must be read before the same statement is run again."""
+
     def __call__(self, statement: str, values: Sequence[Any] = (), /) -> Cursor: ...
 
 
@@ -37,21 +41,27 @@ def run_steps(sql: Sql, migrations: Iterable[Iterable[Step]]) -> None:
 
 def insert(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> int:
     """Run `statement` with the rows in place of its `{}`, in batches. Return how many were added."""
-    return sum(cursor.rowcount for cursor in _run_with(sql, statement, rows))
+    added = 0
+    for filled, values in _batches(statement, rows):
+        added += sql(filled, values).rowcount
+    return added
 
 
 def select_with(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> list[Any]:
-    """Runs `statement` with the rows in place of its `{}`, in as few parts as it can."""
-    return [row for cursor in _run_with(sql, statement, rows) for row in cursor.fetchall()]
+    """Run `statement` with the rows in place of its `{}`, in batches, and return all that it finds."""
+    return [row for batch in _batches(statement, rows) for row in sql(*batch).fetchall()]
 
 
-def _run_with(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> Iterator[Cursor]:
-    if not rows:
-        return
-    marks, step = f"({', '.join(['?'] * len(rows[0]))})", _MAX_VALUES // len(rows[0])
-    for start in range(0, len(rows), step):
+def _batches(statement: str, rows: Sequence[Sequence[Any]]) -> Iterator[tuple[str, list[Any]]]:
+    width = len(rows[0]) if rows else 1
+    for start in range(0, len(rows), step := _MAX_VALUES // width):
         part = rows[start : start + step]
-        yield sql(statement.format(", ".join([marks] * len(part))), [value for row in part for value in row])
+        yield _with_marks(statement, width, len(part)), list(chain.from_iterable(part))
+
+
+@lru_cache(256)
+def _with_marks(statement: str, width: int, height: int) -> str:
+    return statement.format(", ".join([f"({', '.join(['?'] * width)})"] * height))
 
 
 def sweep(sql: Sql, table: str, added: int) -> None:

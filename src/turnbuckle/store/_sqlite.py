@@ -6,9 +6,10 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Collection, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from turnbuckle.exceptions import SessionBusyError, UserError
@@ -20,6 +21,8 @@ from turnbuckle.store._journal import Lease
 from turnbuckle.store._search import SQLiteSearch
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._workers import Workers
+
+T = TypeVar("T")
 
 _MAX_GROUP = 256
 _MAX_REWRITTEN_BYTES = 256 * 2**20
@@ -86,19 +89,20 @@ class _File:
         """None while there is no file, and so no session to hold."""
         self.in_use = threading.RLock()
         self._connection: sqlite3.Connection | None = None
-        self._identity: list[object] = []
+        self._identity: list[int] = []
         self._is_snapshot = False
         self._is_synced: bool | None = None
         with _files_guard:
             _files.add(self)
 
     def run(self, jobs: list[Job[Any]]) -> None:
+        """Run the reads, then the leases, and then all the writes in one transaction."""
+        groups: tuple[list[Job[Any]], ...] = [], [], []
+        for job in jobs:
+            groups[min(job.access, Access.EDIT)].append(job)
         with self.in_use:
-            for job in jobs:
-                if job.access is Access.READ:
-                    self._settle([job])
-            if writes := [job for job in jobs if job.access is not Access.READ]:
-                self._settle(writes)
+            for group in filter(None, groups):
+                settle(group, self._outcomes(group))
 
     def close(self) -> None:
         with self.in_use:
@@ -107,34 +111,42 @@ class _File:
             if connection is not None:
                 connection.close()
 
-    def _settle(self, jobs: list[Job[Any]]) -> None:
-        try:
-            if connection := self._connect(max(job.access for job in jobs)):
-                outcomes = self._run_on(connection, jobs)
-            else:
-                with closing(_sqlite_file.empty_store()) as connection:
-                    outcomes = self._run_on(connection, jobs)
-        except Exception as error:
-            outcomes = [error] * len(jobs)
-        settle(jobs, [_sqlite_file.explain(self.path, o) if isinstance(o, _FAULTS) else o for o in outcomes])
-
-    def _run_on(self, connection: sqlite3.Connection, jobs: list[Job[Any]]) -> list[Any]:
+    def _outcomes(self, jobs: list[Job[Any]]) -> list[Any]:
         """Return each job's result or error. One job's failure does not undo another's work."""
-        if jobs[0].access is Access.READ:
-            return [jobs[0].work(connection.execute)]
-        with suppress(sqlite3.Error):
-            return self._transact(connection, jobs)
-        # Retry each job alone, since the fault may have passed, or be due to just one of them.
-        outcomes = []
-        for job in jobs:
-            try:
-                outcomes += self._transact(connection, [job])
-            except Exception as error:
-                outcomes.append(error)
-        return outcomes
+        accesses = set(map(attrgetter("access"), jobs))
+        try:
+            if connection := self._connect(max(accesses)):
+                return self._run_on(connection, jobs, accesses)
+            with closing(_sqlite_file.empty_store()) as connection:
+                return self._run_on(connection, jobs, accesses)
+        except Exception as error:
+            return [self._explained(error)] * len(jobs)
 
-    def _transact(self, connection: sqlite3.Connection, jobs: list[Job[Any]]) -> list[Any]:
-        is_synced = any(job.access is not Access.WRITE_UNSYNCED for job in jobs)
+    def _run_on(
+        self, connection: sqlite3.Connection, jobs: list[Job[Any]], accesses: set[Access]
+    ) -> list[Any]:
+        if jobs[0].access < Access.EDIT:
+            return [self._outcome_of(job.work, connection.execute) for job in jobs]
+        is_synced = accesses != {Access.WRITE_UNSYNCED}
+        try:
+            return self._transact(connection, jobs, is_synced)
+        except sqlite3.Error:
+            # Retry each job alone, since the fault may have passed, or be due to just one of them.
+            return [
+                self._outcome_of(lambda alone: self._transact(connection, [alone], is_synced)[0], job)
+                for job in jobs
+            ]
+
+    def _outcome_of(self, work: Callable[[T], Any], argument: T) -> Any:
+        try:
+            return work(argument)
+        except Exception as error:
+            return self._explained(error)
+
+    def _explained(self, error: Exception) -> Exception:
+        return _sqlite_file.explain(self.path, error) if isinstance(error, _FAULTS) else error
+
+    def _transact(self, connection: sqlite3.Connection, jobs: list[Job[Any]], is_synced: bool) -> list[Any]:
         if is_synced != self._is_synced:
             connection.execute(f"PRAGMA synchronous = {'FULL' if is_synced else 'NORMAL'}")
             self._is_synced = is_synced
@@ -147,8 +159,22 @@ class _File:
             if len(jobs) == 1:
                 return [jobs[0].work(connection.execute)]
             # Jobs seldom fail, so they get a savepoint each only after one has.
-            outcome = _attempt(connection, lambda sql: [job.work(sql) for job in jobs])
-            return outcome if isinstance(outcome, list) else [_attempt(connection, job.work) for job in jobs]
+            outcome = self._attempt(connection, lambda sql: [job.work(sql) for job in jobs])
+            if isinstance(outcome, list):
+                return outcome
+            return [self._attempt(connection, job.work) for job in jobs]
+
+    def _attempt(self, connection: sqlite3.Connection, work: Callable[[Sql], Any]) -> Any:
+        connection.execute("SAVEPOINT job")
+        try:
+            outcome = work(connection.execute)
+        except sqlite3.Error:
+            raise
+        except Exception as error:
+            connection.execute("ROLLBACK TO job")
+            outcome = self._explained(error)
+        connection.execute("RELEASE job")
+        return outcome
 
     def _connect(self, access: Access) -> sqlite3.Connection | None:
         # Writes to a file that has been deleted or replaced would succeed, and be lost.
@@ -158,7 +184,7 @@ class _File:
         self.close()
         real = self.path.resolve()
         try:
-            self._connection = _sqlite_file.connect(real, create=access > Access.EDIT)
+            self._connection = _sqlite_file.connect(real, create=access not in (Access.READ, Access.EDIT))
         except sqlite3.Error as error:
             if access is not Access.READ or not _sqlite_file.is_unwritable(error):
                 raise
@@ -167,15 +193,17 @@ class _File:
         self.lock_path = _lock_path(real) if self._connection else None
         return self._connection
 
-    def _identify(self) -> list[object]:
+    def _identify(self) -> list[int]:
         """Return a value that changes if the file is replaced or, for a snapshot, if it is modified."""
-        identity: list[object] = []
-        with suppress(FileNotFoundError):
+        identity: list[int] = []
+        try:
             status = self.path.stat()
             identity += status.st_dev, status.st_ino
             if self._is_snapshot:
                 identity.append(status.st_mtime_ns)
                 identity.append(Path(f"{self.path.resolve()}-wal").stat().st_mtime_ns)
+        except FileNotFoundError:
+            pass
         return identity
 
 
@@ -197,19 +225,6 @@ def _empty_log(sql: Sql) -> None:
 
 def _lock_path(real: Path) -> Path:
     return real.with_name(f"{real.name}-lock")
-
-
-def _attempt(connection: sqlite3.Connection, work: Callable[[Sql], Any]) -> Any:
-    connection.execute("SAVEPOINT job")
-    try:
-        outcome = work(connection.execute)
-    except sqlite3.Error:
-        raise
-    except Exception as error:
-        connection.execute("ROLLBACK TO job")
-        outcome = error
-    connection.execute("RELEASE job")
-    return outcome
 
 
 _files: WeakSet[_File] = WeakSet()

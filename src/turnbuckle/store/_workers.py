@@ -5,9 +5,9 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -32,18 +32,18 @@ class Workers(Generic[T]):
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._jobs: deque[T] = deque()
-        self._running = self._idle = 0
+        self._jobs: SimpleQueue[T | None] = SimpleQueue()
+        """None only wakes a thread, so that it can end."""
+        self._running = self._unfinished = 0
         self._stopping: list[Future[None]] = []
 
     def submit(self, job: T) -> None:
         with self._lock:
-            if len(self._jobs) >= self._idle and self._running < self._threads:
+            if self._running <= self._unfinished and self._running < self._threads:
                 threading.Thread(target=self._serve, name="turnbuckle-store", daemon=True).start()
                 self._running += 1
-            self._jobs.append(job)
-            self._changed.notify()
+            self._unfinished += 1
+            self._jobs.put(job)
 
     def stop(self) -> Future[None]:
         """End the threads once the jobs are done. A later job starts them again."""
@@ -51,28 +51,41 @@ class Workers(Generic[T]):
         with self._lock:
             if self._running:
                 self._stopping.append(stopped)
-                self._changed.notify_all()
+                self._jobs.put(None)
             else:
                 stopped.set_result(None)
         return stopped
 
     def _serve(self) -> None:
         while True:
+            if jobs := self._take():
+                self._run(jobs)
             with self._lock:
-                self._idle += 1
-                self._changed.wait_for(lambda: self._jobs or self._stopping, IDLE_SECONDS)
-                self._idle -= 1
-                jobs = [self._jobs.popleft() for _ in range(min(self._batch, len(self._jobs)))]
-                if not jobs:
-                    self._running -= 1
-                    if self._running:
-                        return
-                    stopping, self._stopping = self._stopping, []
-                    break
-            self._run(jobs)
+                self._unfinished -= len(jobs)
+                if jobs or self._running <= self._unfinished:
+                    continue
+                self._running -= 1
+                if self._running:
+                    if self._stopping:
+                        self._jobs.put(None)
+                    return
+                stopping, self._stopping = self._stopping, []
+                break
         self._rest()
         for stopped in stopping:
             stopped.set_result(None)
+
+    def _take(self) -> list[T]:
+        """Wait for a batch of jobs. It is empty if the pool has been idle for long, or is stopping."""
+        jobs: list[T] = []
+        try:
+            while (job := self._jobs.get(not (jobs or self._stopping), IDLE_SECONDS)) is not None:
+                jobs.append(job)
+                if len(jobs) == self._batch or self._jobs.empty():
+                    break
+        except Empty:
+            pass
+        return jobs
 
 
 _all: WeakSet[Workers[Any]] = WeakSet()
