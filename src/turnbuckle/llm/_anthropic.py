@@ -100,11 +100,10 @@ class AnthropicWire(Wire):
         # At most four breakpoints are allowed: the tools, the system prompt and the last two user turns.
         cache = settings.get("cache", True) and "cache_control" not in settings.get("extra_body", ())
         transcript = self.transcript(messages)
-        turns = transcript.turns
         entries = transcript.entries.copy()
-        for index in range(max(len(turns) - 3, 0), len(turns)) if cache else ():
-            if not turns[index].from_model:
-                entries[index] = self._cached(turns[index])
+        for index, turn in enumerate(transcript.latest, -len(transcript.latest)) if cache else ():
+            if not turn.from_model:
+                entries[index] = self._cached(turn)
         fields = {**fixed, "messages": Entries(entries)}
         if tools:
             fields["tools"] = json_array([*tools[:-1], tools[-1][:-1] + _CACHED_END] if cache else tools)

@@ -81,7 +81,7 @@ class ChatWire(OpenAIWire):
         self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
         system, fixed = parameters.derive(self._fixed)
-        fields = {**fixed, "messages": Entries(system + self.transcript(messages).entries)}
+        fields = {**fixed, "messages": Entries(self.transcript(messages).entries, leading=system)}
         if parameters.tools and self.default_tool_choice(settings, parameters) == "required":
             fields["tool_choice"] = "required"
         if settings:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from turnbuckle._text import to_json
 from turnbuckle.messages import (
@@ -39,10 +39,12 @@ def _system_text(message: ModelMessage) -> str:
     return "\n\n".join([part.content for part in message.parts if type(part) is SystemPromptPart]).strip()
 
 
-class Entries(NamedTuple):
+class Entries(Struct, frozen=True):
     """A JSON array whose entries are already encoded."""
 
-    encoded: list[bytes]
+    encoded: Sequence[bytes]
+    leading: Sequence[bytes] = ()
+    """Entries that go before the others."""
 
 
 def json_array(entries: Sequence[bytes]) -> Raw:

@@ -37,6 +37,7 @@ LEFT_OUT = "left_out"
 """The entry of a response's `provider_details` that lists the keys."""
 
 _NOTE = "[The provider refused this {}, of {:,} characters, so it is left out.]"
+_NATIVE_PARTS = frozenset({NativeToolCallPart, NativeToolReturnPart})
 
 Removable: TypeAlias = Media | ModelRequestPart | ModelResponsePart
 _Calls: TypeAlias = tuple[NativeToolCallPart, ...]
@@ -58,6 +59,9 @@ class History:
         self._model = model
 
     def sendable(self, messages: MessageList) -> MessageList:
+        """The history to send, which is `messages` itself unless something may have to be left out."""
+        if not messages.fold(_may_need_edits, False):
+            return messages
         return messages.fold(self._extended, _NOTHING).messages
 
     def key(self, item: Removable) -> str:
@@ -160,6 +164,17 @@ def _digest(value: object) -> str:
     import hashlib
 
     return hashlib.sha256(canonical_json(value)).hexdigest()[:16]
+
+
+def _may_need_edits(found: bool, new: list[ModelMessage]) -> bool:
+    """Whether a response lists items to leave out, or used a server-side tool."""
+    for message in new:
+        if isinstance(message, ModelResponse):
+            if LEFT_OUT in (message.provider_details or ()):
+                return True
+            if not _NATIVE_PARTS.isdisjoint(map(type, message.parts)):
+                return True
+    return found
 
 
 def _unanswered(earlier: _Calls, response: ModelResponse) -> _Calls:

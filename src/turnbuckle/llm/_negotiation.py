@@ -8,8 +8,9 @@ history is recorded on the response.
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from turnbuckle.exceptions import TurnbuckleWarning
@@ -26,7 +27,7 @@ MAX_REPAIRS = 8
 _MAX_ROUTES = 1024
 
 
-class Route(NamedTuple):
+class Route(Struct, frozen=True):
     """One model at one address, as its user set it up."""
 
     address: str
@@ -61,6 +62,8 @@ class Negotiation:
         stream: bool,
     ) -> None:
         self.route, self.settings, self.parameters, self.stream = route, settings, parameters, stream
+        self.repeatable = not has_remote_effects(parameters)
+        """Whether it is safe for the provider to receive this request twice."""
         self._overrides = learned.get(route, route.overrides)
         self.wire = self._wire_with(self._overrides)
         self.messages = self.wire.history.sendable(messages)
@@ -69,7 +72,7 @@ class Negotiation:
         """The names of the repairs that were made."""
         self._lessons: dict[str, Any] = {}
         self._left_out: set[str] = set()
-        if _follows_withholding(messages, self.messages):
+        if self.messages is not messages and _follows_withholding(messages, self.messages):
             warning = "withheld its last answer, so it is sent a note in place of what it did not answer."
             warnings.warn(f"{route.model} {warning}", TurnbuckleWarning, stacklevel=2)
 
@@ -80,7 +83,7 @@ class Negotiation:
         if len(self.repairs) >= MAX_REPAIRS:
             return False
         for repair in repairs_for(failure, self):
-            may_have_acted = has_remote_effects(self.parameters) and not repair.nothing_ran
+            may_have_acted = not (self.repeatable or repair.nothing_ran)
             if repair.name in self.repairs or may_have_acted:
                 continue
             overrides = tuple(dict(self._overrides, **repair.overrides).items())

@@ -42,6 +42,8 @@ T = TypeVar("T")
 MAX_RESPONSE_BYTES = 256 * 2**20
 MAX_EVENT_BYTES = 64 * 2**20
 _NO_USAGE = RequestUsage()
+_PROSE = (TextPart, ThinkingPart)
+_BLANK = BOM_UTF8 + b" \t\r\n"
 
 USUAL_STOPS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete"), "stop"),
@@ -74,9 +76,9 @@ class Slot:
 
     def whole(self) -> ModelResponsePart:
         part = self.part
-        if len(self.pieces) == 0:
+        if not self.pieces:
             return part
-        if isinstance(part, TextPart | ThinkingPart):
+        if isinstance(part, _PROSE):
             return replace(part, content="".join(self.pieces))
         return replace(part, args="".join(self.pieces))
 
@@ -142,7 +144,7 @@ class Reader(ABC):
         if self._events is None:
             # Tell a stream from a whole body by its first byte, since servers ignore `stream` and mislabel
             # the body.
-            self._first = self._first or data.lstrip(BOM_UTF8 + b" \t\r\n")[:200]
+            self._first = self._first or data.lstrip(_BLANK)[:200]
             self._body += data
             if self._first[:1] in b"{[":
                 return False
@@ -178,13 +180,13 @@ class Reader(ABC):
             if isinstance(call := last.whole(), ToolCallPart) and not call.args:
                 # The call was cut off before its arguments, and must not look like a call with none.
                 last.pieces = ["{"]
-        for slot in self.slots:
+        for slot in self.slots if self.emit else ():
             self.end(slot)
-        parts = tuple([slot.whole() for slot in self.slots])
+        parts = tuple(map(Slot.whole, self.slots))
         reason = self.finish_reason or "stop"
         if reason in ("content_filter", "error"):  # such a response's calls must not run
             parts = tuple([part for part in parts if type(part) is not ToolCallPart])
-        if reason == "stop" and any(type(part) is ToolCallPart for part in parts):
+        if reason == "stop" and ToolCallPart in map(type, parts):
             reason = "tool_call"
         return ModelResponse(
             parts,
@@ -198,7 +200,7 @@ class Reader(ABC):
 
     def start(self, part: ModelResponsePart, first: str = "") -> Slot:
         """Begin a part, which ends the text or reasoning before it. `first` is the piece that it holds."""
-        if self.slots and isinstance(self.slots[-1].part, TextPart | ThinkingPart):
+        if self.slots and isinstance(self.slots[-1].part, _PROSE):
             self.end(self.slots[-1])
         if type(part) is ToolCallPart:
             part = replace(part, tool_name=bare_name(part.tool_name))

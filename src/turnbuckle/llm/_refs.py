@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 from importlib.util import find_spec
 
 from turnbuckle._install import how_to_install
@@ -18,6 +19,7 @@ _DEFAULTS = {
 }
 
 
+@lru_cache(maxsize=1024)
 def split_ref(ref: str) -> tuple[str, str]:
     """The provider's id and its own name for the model. The id is "unknown" if `ref` does not say."""
     if ref == "test":

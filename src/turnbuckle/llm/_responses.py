@@ -75,7 +75,7 @@ class ResponsesWire(OpenAIWire):
         self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
         leading, fixed = parameters.derive(self._fixed)
-        fields = {**fixed, "input": Entries(leading + self.transcript(messages).entries)}
+        fields = {**fixed, "input": Entries(self.transcript(messages).entries, leading)}
         if self.allows(self.profile["encrypted_reasoning"], settings):
             fields["include"] = ["reasoning.encrypted_content", *fields["include"]]
         if "tools" in fields and self.default_tool_choice(settings, parameters) == "required":

@@ -10,7 +10,9 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec import Struct
 
 from turnbuckle.exceptions import (
     ModelAuthenticationError,
@@ -23,7 +25,7 @@ from turnbuckle.llm._failures import Failure, without
 from turnbuckle.llm._providers import CLOUDS, Provider
 from turnbuckle.llm._tls import ClientCert
 from turnbuckle.llm._transport import Overdue, Patience, Request, Sink, post
-from turnbuckle.llm._wire import Wire, has_remote_effects
+from turnbuckle.llm._wire import Wire
 from turnbuckle.models import ModelRequestParameters
 from turnbuckle.native_tools import AbstractNativeTool
 
@@ -33,14 +35,18 @@ if TYPE_CHECKING:
 ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]]
 
 
-class Draft(NamedTuple):
-    """A request with no address or credential yet. `headers` are the user's own, with lower-case names."""
+class Draft(Struct, frozen=True):
+    """A request with no address or credential yet.
+
+    `headers` are the user's own, with valid names in lower case.
+    """
 
     wire: Wire
     parameters: ModelRequestParameters
     stream: bool
     headers: dict[str, str]
     body: bytes
+    repeatable: bool
 
 
 class Service:
@@ -64,15 +70,12 @@ class Service:
         An empty key means "send none".
         """
         self._client_cert = client_cert
+        self.hosted = address == provider.address and address.startswith("https:")
+        """Whether this is the vendor's own service, and not a local server or a gateway."""
         self._configure()
 
     def _configure(self) -> None:
         """Read the rest of a cloud's variables."""
-
-    @property
-    def hosted(self) -> bool:
-        """Whether this is the vendor's own service, and not a local server or a gateway."""
-        return self.address == self.provider.address and self.address.startswith("https:")
 
     @property
     def advice(self) -> str:
@@ -154,14 +157,12 @@ class Service:
     def _request(self, draft: Draft, endpoint: Endpoint, headers: dict[str, str]) -> Request:
         headers |= draft.headers
         for name, value in headers.items():
-            if not (isinstance(value, str) and (line := name + value).isprintable() and line.isascii()):
+            if not (isinstance(value, str) and value.isprintable() and value.isascii()):
                 raise UserError(
                     f"The {name!r} header for {self._name} is not one line of ASCII text. "
                     "If it carries the key, copy the key again."
                 )
-        return Request(
-            endpoint, headers, draft.body, self._client_cert, not has_remote_effects(draft.parameters)
-        )
+        return Request(endpoint, headers, draft.body, self._client_cert, draft.repeatable)
 
 
 def service_for(

@@ -73,9 +73,10 @@ class WireTurn(Struct, frozen=True, gc=False):
 class Transcript(Struct, frozen=True):
     """Turns that alternate, none empty, with results in the order of their calls."""
 
-    turns: list[WireTurn]
     entries: list[bytes]
     """The JSON of each turn."""
+    latest: list[WireTurn]
+    """The last three turns. A new message or a cache breakpoint never changes an earlier one."""
 
 
 _NO_TRANSCRIPT = Transcript([], [])
@@ -109,7 +110,7 @@ class Wire(ABC):
     def fields(
         self, messages: MessageList, settings: Json, parameters: ModelRequestParameters, stream: bool
     ) -> Json:
-        """The request's top-level fields."""
+        """The request's top-level fields, in a new dictionary."""
 
     @abstractmethod
     def encode_content(self, item: UserContent) -> Json | None:
@@ -319,7 +320,7 @@ class Wire(ABC):
         return messages.fold(self._extended, _NO_TRANSCRIPT)
 
     def _extended(self, before: Transcript, messages: list[ModelMessage]) -> Transcript:
-        turns, entries = before.turns.copy(), before.entries.copy()
+        turns, entries = before.latest.copy(), before.entries.copy()
         for message in messages:
             turn = message.derive(self._encode)
             if not turn.json:
@@ -335,7 +336,7 @@ class Wire(ABC):
                 turn = self._turn(False, calls, results, turn.blocks)
             turns.append(turn)
             entries.append(turn.json)
-        return Transcript(turns, entries)
+        return Transcript(entries, turns[-3:])
 
     def _unhonoured(self, tool: AbstractNativeTool) -> list[str]:
         honoured = self.native_options.get(type(tool), ())
@@ -351,21 +352,20 @@ def wire_for(format: Format, provider: str, model: str, overrides: Overrides) ->
 
 def has_remote_effects(parameters: ModelRequestParameters) -> bool:
     """Whether the provider may act on the world while it answers, so that asking twice is unsafe."""
-    return any(isinstance(tool, MCPServerTool) for tool in parameters.native_tools)
+    tools = parameters.native_tools
+    return any(isinstance(tool, MCPServerTool) for tool in tools) if tools else False
 
 
 def _joined(fields: Json, name: str) -> bytes:
     """The body, with the history copied only once: it is nearly all of a long request."""
-    entries = fields[name]
-    if type(entries) is not Entries:  # `extra_body` has replaced it
+    if type(fields[name]) is not Entries:  # `extra_body` has replaced it
         return to_json(fields)
-    pieces: list[Any] = entries.encoded.copy() or [b""]
+    entries = fields.pop(name)
+    pieces: list[Any] = [*entries.leading, *entries.encoded] or [b""]
     pieces[0] = b'"%b":[%b' % (name.encode(), pieces[0])
     pieces[-1] += b"]}"
-    others = dict(fields)
-    del others[name]
-    if others:
-        pieces.insert(0, memoryview(to_json(others))[:-1])
+    if fields:
+        pieces.insert(0, memoryview(to_json(fields))[:-1])
     else:
         pieces[0] = b"{" + pieces[0]
     return b",".join(pieces)

@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin, get_type_hints
 
+from msgspec.structs import replace
+
 from turnbuckle._text import did_you_mean, to_json
 from turnbuckle.exceptions import ModelAPIError, ModelTimeoutError, UserError
 from turnbuckle.llm import _window
@@ -26,7 +28,7 @@ from turnbuckle.llm._providers import (
 from turnbuckle.llm._service import ApiKey, Draft, service_for
 from turnbuckle.llm._tls import ClientCertOption, client_cert_from
 from turnbuckle.llm._transport import Overdue, Patience
-from turnbuckle.llm._wire import Wire, has_remote_effects
+from turnbuckle.llm._wire import Wire
 from turnbuckle.llm.dialect import ChatDialect
 from turnbuckle.llm.profile import ModelProfile
 from turnbuckle.messages import Emit, MessageList, ModelResponse, StreamResetEvent
@@ -158,12 +160,15 @@ class LLM(Model):
         patience: Patience,
     ) -> ModelResponse:
         request = Negotiation(self._route, messages, settings, parameters, stream=emit is not None)
-        retries = 0 if has_remote_effects(parameters) else settings.get("max_retries", _DEFAULT_RETRIES)
+        retries = settings.get("max_retries", _DEFAULT_RETRIES) if request.repeatable else 0
         retried = 0
         while True:
             reader = request.wire.reader(emit)
             try:
-                await self._attempt(request, reader, patience)
+                draft = self._draft(request)
+                await self._service.send(draft, reader, patience)
+                if reader.continuation:
+                    await self._read_on(draft, reader, patience)
                 break
             except Failure as failure:
                 # Retry a transient error first, so that it never causes part of the request to be dropped.
@@ -172,7 +177,7 @@ class LLM(Model):
                     retried += 1
                 elif request.repair(failure):
                     pause = 0
-                elif failure.mistake and not has_remote_effects(parameters):
+                elif failure.mistake and request.repeatable:
                     reader.note_mistake(failure.mistake)
                     break
                 else:
@@ -188,31 +193,27 @@ class LLM(Model):
             request.note_withheld(reader.blames_request)
         return request.accepted(response)
 
-    async def _attempt(self, request: Negotiation, reader: Reader, patience: Patience) -> None:
-        """Read one response, which Gemini may spread over several requests."""
+    def _draft(self, request: Negotiation) -> Draft:
         if self._declared_window:
             _window.check_fits(self._declared_window, request.messages, request.parameters)
-        headers = self._extra_headers(request.settings)
-        draft = Draft(request.wire, request.parameters, request.stream, headers, request.body)
-        await self._service.send(draft, reader, patience)
+        headers = {}
+        for name, value in (*self._headers.items(), *request.settings.get("extra_headers", {}).items()):
+            # The name is not shown, since it may be a whole header line with a key.
+            if not _HEADER_NAME.fullmatch(name):
+                raise UserError(f"A header name for {self.model} is not valid. Write {{'Name': 'value'}}.")
+            headers[name.lower()] = value
+        return Draft(
+            request.wire, request.parameters, request.stream, headers, request.body, request.repeatable
+        )
+
+    async def _read_on(self, draft: Draft, reader: Reader, patience: Patience) -> None:
+        """Read the rest of a response that Gemini spreads over several requests."""
         for _ in range(_MAX_CONTINUATIONS):
             if not (token := reader.continuation):
                 break
             reader.expect_continuation()
-            body = b'{"continuationToken":%b,%b' % (to_json(token), request.body[1:])
-            await self._service.send(draft._replace(body=body), reader, patience)
-
-    def _extra_headers(self, settings: ModelSettings) -> dict[str, str]:
-        headers = {}
-        for extra in (self._headers, settings.get("extra_headers", {})):
-            for name, value in extra.items():
-                # The name is not shown, since it may be a whole header line with a key.
-                if not _HEADER_NAME.fullmatch(name):
-                    raise UserError(
-                        f"A header name for {self.model} is not valid. Write {{'Name': 'value'}}."
-                    )
-                headers[name.lower()] = value
-        return headers
+            body = b'{"continuationToken":%b,%b' % (to_json(token), draft.body[1:])
+            await self._service.send(replace(draft, body=body), reader, patience)
 
     def _error(
         self, failure: Failure, settings: ModelSettings, parameters: ModelRequestParameters

@@ -83,6 +83,7 @@ class Botocore:
 
 class BedrockService(Service):
     def _configure(self) -> None:
+        self.hosted = True
         host, arn = _HOST.search(f"/{self.address}"), _ARN.match(self.model)
         self._on_runtime = host[1] == "runtime" if host else bool(_RUNTIME_ID.search(self.model))
         self._invokes = self._on_runtime and self.provider.format == "anthropic"
@@ -92,10 +93,6 @@ class BedrockService(Service):
         self._region = host[2] if host else arn[1] if arn else first_set(("AWS_REGION", "AWS_DEFAULT_REGION"))
         if not self.address and re.fullmatch(_REGION, self._region):
             self.address = self._default_address(self._region)
-
-    @property
-    def hosted(self) -> bool:
-        return True
 
     @property
     def advice(self) -> str:

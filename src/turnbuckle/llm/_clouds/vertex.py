@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from turnbuckle.exceptions import MissingExtraError, UserError
 from turnbuckle.llm._addresses import Endpoint, endpoint_at
 from turnbuckle.llm._clouds import with_fields
@@ -81,6 +83,7 @@ class GoogleAuth:
 
 class VertexService(Service):
     def _configure(self) -> None:
+        self.hosted = True
         self._is_claude = self.provider.format == "anthropic"
         if "/" in self.model and not _TUNED_MODEL.fullmatch(self.model):
             raise UserError(
@@ -111,10 +114,6 @@ class VertexService(Service):
         self.address = self.address or self._root
 
     @property
-    def hosted(self) -> bool:
-        return True
-
-    @property
     def advice(self) -> str:
         if self._api_key is not None:
             return "On Vertex AI, api_key takes an OAuth access token. Check that it has not expired."
@@ -132,7 +131,7 @@ class VertexService(Service):
         if self._is_claude:
             del headers["anthropic-version"]
             version = {"anthropic_version": _ANTHROPIC_VERSION}
-            draft = draft._replace(body=with_fields(draft.body, removed=("model",), defaults=version))
+            draft = replace(draft, body=with_fields(draft.body, removed=("model",), defaults=version))
         elif token.quota_project:
             headers["x-goog-user-project"] = token.quota_project
         return self._request(draft, self._method(self._project or token.project, draft.stream), headers)
