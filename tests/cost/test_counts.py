@@ -54,6 +54,32 @@ async def test_a_late_step_makes_the_same_calls_as_an_early_one(api, model, step
     assert counted[10] == counted[steps]
 
 
+@pytest.mark.parametrize("model", MODELS)
+async def test_a_step_makes_the_same_calls_however_many_tools_are_offered(api, model):
+    async def price(sku: str) -> int: ...
+
+    async def calls_in_a_step(offered):
+        counted, taken = Counter(), 0
+
+        def count(frame, event, _):
+            if event == "call" and _is_ours(frame):
+                counted[frame.f_code.co_qualname] += 1
+
+        async def stock(sku: str) -> str:
+            nonlocal taken
+            taken += 1
+            sys.setprofile(count if taken == 2 else None)
+            return "in stock"
+
+        api.add(*(Call("stock", {"sku": f"K{n}"}) for n in range(3)), "done")
+        await Agent(model, tools=[stock, *(tool(name=f"price_{n}")(price) for n in range(offered))]).run("go")
+        return counted
+
+    few = await calls_in_a_step(1)
+    assert few["Wire.body"] == 1
+    assert await calls_in_a_step(20) == few
+
+
 def _is_ours(frame):
     """Leaves out coroutines and the code that reads the socket, which wake as often as packets come."""
     name, is_coroutine = frame.f_code.co_filename, frame.f_code.co_flags & 0x80

@@ -124,7 +124,7 @@ class GeminiWire(Wire):
             settings.pop("tool_choice", None)
         mixed = any(tool.kind in _NATIVE for tool in parameters.native_tools)
         if mode == "AUTO":
-            mode = "VALIDATED" if mixed or any(tool.strict for tool in parameters.tools) else None
+            mode = "VALIDATED" if mixed or parameters.derive(_has_strict_tool) else None
         config = present(
             functionCallingConfig=mode and {"mode": mode}, includeServerSideToolInvocations=mixed or None
         )
@@ -200,3 +200,7 @@ class GeminiWire(Wire):
             return dict(original)
         text = as_text(part)
         return {"text": text} if text.strip() or signed else None
+
+
+def _has_strict_tool(parameters: ModelRequestParameters) -> bool:
+    return any(tool.strict for tool in parameters.tools)

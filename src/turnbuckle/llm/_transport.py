@@ -93,7 +93,8 @@ async def post(request: Request, sink: Sink, patience: Patience) -> Failure | No
                     break
                 error_body += data
             while response.status < 300 and not read_enough:
-                data = b"" if content.at_eof() else await content.readany()
+                has_ended = content.at_eof() and content.exception() is None
+                data = b"" if has_ended else await content.readany()
                 feeding = True
                 read_enough = sink.feed(data)
                 feeding = False
