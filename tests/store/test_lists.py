@@ -200,6 +200,26 @@ async def test_pages_show_each_row_once_even_if_all_have_the_same_time(store, ol
         assert [name for name in found if name[0] == "a"] == in_order
 
 
+async def test_a_search_finds_the_same_rows_before_and_after_they_are_indexed(store):
+    """SQLite indexes rows in batches. Some of these come too late for theirs, and some are deleted."""
+    chance, kept = random.Random(5), {}
+    for number in range(50):
+        name = f"s{number}"
+        times = [AT + timedelta(seconds=10 * number + n - chance.choice([0, 0, 305])) for n in range(4)]
+        kept[name] = [(f"{name}.{n}", chance.choice("xyz"), at) for n, at in enumerate(times)]
+        rows = (receipted(name, tool_call_id=id, targets=(to,), created_at=at) for id, to, at in kept[name])
+        await write(store, name, STARTED, *rows)
+        if number % 7 == 6:
+            await store.delete(gone := chance.choice(sorted(kept)))
+            del kept[gone]
+            where, oldest_first = Filter(target=["x", "y"], tool="refund"), number % 2 == 0
+            wanted = {id: at for rows in kept.values() for id, to, at in rows if to != "z"}
+            listed = await every_page(store.list_receipts, where, limit=30, oldest_first=oldest_first)
+            found = [row.receipt.tool_call_id for row in listed]
+            assert (sorted(found), await store.count_receipts(where)) == (sorted(wanted), len(wanted))
+            assert [wanted[id] for id in found] == sorted(wanted.values(), reverse=not oldest_first)
+
+
 async def test_receipts_stay_in_order_when_only_the_first_has_another_sessions_time(store):
     await write(store, "a", STARTED, receipted("a", tool_call_id="a0"))
     await write(store, "b", STARTED, *(receipted("b", tool_call_id=f"b{n}") for n in range(3)))

@@ -104,7 +104,7 @@ class DurableStore(Tables, BuiltinStore):
         lease = Lease(session_id, rows.new_token())
         if session_id in self._unused_ids:
             self._unused_ids.discard(session_id)
-            return DurableJournal(self, lease, parent_id, Folded(), is_leased=False)
+            return DurableJournal(self, lease, parent_id, Folded(), is_new=True)
 
         def acquire(sql: Sql) -> Head:
             self._acquire(sql, lease)

@@ -51,10 +51,10 @@ class DurableJournal:
         parent_id: str | None,
         folded: Folded,
         *,
-        is_leased: bool = True,
+        is_new: bool = False,
     ) -> None:
-        """Unless the lease has been taken, the first append takes it."""
-        self._is_leased = is_leased
+        """`is_new` means that the id was just made up. The first append then takes the lease."""
+        self._is_new, self._is_leased = is_new, not is_new
         self._store, self._lease, self._parent_id, self._folded = store, lease, parent_id, folded
         self._closed = self._abandoned = False
         self._held: list[Row] = []
@@ -148,7 +148,8 @@ class DurableJournal:
         try:
             if discard:
                 await store._write(remove, Access.EDIT)
-            elif self._folded.length and not self._held:
+            # Most new sessions are never opened again, and would push out those that are.
+            elif self._folded.length and not (self._held or self._is_new):
                 store._cache.put(lease.session_id, self._folded)
         finally:
             await store._release(lease)

@@ -9,6 +9,35 @@ from turnbuckle.store._terms import List, Query
 
 _WINDOW = 2000
 
+# An FTS5 index writes a new segment at every commit that changes it, and the newest rows are the likeliest to
+# be replaced. So a list's index holds only the rows up to its mark, which moves up once 64 rows are above it.
+_MARK = "(SELECT mark FROM index_marks WHERE list = '{table}')"
+_SQLITE_INDEX = (
+    """CREATE VIRTUAL TABLE {table}_index USING fts5 (
+        terms, content={table}, content_rowid=number, tokenize=ascii, detail=none, columnsize=0
+    )""",
+    "INSERT INTO index_marks VALUES ('{table}', -1)",
+    """CREATE TRIGGER {table}_added AFTER INSERT ON {table} BEGIN
+        INSERT INTO {table}_index (rowid, terms) SELECT new.number, new.terms WHERE new.number <= {mark};
+        UPDATE index_marks SET mark = (SELECT max(number) FROM {table})
+            WHERE list = '{table}' AND (SELECT count(*) FROM {table} WHERE number > mark) >= 64;
+    END""",
+    """CREATE TRIGGER {table}_marked AFTER UPDATE ON index_marks WHEN new.list = '{table}' BEGIN
+        INSERT INTO {table}_index (rowid, terms) SELECT number, terms FROM {table} WHERE number > old.mark;
+    END""",
+    """CREATE TRIGGER {table}_removed AFTER DELETE ON {table} WHEN old.number <= {mark} BEGIN
+        INSERT INTO {table}_index ({table}_index, rowid, terms) VALUES ('delete', old.number, old.terms);
+    END""",
+)
+SQLITE_INDEXES = (
+    "CREATE TABLE index_marks (list TEXT PRIMARY KEY, mark INTEGER NOT NULL) WITHOUT ROWID",
+    *(
+        statement.format(table=table, mark=_MARK.format(table=table))
+        for table in List
+        for statement in _SQLITE_INDEX
+    ),
+)
+
 
 class Search(Protocol):
     def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
@@ -29,32 +58,54 @@ def _in_range(query: Query, columns: str) -> str:
 
 
 class SQLiteSearch:
-    """An FTS5 index yields its matches in the order of their numbers, so a page reads only its own rows."""
+    """An FTS5 index yields its matches in the order of their numbers, so a page reads only its own rows.
+
+    The few rows above the index's mark are searched here. The mark only rises, so it needs no transaction.
+    """
 
     def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
-        numbers, values = self._numbers(query)
-        return sql(
-            f"SELECT number, session_id, key FROM {query.table}"
-            f" WHERE number IN ({numbers} ORDER BY rowid {_order(query)} LIMIT ?)"
-            f" ORDER BY number {_order(query)}",
+        columns, order = "number, session_id, key", _order(query)
+        if not query.clauses:
+            statement = f"{_in_range(query, columns)} ORDER BY number {order} LIMIT ?"
+            return sql(statement, (query.low, query.high, limit)).fetchall()
+        mark = self._mark(sql, query)
+        numbers, values = self._indexed(query, mark)
+        indexed = sql(
+            f"SELECT {columns} FROM {query.table} WHERE number IN ({numbers} ORDER BY rowid {order} LIMIT ?)",
             (*values, limit),
         ).fetchall()
+        return sorted(indexed + self._unindexed(sql, query, mark), reverse=not query.oldest_first)[:limit]
 
     def count(self, sql: Sql, query: Query) -> int:
-        numbers, values = self._numbers(query)
-        return int(sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()[0][0])
+        if not query.clauses:
+            return int(sql(_in_range(query, "count(*)"), (query.low, query.high)).fetchall()[0][0])
+        mark = self._mark(sql, query)
+        numbers, values = self._indexed(query, mark)
+        [(indexed,)] = sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()
+        return int(indexed) + len(self._unindexed(sql, query, mark))
 
     def purge(self, sql: Sql) -> None:
         for index in (*(f"{table}_index" for table in List), "note_index"):
             sql(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
 
-    def _numbers(self, query: Query) -> tuple[str, tuple[object, ...]]:
-        if not query.clauses:
-            return _in_range(query, "rowid"), (query.low, query.high)
+    def _mark(self, sql: Sql, query: Query) -> int:
+        return int(sql("SELECT mark FROM index_marks WHERE list = ?", (query.table,)).fetchall()[0][0])
+
+    def _indexed(self, query: Query, mark: int) -> tuple[str, tuple[object, ...]]:
         index = f"{query.table}_index"
         wanted = " AND ".join('("' + '" OR "'.join(clause) + '")' for clause in query.clauses)
         statement = f"SELECT rowid FROM {index} WHERE {index} MATCH ? AND rowid BETWEEN ? AND ?"
-        return statement, (wanted, query.low, query.high)
+        return statement, (wanted, query.low, min(query.high, mark))
+
+    def _unindexed(self, sql: Sql, query: Query, mark: int) -> list[Any]:
+        bounds = max(query.low, mark + 1), query.high
+        found = sql(_in_range(query, "number, session_id, key, terms"), bounds).fetchall()
+        clauses = [set(clause) for clause in query.clauses]
+        return [row[:3] for row in found if _has_each(clauses, row[3].split(" "))]
+
+
+def _has_each(clauses: list[set[str]], terms: list[str]) -> bool:
+    return not any(clause.isdisjoint(terms) for clause in clauses)
 
 
 class PostgresSearch:

@@ -13,25 +13,13 @@ from tempfile import TemporaryDirectory
 from turnbuckle._install import how_to_install
 from turnbuckle.exceptions import StoreError
 from turnbuckle.store import _format_2 as format_2
+from turnbuckle.store._search import SQLITE_INDEXES
 from turnbuckle.store._sql import Step, run_steps
-from turnbuckle.store._terms import List
 
 APPLICATION_ID = int.from_bytes(b"TnBk")
 BUSY_SECONDS = 30.0
 _MIGRATION_WAITS = 60
 """How many times `BUSY_SECONDS` a process waits while another one migrates a large store."""
-
-_SEARCH_INDEX = (
-    """CREATE VIRTUAL TABLE {table}_index USING fts5 (
-        terms, content={table}, content_rowid=number, tokenize=ascii, detail=none, columnsize=0
-    )""",
-    """CREATE TRIGGER {table}_added AFTER INSERT ON {table} BEGIN
-        INSERT INTO {table}_index (rowid, terms) VALUES (new.number, new.terms);
-    END""",
-    """CREATE TRIGGER {table}_removed AFTER DELETE ON {table} BEGIN
-        INSERT INTO {table}_index ({table}_index, rowid, terms) VALUES ('delete', old.number, old.terms);
-    END""",
-)
 
 # Step N takes a file from format N to N + 1. A released step never changes.
 MIGRATIONS: list[tuple[Step, ...]] = [
@@ -68,7 +56,7 @@ MIGRATIONS: list[tuple[Step, ...]] = [
     ),
     (
         *format_2.tables(blob="BLOB", number="INTEGER", terms="TEXT"),
-        *(statement.format(table=table) for table in List for statement in _SEARCH_INDEX),
+        *SQLITE_INDEXES,
         "CREATE INDEX notes_by_namespace ON notes (namespace)",
         format_2.index_sessions,
     ),

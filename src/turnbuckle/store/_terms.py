@@ -12,7 +12,8 @@ from datetime import datetime
 from enum import StrEnum
 from functools import lru_cache
 from hashlib import blake2b
-from itertools import islice
+from itertools import islice, starmap
+from operator import itemgetter
 from typing import Any, NamedTuple, get_args
 
 from turnbuckle._text import did_you_mean
@@ -107,7 +108,7 @@ def of_session(session_id: str, parent_id: str | None, outline: Outline) -> str:
         *(("attention", reason) for reason in details.attention),
         *outline.recent,
     ]
-    texts = [details.title, summary.owner, details.reason, *(value for _, value in reversed(outline.recent))]
+    texts = [details.title, summary.owner, details.reason, *map(itemgetter(1), reversed(outline.recent))]
     return _terms(session_id, summary.agent, summary.owner, summary.tenant, fields, texts)
 
 
@@ -149,13 +150,25 @@ def _terms(
     fields: Sequence[tuple[str, str | None]],
     texts: Iterable[str | None],
 ) -> str:
-    own = [term(*field) for field in fields[:MAX_VALUES]]
+    own = starmap(term, fields[:MAX_VALUES])
     return " ".join([_whose(session_id, agent, owner, tenant), *own, *words_of(texts)])
 
 
 def words_of(texts: Iterable[str | None]) -> list[str]:
     """The words by which a row with these texts is found."""
-    return words(" ".join([each[:_MAX_ARGUMENT] for each in texts if each])[:_MAX_TEXT], MAX_WORDS)
+    found: dict[str, None] = {}
+    room = _MAX_TEXT
+    for text in filter(None, texts):
+        found |= _words_in(start := text[:_MAX_ARGUMENT])
+        if (room := room - len(start)) <= 0:
+            break
+    return list(islice(found, MAX_WORDS))
+
+
+@lru_cache(1024)
+def _words_in(text: str) -> dict[str, None]:
+    """A session's row is written again and again, with much the same texts."""
+    return dict.fromkeys(words(text))
 
 
 @lru_cache(1024)
