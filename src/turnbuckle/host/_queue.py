@@ -63,6 +63,9 @@ class Delivery(NamedTuple):
     events: Sequence[QueuedMessageEvent] = ()
 
 
+_NOTHING = Delivery()
+
+
 def queue_of(store: Store) -> QueueStore:
     if not issubclass(type(store), QueueStore):
         raise UserError(
@@ -109,14 +112,17 @@ async def deliver(turn: Turn) -> bool:
     state, is_idle = turn.session.state, turn.end is not None
     if state.calls or not (is_idle or type(turn.latest) is ModelRequest):
         return False
-    if turn.queue_read_at == len(state.messages) and not turn.session.unsent:
+    before = len(state.messages)
+    if turn.queue_read_at == before and not turn.session.unsent:
         return False
-    letters = letters_in(await turn.session.queued(as_of_last_commit=not is_idle))
+    if not (queued := await turn.session.queued(as_of_last_commit=not is_idle)):
+        turn.queue_read_at = before
+        return False
+    letters = letters_in(queued)
     if not is_idle:
         letters = [letter for letter in letters if letter.envelope.priority == "asap"]
     elif all(letter.envelope.reply for letter in letters):
         letters = []  # They already have replies, and can wait for the next prompt.
-    before = len(state.messages)
     if letters:
         delivery = await _delivery(turn, letters, "step")
         await turn.session.commit(*delivery.entries, spend=delivery.spend)
@@ -134,10 +140,11 @@ async def before_prompt(turn: Turn) -> Delivery:
 
     If the turn has a queued message's id, that message is its prompt.
     """
-    letters = letters_in(await turn.session.queued()) if turn.session.state.turn else []
+    if not (turn.session.state.turn and (letters := letters_in(await turn.session.queued()))):
+        return _NOTHING
     ids = [letter.envelope.id for letter in letters]
     if turn.ctx.run_id not in ids:
-        return await _delivery(turn, letters, "prompt") if letters else Delivery()
+        return await _delivery(turn, letters, "prompt")
     place = ids.index(turn.ctx.run_id)
     earlier = await _delivery(turn, letters[:place], "prompt")
     return earlier._replace(spend=[*earlier.spend, Dequeue(letters[place].rows)])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, cast
@@ -30,13 +29,13 @@ class Session(Ledger):
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
-        self.unsent: deque[ModelRequest] = deque()
+        self.unsent: list[ModelRequest] = []
         """Messages from `ctx.enqueue`, on any thread, that are not in the store's queue yet."""
         self._has_sent = False
 
     async def send_unsent(self) -> None:
         while self.unsent:
-            await cast("QueueStore", self.store).enqueue(self.id, self.unsent.popleft())
+            await cast("QueueStore", self.store).enqueue(self.id, self.unsent.pop(0))
             self._has_sent = True
 
     async def queued(self, *, as_of_last_commit: bool = False) -> list[QueuedMessage]:

@@ -32,7 +32,7 @@ from turnbuckle.store._codec import escape
 from turnbuckle.store._folded import Folded, FoldedCache
 from turnbuckle.store._jobs import Job
 from turnbuckle.store._journal import DurableJournal, Lease
-from turnbuckle.store._rows import Head, Row
+from turnbuckle.store._rows import Head
 from turnbuckle.store._rules import total
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._tables import Tables
@@ -131,8 +131,8 @@ class DurableStore(Tables, BuiltinStore):
             job.when_done(partial(self._disown, leases))
 
     async def record_late(self, session_id: str, outcome: LateOutcome) -> None:
-        row = Row.of(outcome, rows.new_token())
-        await self._write(lambda sql: rows.append_late(sql, session_id, row), Access.EDIT)
+        late = rows.encoded([outcome], rows.new_token())
+        await self._write(lambda sql: rows.append_late(sql, session_id, late), Access.EDIT)
 
     async def entries(self, session_id: str, *, start: int = 0) -> list[Entry]:
         return await self._scan(lambda sql: [row.entry for row in rows.read(sql, session_id, max(start, 0))])

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.messages import ModelRequest
@@ -36,7 +38,7 @@ _NEED_NO_SYNC = {
 }
 
 
-class Lease(NamedTuple):
+class Lease(msgspec.Struct, frozen=True, gc=False):
     session_id: str
     token: int
 
@@ -76,7 +78,7 @@ class DurableJournal:
         kinds = set(map(type, chain(batch, spend)))
         folded.outline.advance(batch)
         update = Update(session_id, self._parent_id, folded.outline, batch, now(), is_first=not length)
-        ends_a_step = journal.TurnStarted not in kinds and _has_request(batch)
+        ends_a_step = journal.TurnStarted not in kinds and any(map(_is_request, batch))
 
         def work(sql: Sql) -> tuple[list[Row], bool]:
             if not self._is_leased:
@@ -122,7 +124,7 @@ class DurableJournal:
             raise StoreError(
                 f"The store did not confirm the last write to session {session_id!r}. Open the session again."
             )
-        return [Row.of(entry, self._lease.token) for entry in entries]
+        return rows.encoded(entries, self._lease.token)
 
     async def _correct_lists(self) -> None:
         store, outline = self._store, self._folded.outline
@@ -155,7 +157,5 @@ class DurableJournal:
             await store._release(lease)
 
 
-def _has_request(entries: list[Entry]) -> bool:
-    return any(
-        type(entry) is journal.MessageAdded and type(entry.message) is ModelRequest for entry in entries
-    )
+def _is_request(entry: Entry) -> bool:
+    return type(entry) is journal.MessageAdded and type(entry.message) is ModelRequest

@@ -76,7 +76,7 @@ async def every_row(read: Callable[..., Awaitable[Page[T]]], where: Filter) -> A
             return
 
 
-class ModelUsage(Record, frozen=True):
+class ModelUsage(Record, frozen=True, gc=False):
     """The sum of requests to one model that were of a similar size, and so had the same prices."""
 
     provider: str | None

@@ -37,7 +37,6 @@ from turnbuckle.store._memory_rules import MemoryRules
 from turnbuckle.store._outline import Outline
 from turnbuckle.store._queue import Dequeue, QueuedMessage
 from turnbuckle.store._requests import RequestKey
-from turnbuckle.store._rows import Row
 from turnbuckle.store._search import SQLiteSearch
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._tables import Tables
@@ -103,7 +102,7 @@ class _Session:
     def add_receipt_rows(self, sql: Sql, entries: Sequence[Entry], start: int) -> None:
         for position, entry in enumerate(entries, start):
             if type(entry) is Receipted:
-                rows.add(sql, self.id, position, [Row.of(entry, stamp=0)])
+                rows.add(sql, self.id, position, rows.encoded([entry], stamp=0))
 
 
 class _MemoryJournal:

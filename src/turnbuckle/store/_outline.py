@@ -41,7 +41,7 @@ _REPLY = ""
 """The call id under which a copy-and-paste runtime asks."""
 
 
-class Summary(msgspec.Struct):
+class Summary(msgspec.Struct, gc=False):
     """The fields of `SessionInfo` that come from the entries."""
 
     status: Literal["empty", "open", "suspended", "completed", "failed", "cancelled"] = "empty"
@@ -52,7 +52,7 @@ class Summary(msgspec.Struct):
     standalone: bool = False
 
 
-class Details(msgspec.Struct, omit_defaults=True):
+class Details(msgspec.Struct, omit_defaults=True, gc=False):
     """The rest of what a list shows. It is stored as JSON."""
 
     title: str | None = None
@@ -77,7 +77,7 @@ class Happening(NamedTuple):
     facts: dict[str, Any]
 
 
-class _Call(NamedTuple):
+class _Call(msgspec.Struct, frozen=True, gc=False):
     questions: tuple[str, ...] = ()
     has_result: bool = False
 
@@ -312,7 +312,7 @@ class Outline:
                 self._set(self._waiting, question_id, waiting._replace(askers=waiting.askers - 1))
             else:
                 self._stop_waiting(question_id, "withdrawn")
-        self._set(self._calls, call_id, call._replace(questions=tuple(question.id for question in questions)))
+        self._set(self._calls, call_id, replace(call, questions=tuple(question.id for question in questions)))
         self._set(self._asking, call_id, bool(questions) or None)
 
     def _wait(self, question: PendingCall, askers: int) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import msgspec
 
 from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.store import _index as index
@@ -28,15 +30,15 @@ class Head(NamedTuple):
     parent_id: str | None
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, gc=False):
     entry: Entry
     data: bytes
     stamp: int
     """The writer's random token. With a position it names one history, even after a delete or restore."""
 
-    @classmethod
-    def of(cls, entry: Entry, stamp: int) -> Row:
-        return cls(entry, encode(entry), stamp)
+
+def encoded(entries: Iterable[Entry], stamp: int) -> list[Row]:
+    return [Row(entry, encode(entry), stamp) for entry in entries]
 
 
 def new_token() -> int:
@@ -117,17 +119,17 @@ def append(sql: Sql, session_id: str, length: int, stamp: int, rows: list[Row]) 
     unseen = read_after(sql, session_id, length, stamp)
     if unseen is None:
         raise closed(session_id)
-    if any(type(row.entry) is not LateOutcome for row in unseen):
+    if unseen and any(type(row.entry) is not LateOutcome for row in unseen):
         raise SessionBusyError(session_id)
     add(sql, session_id, length + len(unseen), rows)
     return unseen + rows
 
 
-def append_late(sql: Sql, session_id: str, row: Row) -> None:
+def append_late(sql: Sql, session_id: str, rows: list[Row]) -> None:
     key = escape(session_id)
     if sql("UPDATE sessions SET updated_at = ? WHERE id = ?", (now(), key)).rowcount:
         [(last,)] = sql("SELECT max(position) FROM entries WHERE session_id = ?", (key,)).fetchall()
-        add(sql, session_id, last + 1, [row])
+        add(sql, session_id, last + 1, rows)
 
 
 def add(sql: Sql, session_id: str, start: int, rows: list[Row]) -> None:
@@ -218,7 +220,7 @@ def reindex(sql: Sql, info: SessionInfo, entries: Sequence[Entry]) -> None:
 def replace_journal(sql: Sql, info: SessionInfo, entries: Sequence[Entry]) -> None:
     sql("DELETE FROM entries WHERE session_id = ?", (escape(info.id),))
     stamp = new_token()
-    add(sql, info.id, 0, [Row.of(entry, stamp) for entry in entries])
+    add(sql, info.id, 0, encoded(entries, stamp))
     index.clear(sql, info.id)
     reindex(sql, info, entries)
 
