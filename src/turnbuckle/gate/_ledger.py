@@ -248,8 +248,8 @@ class Ledger:
 
 
 def _new_session_id(store: Store) -> str:
-    """A store may make the id up itself, and so know that there is nothing to read when it is opened."""
-    return str(store.new_session_id()) if hasattr(store, "new_session_id") else new_id("session")
+    """A SQL store makes the id up itself, and so knows that there is nothing to read when it is opened."""
+    return str(store._new_session_id()) if hasattr(store, "_new_session_id") else new_id("session")
 
 
 def late_outcome(intent: Intent, passed: bool) -> journal.LateOutcome:

@@ -93,7 +93,7 @@ class DurableStore(Tables, BuiltinStore):
     async def _write(self, work: Callable[[Sql], T], access: Access = Access.WRITE) -> T:
         return await self._submit(work, access).finish(self._is_stuck)
 
-    def new_session_id(self) -> str:
+    def _new_session_id(self) -> str:
         """Make up an id. Nobody else can know it, so opening it needs no trip to the database."""
         self._unused_ids.add(session_id := new_id("session"))
         return session_id
