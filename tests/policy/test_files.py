@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 
 from turnbuckle import Agent, AgentSpec
 from turnbuckle.exceptions import SpecError, TurnbuckleWarning, UserError
-from turnbuckle.policy import Budget, Deny, Grant, Policy, Review, ToolTerms
+from turnbuckle.policy import Action, Budget, Deny, Grant, Policy, Review, ToolTerms, matrix_for
 
 RULES = """\
 grants:
@@ -134,9 +134,21 @@ def test_a_mistake_is_refused_with_its_line(load, text, line, words):
     assert words in str(caught.value)
 
 
-def test_a_denied_name_that_ends_with_a_dot_loads_with_a_warning(load):
-    with pytest.warns(TurnbuckleWarning, match="Write 'payments' or"):
+def test_a_denied_name_that_ends_with_a_dot_loads_with_one_warning(load):
+    with pytest.warns(TurnbuckleWarning, match="Write 'payments' or") as caught:
         assert load("deny: [payments.]").deny == ("payments.",)
+    assert len(caught) == 1
+
+
+def test_a_denied_name_that_ends_with_a_dot_denies_only_that_name():
+    with pytest.warns(TurnbuckleWarning):
+        policy = Policy([Grant("*")], deny=["Payments."])
+
+    def reason(effect):
+        return policy.decide(Action(tool_name="tool", effects=(effect,)), matrix_for("native")).reason
+
+    assert reason("payments.") == "The policy denies payments.."
+    assert reason("notes.write").endswith("allows notes.write.")
 
 
 def test_an_empty_or_missing_file_is_no_policy(load, tmp_path):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 
-from turnbuckle.exceptions import UserError
+from turnbuckle._effects import pattern_fault
+from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.policy import _check
 from turnbuckle.policy._action import Action, Decision, denial_for
 from turnbuckle.policy._arguments import Arguments
@@ -40,6 +42,8 @@ WRITE = "file.write"
 _ALWAYS_DISTRUSTED = ("network.*", "mcp.*")
 _FEW_RULES = 4
 _MAX_INDEXED = 10_000
+_EVERY_CALL = Deny("*")
+"""What a plain name in `deny` means for an effect that it matches."""
 _NO_EFFECTS = Decision("allow", "The tool declares no effects.", "no-effects")
 _UNDECLARED = Decision("ask", "The tool declares no effects, and a strict policy asks about such tools.")
 
@@ -124,10 +128,14 @@ class Policy:
         with _check.inside("approval_ttl"):
             approval_ttl = None if approval_ttl is None else _seconds(approval_ttl)
         denials = (deny,) if isinstance(deny, str | Deny) else _check.items("deny", deny)
+        for index, denial in enumerate(denials):
+            if not isinstance(denial, Deny):
+                with _check.entry("deny", index):
+                    _check_denied_name(denial)
         self._index: dict[str, _Rules]
         vars(self).update(
             grants=_distinct("grants", grants, Grant),
-            deny=tuple(each if isinstance(each, Deny) else _denied_name(each) for each in denials),
+            deny=denials,
             strict=_check.instance("strict", strict, bool),
             approval_ttl=approval_ttl,
             matrices=tuple(by_runner.values()),
@@ -147,24 +155,32 @@ class Policy:
         """Rules name effects by globs, so an effect's rules are gathered when it is first met."""
         rules = self._index.get(effect)
         if rules is None:
-            denials = [Deny(each) if isinstance(each, str) else each for each in self.deny]
-            own_denials = tuple(denial for denial in denials if denial.is_for(effect))
+            denials = self._denials_of(effect)
             grants = tuple(grant for grant in self.grants if grant.is_for(effect))
-            by_parts = any(grant._scope for grant in grants) or any(d.is_for(WRITE) for d in denials)
+            by_parts = any(grant._scope for grant in grants) or bool(self._denials_of(WRITE))
             distrusted = (*_ALWAYS_DISTRUSTED, *self.distrust)
             rules = _Rules(
-                own_denials,
+                denials,
                 grants,
                 tuple(review for review in self.reviews if review.is_for(effect)),
                 tuple(budget for budget in self.budgets if budget.is_for(effect)),
                 any(names_effect(pattern.lower(), effect.lower()) for pattern in distrusted),
                 by_parts and is_shell(effect),
                 _grant_sieve(grants),
-                _denial_sieve(own_denials),
+                _denial_sieve(denials),
             )
             if len(self._index) < _MAX_INDEXED:
                 self._index[effect] = rules
         return rules
+
+    def _denials_of(self, effect: str) -> tuple[Deny, ...]:
+        found = []
+        for each in self.deny:
+            if isinstance(each, Deny) and each.is_for(effect):
+                found.append(each)
+            elif isinstance(each, str) and names_effect(each.lower(), effect.lower()):
+                found.append(_EVERY_CALL)
+        return tuple(found)
 
     @property
     def uses_store(self) -> bool:
@@ -329,12 +345,16 @@ def _read_tool(name: str, entry: Any) -> ToolTerms:
         return ToolTerms.from_dict(entry)
 
 
-def _read_denial(entry: Any) -> str | Deny:
-    return Deny.from_dict(entry) if isinstance(entry, Mapping) else _denied_name(entry)
+def _read_denial(entry: Any) -> Any:
+    return Deny.from_dict(entry) if isinstance(entry, Mapping) else entry
 
 
-def _denied_name(name: object) -> str:
-    return _check.effect("Each of deny", name, lenient=True)
+def _check_denied_name(value: object) -> None:
+    name = _check.text("Each of deny", value)
+    if fault := pattern_fault(name):
+        raise UserError(f"Each of deny must be well formed. {fault}")
+    if fault := _check.dot_fault(name):  # Rules refuse this, but released policies may have it here.
+        warnings.warn(f"Each of deny must be well formed. {fault}", TurnbuckleWarning, stacklevel=3)
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
