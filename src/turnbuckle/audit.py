@@ -144,7 +144,9 @@ async def erase(
             await asyncio.gather(*map(eraser.erase, batch))
             batch.clear()
     await asyncio.gather(*map(eraser.erase, batch))
-    await store.purge_indexes()  # Also when nothing was left to erase, in case an earlier run was cut short.
+    # This runs even if nothing was erased. An earlier run may have stopped before its purge, or a long read
+    # may have kept it from emptying SQLite's log, and the store records neither.
+    await store.purge_indexes()
     return Erasure(eraser.count, eraser.skipped)
 
 

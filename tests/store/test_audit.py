@@ -18,7 +18,7 @@ from tests.store.test_durable import tamper
 from turnbuckle import Agent, sessions, tool
 from turnbuckle.audit import Erasure, erase, verify_store
 from turnbuckle.capabilities import Memory
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import StoreError, UserError
 from turnbuckle.gate import Gate
 from turnbuckle.policy import Budget, Grant, Policy, Principal, from_json_lines, seal, to_json_lines, verify
 from turnbuckle.store import Claim, Filter, MemoryStore, RequestKey, StoredGrant, copy_store
@@ -252,6 +252,24 @@ async def test_no_file_of_an_open_sqlite_store_keeps_an_erased_word(tmp_path, co
     await write(store, "s", STARTED, said(f"{SECRET} " * 5000), ENDED)
     assert SECRET.encode() in files()
     assert (await erase(store, "s")).count == 1
+    assert SECRET.encode() not in files()
+
+
+async def test_erasing_again_finishes_an_erasure_that_was_cut_short(tmp_path, connect, monkeypatch):
+    def files():
+        return b"".join(path.read_bytes() for path in tmp_path.glob("erased.db*") if "-shm" not in path.name)
+
+    async def fail():
+        raise StoreError("The disk is full.")
+
+    store = connect(tmp_path / "erased.db")
+    await write(store, "s", STARTED, said(SECRET), ENDED)
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "purge_indexes", fail)
+        with pytest.raises(StoreError):
+            await erase(store, "s")
+    assert SECRET.encode() in files()
+    assert (await erase(store, "s")).count == 0
     assert SECRET.encode() not in files()
 
 
