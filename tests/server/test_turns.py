@@ -103,6 +103,26 @@ async def test_cancelling_a_running_call_leaves_an_unknown_receipt(client, shop)
     assert [receipt["status"] for receipt in chain["receipts"]] == ["unknown"]
 
 
+async def test_a_turn_that_is_cancelled_before_the_server_sees_its_start_is_not_refused(
+    client, shop, monkeypatch
+):
+    read, stalled = shop.agent.store.entries, asyncio.Event()
+
+    async def stall_at_the_first_sight_of_the_turn(*arguments, **options):
+        entries = await read(*arguments, **options)
+        if entries and not stalled.is_set():
+            stalled.set()
+            await asyncio.Event().wait()
+        return entries
+
+    monkeypatch.setattr(shop.agent.store, "entries", stall_at_the_first_sight_of_the_turn)
+    starting = asyncio.create_task(client.turn("ship"))
+    await stalled.wait()
+    await shop.shipping.wait()
+    assert (await client.post("cancel", session_id="s"))["status"] == "cancelled"
+    assert (await starting)["status"] == "cancelled"
+
+
 async def test_a_failed_turn_says_why_and_can_be_resumed(client, shop, caplog):
     failed = await client.turn("fail")
     assert failed["status"] == "failed"
