@@ -18,7 +18,6 @@ from turnbuckle.policy._grant import Grant
 from turnbuckle.policy._mail import AddressPattern, addresses, is_pattern
 from turnbuckle.policy._spelling import loosely
 from turnbuckle.policy._targets import CommandScope, TextScope
-from turnbuckle.policy._when import UNREADABLE
 
 _ENDLESS = Decimal("Infinity")
 
@@ -104,7 +103,7 @@ class DenialSieve:
     def candidates(self, arguments: Arguments) -> Sequence[Deny]:
         """Return the denials that may fit, in their order in the policy."""
         for path, test in self._probes:
-            if any(test.fit(value, arguments) is UNREADABLE for value in arguments.at(path)):
+            if not all(test.can_read(value, arguments) for value in arguments.at(path)):
                 return self._denials
         kept = self._unsorted.copy()
         for path, ranges in self._ranges.items():

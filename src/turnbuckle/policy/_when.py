@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from turnbuckle._text import canonical_json
 from turnbuckle.exceptions import TurnbuckleWarning, UserError
@@ -61,6 +61,9 @@ class Test(ABC):
 
     @abstractmethod
     def fit(self, value: Value, arguments: Arguments) -> Fit: ...
+
+    def can_read(self, value: Value, arguments: Arguments) -> bool:
+        return self.fit(value, arguments) is not UNREADABLE
 
     @abstractmethod
     def phrase(self, passed: bool) -> str:
@@ -170,8 +173,11 @@ class _Pattern(Test):
         self._globs = [Glob(pattern) for pattern in patterns if pattern not in self._mailboxes]
         self._loose_globs = [Glob(loosely(pattern)) for pattern in patterns]
 
+    def can_read(self, value: Value, arguments: Arguments) -> TypeGuard[str]:
+        return isinstance(value, str) and len(value) <= MAX_TARGET
+
     def fit(self, value: Value, arguments: Arguments) -> Fit:
-        if not isinstance(value, str) or len(value) > MAX_TARGET:
+        if not self.can_read(value, arguments):
             return UNREADABLE
         loose, commands = loosely(value), arguments.commands_in(value)
         if any(glob.matches(value) for glob in self._globs):
