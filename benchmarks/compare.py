@@ -88,11 +88,11 @@ def over_https(mock, options):
 
 
 def durable_modes(mock, options):
-    """Each library with a store of its own, beside Turnbuckle on the same kind of database."""
+    """Each library with a store of its own, on the same kind of database. Each run names a new session."""
     agno, _, pydantic_ai, _, langchain = PEERS
 
     def on(store, driver, name):
-        return replace(driver, name=name, options={"store": store})
+        return replace(driver, name=name, options={"store": store, "named": True})
 
     with PostgresServer(fsync=True) as server:
         groups = {
@@ -175,10 +175,8 @@ def set_up_costs(mock, options):
 def scale(mock, options):
     result = Workload("1 MB tool result", result_bytes=10**6, samples=3)
     argument = Workload("100 kB argument in 16-byte deltas", argument_bytes=10**5, deltas=1, samples=3)
-    many = replace(MANY, name="500 concurrent runs")
     pairs = [
         (STEPS, replace(STEPS, name="4,000 steps", steps=4000, samples=1)),
-        (many, replace(many, name="5,000 concurrent runs", concurrent=5000, samples=3)),
         (result, replace(result, name="10 MB tool result", result_bytes=10**7)),
         (argument, replace(argument, name="1 MB argument in 16-byte deltas", argument_bytes=10**6)),
     ]
@@ -200,6 +198,26 @@ def scale(mock, options):
 
     header = ["Size", "Ten times that", "Times the CPU", "Times the bytes sent", "On SQLite", "Times"]
     table(header, (row(*pair) for pair in pairs))
+
+
+def concurrency(mock, options):
+    """The two sizes take turns, as the drivers do, since the machine drifts while one size is measured."""
+    rarely = Driver(
+        "On SQLite, with `gc.set_threshold(10_000)`", options={**SQLITE.options, "gc_threshold": 10_000}
+    )
+    drivers = [FLOOR, OURS, SQLITE, rarely]
+    sizes = replace(MANY, samples=3), replace(MANY, concurrent=5000, samples=1)
+    rounds = [[mock.measure(size, drivers) for size in sizes] for _ in range(3)]
+
+    def row(name):
+        cpu, peak = (
+            [statistics.median(found[name][key] for found in size) for size in zip(*rounds, strict=True)]
+            for key in ("seconds", "peak")
+        )
+        cells = (f"{show(seconds)}, {megabytes:.0f} MB" for seconds, megabytes in zip(cpu, peak, strict=True))
+        return [name, *cells, f"{cpu[1] / cpu[0]:.1f}"]
+
+    table(["Concurrent runs", "500", "5,000", "Times the CPU"], (row(driver.name) for driver in drivers))
 
 
 def soak(mock, options):
@@ -229,6 +247,7 @@ SECTIONS = {
     "variants": variants,
     "set-up": set_up_costs,
     "scale": scale,
+    "concurrency": concurrency,
     "soak": soak,
 }
 

@@ -1,5 +1,8 @@
 """Turnbuckle with its defaults: validation, the gate and receipts are on. OPTIONS picks a variant."""
 
+import gc
+import os
+
 import common
 from common import INSTRUCTIONS, MAX_STEPS, MODEL, OPTIONS, PROMPT, TOOLS, serve
 
@@ -58,6 +61,8 @@ tools = [stock, *TOOLS[1:]] if OPTIONS.get("sync_tools") else TOOLS
 tools = [*tools, *(tool(name=f"price_{n}")(common.price) for n in range(OPTIONS.get("more_tools", 0)))]
 capabilities = [pass_through_hooks()] if OPTIONS.get("hooks") else []
 model, store = OPTIONS.get("model", MODEL), OPTIONS.get("store")
+if "gc_threshold" in OPTIONS:
+    gc.set_threshold(OPTIONS["gc_threshold"])
 
 
 def make():
@@ -65,6 +70,9 @@ def make():
 
     async def turn():
         return (await agent.run(PROMPT, usage_limits=LIMITS)).output
+
+    async def named_turn():
+        return (await agent.run(PROMPT, session_id=os.urandom(16).hex(), usage_limits=LIMITS)).output
 
     async def sync_turn():
         return agent.run_sync(PROMPT, usage_limits=LIMITS).output
@@ -76,7 +84,7 @@ def make():
                 length += len(delta)
         return length
 
-    return sync_turn if OPTIONS.get("sync") else turn, stream
+    return sync_turn if OPTIONS.get("sync") else named_turn if OPTIONS.get("named") else turn, stream
 
 
 serve(make)
