@@ -7,7 +7,7 @@ import pytest
 from tests.gate.shop import Crash, Shop, refund, statuses
 from turnbuckle import Grant, Policy, sessions
 from turnbuckle.capabilities import Hooks
-from turnbuckle.exceptions import StoreError
+from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.gate._ledger import Ledger
 from turnbuckle.turn.journal import ValueSet
 
@@ -27,6 +27,35 @@ async def test_a_step_is_two_commits_and_no_other_transaction(tmp_path, connect,
     # The others start the turn and end it.
     assert statements.count("COMMIT") == 2 + 2
     assert sum(statement.startswith("SELECT data FROM queue") for statement in statements) == 1
+
+
+async def test_a_run_that_names_no_session_holds_its_own_from_the_start_to_the_end(address, connect):
+    other = connect(address)
+
+    async def try_to_take_it(ctx, request_context):
+        with pytest.raises(SessionBusyError):
+            await other.open(ctx.session_id)
+        return request_context
+
+    hooks = Hooks(before_model_request=try_to_take_it)
+    agent = Shop().agent(policy=GRANTED, store=connect(address), capabilities=[hooks])
+    first = await agent.run("go")
+    assert await other.in_use([first.session_id]) == set()
+    second = await agent.run("again", session_id=first.session_id)
+    assert second.all_messages()[:4] == first.all_messages()
+
+
+async def test_a_run_stops_if_its_new_session_was_taken_before_it_began(address, connect):
+    shop, other, taken = Shop(), connect(address), []
+
+    async def give_it_away(ctx):
+        taken.append(await other.open(ctx.session_id))
+
+    agent = shop.agent(policy=GRANTED, store=connect(address), capabilities=[Hooks(before_run=give_it_away)])
+    with pytest.raises(SessionBusyError):
+        await agent.run("go")
+    await taken[0].close()
+    assert await other.sessions() == []
 
 
 async def test_a_tool_runs_only_once_its_response_and_intent_are_stored(address, connect):

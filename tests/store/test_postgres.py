@@ -102,6 +102,16 @@ async def test_a_commit_in_doubt_happens_once(postgres_server, postgres_url, con
     assert query(postgres_url, "SELECT * FROM turnbuckle.leases") == []
 
 
+async def test_a_worker_starts_while_a_day_old_record_of_a_commit_is_locked(postgres_url, connect):
+    """After an idle day, the transaction that starts the heartbeat is itself the one that has locked it."""
+    await write(connect(postgres_url), "old", STARTED)
+    query(postgres_url, "UPDATE turnbuckle.commits SET made_at = now() - interval '2 days'")
+    with psycopg.connect(postgres_url) as other:
+        assert other.execute("SELECT 1 FROM turnbuckle.commits FOR UPDATE").fetchall()
+        await write(store := connect(f"{postgres_url}?retry=0&lease=1"), "s", STARTED)
+    assert await store.entries("s") == [STARTED]
+
+
 async def test_a_restart_loses_nothing_and_repeats_nothing(own_server, connect):
     url = own_server.new_database()
     store, restarted, counts = connect(url), asyncio.Event(), [0] * 6

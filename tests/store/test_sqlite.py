@@ -86,8 +86,10 @@ async def test_a_file_that_stays_locked_gives_an_error(path, connect, monkeypatc
     await write(store, "s", STARTED)
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
+        journal = await store.open("s")  # Opening only reads, so it does not wait.
         with pytest.raises(StoreError, match="Another process has kept it locked"):
-            await write(store, "s", ENDED)
+            await journal.append([ENDED])
+        await journal.close()
     await write(store, "s", ENDED)
 
 

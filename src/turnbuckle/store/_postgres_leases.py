@@ -54,8 +54,11 @@ _RELEASE = """DELETE FROM leases WHERE session_id = ? AND token = ?
 _BEAT = """INSERT INTO workers (id, seen_at, lease) VALUES (?, now(), make_interval(secs => ?))
     ON CONFLICT (id) DO UPDATE SET seen_at = now()"""
 
+# This skips locked rows, since the transaction that is starting the heartbeat may have locked one.
 _SWEEP = """WITH gone AS (DELETE FROM workers WHERE seen_at < now() - interval '1 day' RETURNING id),
-    old AS (DELETE FROM commits WHERE made_at < now() - interval '1 day')
+    old AS (DELETE FROM commits WHERE writer IN (
+        SELECT writer FROM commits WHERE made_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED
+    ))
     DELETE FROM leases WHERE worker IN (SELECT id FROM gone)"""
 
 
