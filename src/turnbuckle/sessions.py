@@ -14,8 +14,6 @@ from turnbuckle.gate._ledger import Ledger
 from turnbuckle.gate._recovery import closing_entries, never_run, recovery_questions
 from turnbuckle.gate._reviews import check_tenant
 from turnbuckle.gate._standalone import StandaloneLedger
-from turnbuckle.host._answers import take_answers
-from turnbuckle.host._queue import addressed, check_sender, queue_of
 from turnbuckle.host._session import Session
 from turnbuckle.messages import UserContent
 from turnbuckle.policy import Policy
@@ -67,6 +65,8 @@ async def answer(store: Store, session_id: str, answers: Answers) -> DeferredToo
 
     An agent acts on them when it is resumed, and a `Gate` when the call is made again.
     """
+    from turnbuckle.host._answers import take_answers  # It loads tools and hooks, which a reader never needs.
+
     async with _held(store, session_id) as ledger:
         if isinstance(ledger, StandaloneLedger):
             await ledger.recover(with_receipts=False)
@@ -92,6 +92,8 @@ async def enqueue(
     is placed before the session's next prompt. It goes through the input guardrails when it is read, and
     never counts as an approval.
     """
+    from turnbuckle.host._queue import addressed, check_sender, queue_of  # It loads the model client.
+
     envelope = Envelope(new_id("message"), priority=priority)
     message, state = addressed(prompt, envelope), await read(store, session_id)
     check_sender(state, principal)

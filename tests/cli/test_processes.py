@@ -205,6 +205,13 @@ def test_help_loads_no_library():
     assert not {"cyclopts", "rich", "msgspec", "asyncio"} & set(loaded)
 
 
+def test_pending_loads_nothing_that_only_a_turn_needs():
+    command = "main(['pending', '--store', 'memory'])"
+    code = f"import sys; from turnbuckle.cli import main; assert {command} == 0; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"turnbuckle.llm", "turnbuckle.capabilities", "turnbuckle.tools"} & set(loaded)
+
+
 @pytest.mark.model
 @pytest.mark.timeout(900)
 def test_the_demo_answers_from_the_orders_and_refunds_once():

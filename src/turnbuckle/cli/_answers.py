@@ -11,10 +11,9 @@ from cyclopts import Parameter
 
 from turnbuckle import sessions
 from turnbuckle._text import to_plain
-from turnbuckle.cli._interview import what_always_allows, why_not_always
 from turnbuckle.cli._options import JsonOption, SessionArgument, StoreOfOption, StoreOption, Where, read_text
 from turnbuckle.cli._people import NOBODY, Who
-from turnbuckle.cli._questions import repeated, way_on
+from turnbuckle.cli._questions import repeated, way_on, what_always_allows, why_not_always
 from turnbuckle.cli._sessions import is_standalone, read
 from turnbuckle.cli._terminal import STDIN, brief, exact, literal, say, write, write_json
 from turnbuckle.exceptions import StoreError, UserError

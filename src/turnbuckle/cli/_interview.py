@@ -16,10 +16,16 @@ from turnbuckle.capabilities.abstract import AbstractCapability, Contribution
 from turnbuckle.cli._diff import diff_of, style_of
 from turnbuckle.cli._display import Display
 from turnbuckle.cli._people import Who
-from turnbuckle.cli._questions import LONG, argument_lines, fact_lines, heading, targets
+from turnbuckle.cli._questions import (
+    LONG,
+    argument_lines,
+    fact_lines,
+    heading,
+    what_always_allows,
+    why_not_always,
+)
 from turnbuckle.cli._terminal import exact, say
 from turnbuckle.exceptions import UserError
-from turnbuckle.gate._answers import STORED_GRANT_LIFETIME
 from turnbuckle.gate._reviews import check_answerer
 from turnbuckle.turn.pending import (
     AlwaysAllow,
@@ -156,24 +162,3 @@ def _show(call: PendingCall, *, offers_always: bool) -> None:
     say("\n".join(lines))
     if (length := sum(map(len, (*changes, *lines)))) > 3 * LONG or len(changes) > _SCREENFUL:
         say(f"That is {length:,} characters. Scroll up to read them all.", "yellow")
-
-
-def why_not_always(call: PendingCall) -> str | None:
-    """Return why a stored grant would not let this call run, or None if it would."""
-    obstacles = {
-        "repeats an earlier attempt": call.repeats or call.kind != "approval",
-        "is under review": call.reviews,
-        "goes past a budget": call.over_budget,
-        "follows untrusted text": call.labels,
-    }
-    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
-
-
-def what_always_allows(call: PendingCall, terms: AlwaysAllow, days: float | None = None) -> str:
-    """Describe the grant that `terms` would store."""
-    covers = "with these same arguments"
-    if call.targets:
-        only_target = len(call.args) == 1
-        covers = f"on {targets(call)}" + ("" if only_target else ", whatever its other arguments")
-    scope = "this session" if terms.scope == "session" else "every session of this tenant"
-    return f"{exact(call.tool_name)} {covers}, in {scope}, for {days or STORED_GRANT_LIFETIME.days:g} days"

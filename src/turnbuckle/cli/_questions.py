@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from turnbuckle.cli._options import Where
 from turnbuckle.cli._terminal import exact, literal, moment
+from turnbuckle.gate._answers import STORED_GRANT_LIFETIME
 from turnbuckle.gate._ledger import now
 from turnbuckle.gate._reviews import describe_all, standing
-from turnbuckle.turn.pending import PendingCall
+from turnbuckle.turn.pending import AlwaysAllow, PendingCall
 from turnbuckle.turn.people import Principal
 
 LONG = 400
@@ -37,7 +38,7 @@ def argument_lines(call: PendingCall, without: Iterable[str] = ()) -> list[str]:
     return sorted(shown, key=lambda line: len(line) <= LONG)
 
 
-def fact_lines(call: PendingCall) -> Iterator[str]:
+def fact_lines(call: PendingCall) -> list[str]:
     review = describe_all(call.reviews)
     facts = {
         "via": " > ".join(call.path),
@@ -54,7 +55,7 @@ def fact_lines(call: PendingCall) -> Iterator[str]:
         "repeats": repeated(call),
         "expires": moment(call.expires_at) if call.expires_at else "",
     }
-    return (f"  {name + ':':<9}{exact(text)}" for name, text in facts.items() if text)
+    return [f"  {name + ':':<9}{exact(text)}" for name, text in facts.items() if text]
 
 
 def targets(call: PendingCall) -> str:
@@ -74,6 +75,27 @@ def repeated(call: PendingCall) -> str:
     return f"{what}{where}. {earlier.reason}{others}"
 
 
+def why_not_always(call: PendingCall) -> str | None:
+    """Return why a stored grant would not let this call run, or None if it would."""
+    obstacles = {
+        "repeats an earlier attempt": call.repeats or call.kind != "approval",
+        "is under review": call.reviews,
+        "goes past a budget": call.over_budget,
+        "follows untrusted text": call.labels,
+    }
+    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def what_always_allows(call: PendingCall, terms: AlwaysAllow, days: float | None = None) -> str:
+    """Describe the grant that `terms` would store."""
+    covers = "with these same arguments"
+    if call.targets:
+        only_target = len(call.args) == 1
+        covers = f"on {targets(call)}" + ("" if only_target else ", whatever its other arguments")
+    scope = "this session" if terms.scope == "session" else "every session of this tenant"
+    return f"{exact(call.tool_name)} {covers}, in {scope}, for {days or STORED_GRANT_LIFETIME.days:g} days"
+
+
 def _person(who: Principal) -> str:
     return who.id + (f" of {who.tenant}" if who.tenant else "")
 
@@ -88,15 +110,21 @@ def _key(name: str) -> str:
 
 def answer_commands(where: Where, session: str, call: PendingCall) -> list[str]:
     who = _reviewer_flags(call)
-    approve, deny = (where.command(verb, session, call.id, *who) for verb in ("approve", "deny"))
-    report = where.command("report", session, call.id, "RESULT", *who)
+
+    def command(verb: str, *more: str) -> str:
+        return where.command(verb, session, call.id, *more, *who)
+
     match call.kind:
         case "approval":
-            return [approve + "  # to do it a second time" * bool(call.repeats), deny]
+            return [command("approve") + "  # to do it a second time" * bool(call.repeats), command("deny")]
         case "outcome_unknown":
-            return [f"{report}  # if it happened", f"{approve}  # to run it again", f"{deny}  # to give up"]
+            return [
+                command("report", "RESULT") + "  # if it happened",
+                command("approve") + "  # to run it again",
+                command("deny") + "  # to give up",
+            ]
         case "external":
-            return [report, deny]
+            return [command("report", "RESULT"), command("deny")]
         case "handoff":
             return [where.command("resume", session, "--reply", "FILE")]
 
@@ -114,9 +142,7 @@ def way_on(where: Where, session: str, calls: Iterable[PendingCall], *, standalo
     """Describe each call with the commands that answer it, and then how to continue the session."""
     calls = list(calls)
     blocks = [
-        "\n".join(
-            [describe(call), "Answer with:", *(f"  {c}" for c in answer_commands(where, session, call))]
-        )
+        f"{describe(call)}\nAnswer with:\n  " + "\n  ".join(answer_commands(where, session, call))
         for call in calls
     ]
     if standalone:
