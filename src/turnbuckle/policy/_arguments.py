@@ -26,7 +26,7 @@ Value: TypeAlias = Decimal | str | bool | dict[str, Any] | None
 MAX_DIGITS = 30
 """The most digits on each side of the point, in a rule's numbers and in an amount that a budget adds up."""
 _MAX_QUOTED = 60
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,100})?([eE][-+]?[0-9]{1,3})?")
+_DECIMAL = r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,100})?([eE][-+]?[0-9]{1,3})?"
 
 
 class Arguments:
@@ -124,7 +124,7 @@ def as_number(value: Value) -> Decimal | None:
     """The value as a finite number. JSON holds a `Decimal` as text, so a number's plain spelling counts."""
     if type(value) is Decimal:
         return value if value.is_finite() else None
-    return Decimal(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else None
+    return Decimal(value) if isinstance(value, str) and re.fullmatch(_DECIMAL, value) else None
 
 
 def is_in_range(number: Decimal) -> bool:

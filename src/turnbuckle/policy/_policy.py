@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from turnbuckle._effects import pattern_fault
+from turnbuckle._record import Record
 from turnbuckle.exceptions import TurnbuckleWarning, UserError
 from turnbuckle.policy import _check
 from turnbuckle.policy._action import Action, Decision, denial_for
@@ -48,7 +49,7 @@ _NO_EFFECTS = Decision("allow", "The tool declares no effects.", "no-effects")
 _UNDECLARED = Decision("ask", "The tool declares no effects, and a strict policy asks about such tools.")
 
 
-class _Rules(NamedTuple):
+class _Rules(Record, frozen=True):
     """All that a policy says about one effect."""
 
     denials: tuple[Deny, ...]

@@ -17,7 +17,7 @@ def names_effect(pattern: str, effect: str) -> bool:
     return fnmatchcase(effect, pattern) if has_wildcard(pattern) else effect == pattern
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)  # Each kind of rule generates its own.
 class Rule:
     """A rule about the effects that `effect` names. It may be a glob."""
 

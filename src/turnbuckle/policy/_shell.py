@@ -10,7 +10,9 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from turnbuckle._record import Record
 
 if TYPE_CHECKING:
     from tree_sitter import Language, Node
@@ -60,7 +62,7 @@ class Unparsed(Exception):
     """Raised for a command that is not understood. The message names the cause, such as "a substitution"."""
 
 
-class Command(NamedTuple):
+class Command(Record, frozen=True):
     text: str
     """The command's words as they were written, without its redirections."""
     masked: str | None
@@ -69,7 +71,7 @@ class Command(NamedTuple):
     runs_input: bool
 
 
-class Script(NamedTuple):
+class Script(Record, frozen=True):
     commands: tuple[Command, ...]
     writes: tuple[str, ...]
     may_move: bool
