@@ -140,6 +140,14 @@ def test_a_denied_name_that_ends_with_a_dot_loads_with_one_warning(load):
     assert len(caught) == 1
 
 
+def test_a_grant_that_ends_with_a_dot_warns_and_allows_only_that_name(load):
+    with pytest.warns(TurnbuckleWarning, match="Write 'payments' or") as caught:
+        policy = load("grants: [{effect: payments.}]")
+    actions = [Action(tool_name="tool", effects=(effect,)) for effect in ("payments.", "payments.refund")]
+    assert [policy.decide(action, matrix_for("native")).verdict for action in actions] == ["allow", "ask"]
+    assert len(caught) == 1
+
+
 def test_a_denied_name_that_ends_with_a_dot_denies_only_that_name():
     with pytest.warns(TurnbuckleWarning):
         policy = Policy([Grant("*")], deny=["Payments."])

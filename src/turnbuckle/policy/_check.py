@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from turnbuckle._effects import name_fault, pattern_fault
 from turnbuckle._text import did_you_mean
-from turnbuckle.exceptions import UserError
+from turnbuckle.exceptions import TurnbuckleWarning, UserError
 
 T = TypeVar("T")
 
@@ -73,21 +74,23 @@ def rule_id(owner: str, value: object) -> str | None:
     return given
 
 
-def effect(what: str, value: object, *, exact: bool = False) -> str:
-    """The name of one effect or, unless it must be `exact`, a glob."""
+def effect(what: str, value: object, *, exact: bool = False, warns_of_dot: bool = False) -> str:
+    """The name of one effect or, unless it must be `exact`, a glob.
+
+    A name that ends with a dot looks like a prefix, but matches no longer name. It is refused, except where
+    release 0.1.0 took one, and there it gives a warning.
+    """
     name = text(what, value)
-    if fault := (name_fault if exact else pattern_fault)(name) or dot_fault(name, exact=exact):
+    if fault := (name_fault if exact else pattern_fault)(name):
         raise UserError(f"{what} must be well formed. {fault}")
+    if name.endswith("."):
+        stem = name.rstrip(".")[:80]
+        choices = repr(stem) if exact else f"{stem!r} or {stem + '.*'!r}"
+        message = f"{what} must be well formed. {name!r:.80} ends with a dot. Write {choices}."
+        if not warns_of_dot:
+            raise UserError(message)
+        warnings.warn(message, TurnbuckleWarning, stacklevel=3)
     return name
-
-
-def dot_fault(name: str, *, exact: bool = False) -> str | None:
-    """Return advice if `name` ends with a dot. It looks like a prefix, but matches no longer name."""
-    if not name.endswith("."):
-        return None
-    stem = name.rstrip(".")[:80]
-    choices = repr(stem) if exact else f"{stem!r} or {stem + '.*'!r}"
-    return f"{name!r:.80} ends with a dot. Write {choices}."
 
 
 def choice(what: str, value: object, choices: tuple[str, ...]) -> None:

@@ -63,7 +63,7 @@ class Grant(Rule):
         after_untrusted: bool = False,
     ) -> None:
         with _check.inside("effect"):
-            _check.effect("A grant's effect", effect)
+            _check.effect("A grant's effect", effect, warns_of_dot=True)
         with _check.inside("targets"):
             if targets is not None and not (targets := _check.texts("a grant's targets", targets)):
                 raise UserError(

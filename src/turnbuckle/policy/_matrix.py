@@ -46,7 +46,7 @@ class RunnerCapability(_Part, frozen=True):
     notes: str | None = None
 
     def __post_init__(self) -> None:
-        _check.effect("RunnerCapability.name", self.name, exact=True)
+        _check.effect("RunnerCapability.name", self.name, exact=True, warns_of_dot=True)
         _check.choice(f"The support of {self.name!r}", self.support, get_args(Support))
         _check.instance(f"grant_required of {self.name!r}", self.grant_required, bool)
         if self.notes is not None:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from turnbuckle._effects import pattern_fault
 from turnbuckle._record import Record
-from turnbuckle.exceptions import TurnbuckleWarning, UserError
+from turnbuckle.exceptions import UserError
 from turnbuckle.policy import _check
 from turnbuckle.policy._action import Action, Decision, denial_for
 from turnbuckle.policy._arguments import Arguments
@@ -132,7 +130,7 @@ class Policy:
         for index, denial in enumerate(denials):
             if not isinstance(denial, Deny):
                 with _check.entry("deny", index):
-                    _check_denied_name(denial)
+                    _check.effect("Each of deny", denial, warns_of_dot=True)
         self._index: dict[str, _Rules]
         vars(self).update(
             grants=_distinct("grants", grants, Grant),
@@ -348,14 +346,6 @@ def _read_tool(name: str, entry: Any) -> ToolTerms:
 
 def _read_denial(entry: Any) -> Any:
     return Deny.from_dict(entry) if isinstance(entry, Mapping) else entry
-
-
-def _check_denied_name(value: object) -> None:
-    name = _check.text("Each of deny", value)
-    if fault := pattern_fault(name):
-        raise UserError(f"Each of deny must be well formed. {fault}")
-    if fault := _check.dot_fault(name):  # Rules refuse this, but released policies may have it here.
-        warnings.warn(f"Each of deny must be well formed. {fault}", TurnbuckleWarning, stacklevel=3)
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
