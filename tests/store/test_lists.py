@@ -220,6 +220,20 @@ async def test_a_search_finds_the_same_rows_before_and_after_they_are_indexed(st
             assert [wanted[id] for id in found] == sorted(wanted.values(), reverse=not oldest_first)
 
 
+async def test_a_session_that_changes_during_a_search_is_listed_once(tmp_path, connect, monkeypatch):
+    store, names = connect(tmp_path / "agent.db"), [f"s{number}" for number in range(64)]
+    await asyncio.gather(*(write(store, name, STARTED) for name in names))  # These fill the index's batch.
+    loop, read_the_rest = asyncio.get_running_loop(), _search.SQLiteSearch._unindexed
+
+    def after_a_commit(*arguments):
+        asyncio.run_coroutine_threadsafe(write(store, "s0", ENDED), loop).result()
+        return read_the_rest(*arguments)
+
+    monkeypatch.setattr(_search.SQLiteSearch, "_unindexed", after_a_commit)
+    page = await store.list_sessions(limit=100)
+    assert sorted(session.id for session in page.items) == sorted(names)
+
+
 async def test_receipts_stay_in_order_when_only_the_first_has_another_sessions_time(store):
     await write(store, "a", STARTED, receipted("a", tool_call_id="a0"))
     await write(store, "b", STARTED, *(receipted("b", tool_call_id=f"b{n}") for n in range(3)))

@@ -1,10 +1,12 @@
 """Leases, restarts and lost connections, on a real server."""
 
 import asyncio
+import gc
 import os
 import signal
 import threading
 import traceback
+import tracemalloc
 from contextlib import suppress
 
 import psycopg
@@ -110,6 +112,20 @@ async def test_a_worker_starts_while_a_day_old_record_of_a_commit_is_locked(post
         assert other.execute("SELECT 1 FROM turnbuckle.commits FOR UPDATE").fetchall()
         await write(store := connect(f"{postgres_url}?retry=0&lease=1"), "s", STARTED)
     assert await store.entries("s") == [STARTED]
+
+
+async def test_a_connection_keeps_no_copy_of_a_large_message(postgres_url, connect):
+    store = connect(f"{postgres_url}?pool=1")
+    await write(store, "warm", STARTED)
+    tracemalloc.start()
+    try:
+        await write(store, "s", STARTED, said("x" * 4_000_000))
+        await store.delete("s")
+        gc.collect()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 1_000_000
 
 
 async def test_a_restart_loses_nothing_and_repeats_nothing(own_server, connect):

@@ -197,6 +197,8 @@ async def test_a_migration_is_all_or_nothing_and_stops_older_writers(path, conne
     with pytest.raises(StoreError, match="Upgrade"):
         await journal.append([intent()])
     await journal.close()
+    with pytest.raises(StoreError, match="Upgrade"):  # It would take the newer entries for damage.
+        await older.open("s1")
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from turnbuckle.store._sql import Cursor
 
 _WATCH_SECONDS = 0.25
 _MAX_CURSORS = 64
+_MAX_KEPT_BYTES = 2**16
 
 
 class Connection(psycopg.Connection[Any]):
@@ -42,7 +44,9 @@ class Connection(psycopg.Connection[Any]):
             cursor.execute(query, values, prepare=prepare)
         finally:
             self.asked_at = None
-        if cursor.pgresult and cursor.pgresult.ntuples <= 1:  # A cursor keeps its rows in memory.
+        # A cursor holds on to its rows and to the values that it sent, so keep it only if both are small.
+        has_few_rows = cursor.pgresult and cursor.pgresult.ntuples <= 1
+        if has_few_rows and sum(map(sys.getsizeof, values)) <= _MAX_KEPT_BYTES:
             cursors[statement] = query, cursor
             if len(cursors) > _MAX_CURSORS:
                 del cursors[next(iter(cursors))]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from turnbuckle.store._sql import Sql
@@ -60,7 +62,7 @@ def _in_range(query: Query, columns: str) -> str:
 class SQLiteSearch:
     """An FTS5 index yields its matches in the order of their numbers, so a page reads only its own rows.
 
-    The few rows above the index's mark are searched here. The mark only rises, so it needs no transaction.
+    The few rows above the index's mark are searched here.
     """
 
     def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
@@ -68,40 +70,48 @@ class SQLiteSearch:
         if not query.clauses:
             statement = f"{_in_range(query, columns)} ORDER BY number {order} LIMIT ?"
             return sql(statement, (query.low, query.high, limit)).fetchall()
-        mark = self._mark(sql, query)
-        numbers, values = self._indexed(query, mark)
-        indexed = sql(
-            f"SELECT {columns} FROM {query.table} WHERE number IN ({numbers} ORDER BY rowid {order} LIMIT ?)",
-            (*values, limit),
-        ).fetchall()
-        return sorted(indexed + self._unindexed(sql, query, mark), reverse=not query.oldest_first)[:limit]
+        numbers, values = self._indexed(query)
+        statement = (
+            f"SELECT {columns} FROM {query.table} WHERE number IN ({numbers} ORDER BY rowid {order} LIMIT ?)"
+        )
+        with _one_snapshot(sql):
+            found = sql(statement, (*values, limit)).fetchall() + self._unindexed(sql, query)
+        return sorted(found, reverse=not query.oldest_first)[:limit]
 
     def count(self, sql: Sql, query: Query) -> int:
         if not query.clauses:
             return int(sql(_in_range(query, "count(*)"), (query.low, query.high)).fetchall()[0][0])
-        mark = self._mark(sql, query)
-        numbers, values = self._indexed(query, mark)
-        [(indexed,)] = sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()
-        return int(indexed) + len(self._unindexed(sql, query, mark))
+        numbers, values = self._indexed(query)
+        with _one_snapshot(sql):
+            [(indexed,)] = sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()
+            return int(indexed) + len(self._unindexed(sql, query))
 
     def purge(self, sql: Sql) -> None:
         for index in (*(f"{table}_index" for table in List), "note_index"):
             sql(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
 
-    def _mark(self, sql: Sql, query: Query) -> int:
-        return int(sql("SELECT mark FROM index_marks WHERE list = ?", (query.table,)).fetchall()[0][0])
-
-    def _indexed(self, query: Query, mark: int) -> tuple[str, tuple[object, ...]]:
+    def _indexed(self, query: Query) -> tuple[str, tuple[object, ...]]:
         index = f"{query.table}_index"
         wanted = " AND ".join('("' + '" OR "'.join(clause) + '")' for clause in query.clauses)
         statement = f"SELECT rowid FROM {index} WHERE {index} MATCH ? AND rowid BETWEEN ? AND ?"
-        return statement, (wanted, query.low, min(query.high, mark))
+        return statement, (wanted, query.low, query.high)
 
-    def _unindexed(self, sql: Sql, query: Query, mark: int) -> list[Any]:
+    def _unindexed(self, sql: Sql, query: Query) -> list[Any]:
+        [(mark,)] = sql("SELECT mark FROM index_marks WHERE list = ?", (query.table,)).fetchall()
         bounds = max(query.low, mark + 1), query.high
         found = sql(_in_range(query, "number, session_id, key, terms"), bounds).fetchall()
         clauses = [set(clause) for clause in query.clauses]
         return [row[:3] for row in found if _has_each(clauses, row[3].split(" "))]
+
+
+@contextmanager
+def _one_snapshot(sql: Sql) -> Iterator[None]:
+    """Hide others' commits, or a row that moves out of the index between two reads would be found twice."""
+    sql("SAVEPOINT search")  # Unlike BEGIN, this also works inside the memory store's transaction.
+    try:
+        yield
+    finally:
+        sql("RELEASE search")
 
 
 def _has_each(clauses: list[set[str]], terms: list[str]) -> bool:

@@ -97,11 +97,16 @@ class _File:
 
     def run(self, jobs: list[Job[Any]]) -> None:
         """Run the reads, then the leases, and then all the writes in one transaction."""
-        groups: tuple[list[Job[Any]], ...] = [], [], []
+        reads, leases, writes = [], [], []
         for job in jobs:
-            groups[min(job.access, Access.EDIT)].append(job)
+            if job.access is Access.READ:
+                reads.append(job)
+            elif job.access is Access.LEASE:
+                leases.append(job)
+            else:
+                writes.append(job)
         with self.in_use:
-            for group in filter(None, groups):
+            for group in filter(None, (reads, leases, writes)):
                 settle(group, self._outcomes(group))
 
     def close(self) -> None:
@@ -125,6 +130,8 @@ class _File:
     def _run_on(
         self, connection: sqlite3.Connection, jobs: list[Job[Any]], accesses: set[Access]
     ) -> list[Any]:
+        if jobs[0].access is Access.LEASE:
+            _sqlite_file.check_unchanged(connection, self.path)
         if jobs[0].access < Access.EDIT:
             return [self._outcome_of(job.work, connection.execute) for job in jobs]
         is_synced = accesses != {Access.WRITE_UNSYNCED}

@@ -34,7 +34,9 @@ class Workers(Generic[T]):
         self._lock = threading.RLock()
         self._jobs: SimpleQueue[T | None] = SimpleQueue()
         """None only wakes a thread, so that it can end."""
-        self._running = self._unfinished = 0
+        self._running = 0
+        self._unfinished = 0
+        """The jobs that are queued or being run. A thread may end only if the others are enough for them."""
         self._stopping: list[Future[None]] = []
 
     def submit(self, job: T) -> None:
@@ -79,7 +81,10 @@ class Workers(Generic[T]):
         """Wait for a batch of jobs. It is empty if the pool has been idle for long, or is stopping."""
         jobs: list[T] = []
         try:
-            while (job := self._jobs.get(not (jobs or self._stopping), IDLE_SECONDS)) is not None:
+            while True:
+                may_wait = not (jobs or self._stopping)
+                if (job := self._jobs.get(block=may_wait, timeout=IDLE_SECONDS)) is None:
+                    break
                 jobs.append(job)
                 if len(jobs) == self._batch or self._jobs.empty():
                     break
