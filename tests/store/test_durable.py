@@ -14,6 +14,7 @@ import pytest
 
 from tests.store.postgres import query
 from tests.store.samples import STARTED, intent, said, texts, write
+from turnbuckle import Agent
 from turnbuckle.exceptions import SessionBusyError, StoreError
 from turnbuckle.store import _folded, open_store
 from turnbuckle.turn.journal import Intent, TurnEnded, ValueSet
@@ -64,6 +65,18 @@ async def test_the_cache_is_bounded(address, connect, applied, monkeypatch, limi
     applied.clear()
     assert [texts(await write(store, name)) for name in "ba"] == [["b"], ["a"]]
     assert applied == [said("a")]
+
+
+async def test_only_a_large_session_that_nobody_named_takes_a_place_in_the_cache(
+    address, connect, applied, monkeypatch
+):
+    monkeypatch.setattr(_folded, "MAX_SESSIONS", 1)
+    agent = Agent("test", store=connect(address))
+    large = await agent.run("x" * 100_000)
+    await agent.run("small")
+    applied.clear()
+    assert len((await write(agent.store, large.session_id)).messages) == 2
+    assert applied == []
 
 
 async def test_an_entry_that_could_not_be_read_back_is_refused(address, connect):

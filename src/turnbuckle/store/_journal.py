@@ -37,6 +37,9 @@ _NEED_NO_SYNC = {
     Dequeue,
 }
 
+_QUICK_TO_READ = 2**16
+"""A new session of up to this many bytes is not cached. It would push out others, and may never be used."""
+
 
 class Lease(msgspec.Struct, frozen=True, gc=False):
     session_id: str
@@ -150,8 +153,7 @@ class DurableJournal:
         try:
             if discard:
                 await store._write(remove, Access.EDIT)
-            # Most new sessions are never opened again, and would push out those that are.
-            elif self._folded.length and not (self._held or self._is_new):
+            elif not self._held and self._folded.size > (_QUICK_TO_READ if self._is_new else 0):
                 store._cache.put(lease.session_id, self._folded)
         finally:
             await store._release(lease)
