@@ -1,8 +1,10 @@
 import asyncio
 import os
+import select
 import shlex
 import socket
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -226,6 +228,22 @@ def test_killing_the_agent_ends_the_group(root, sandbox):
     with python_process(source, root, sandbox, STUBBORN + "wait"):
         assert line.read() == b"up\n"
     line.wait_for_end()
+
+
+@every_way
+def test_a_command_does_not_start_if_the_agent_dies_before_its_watchdog_knows_of_it(root, sandbox):
+    shell(root, sandbox)
+    source = (
+        "import os, sys; from tests.capabilities.workspace.driving import use;"
+        "from turnbuckle.capabilities import Shell, _child;"
+        "_child.Child.connection_made = lambda _, made: (print(made.get_pid(), flush=True), os._exit(1));"
+        "use(Shell(sys.argv[1], sandbox=sys.argv[2]), 'run_command', command='touch ran')"
+    )
+    with python_process(source, root, sandbox) as agent, suppress(ProcessLookupError):
+        ended = os.pidfd_open(int(agent.stdout.readline()))
+        assert select.select([ended], [], [], 30)[0]
+        os.close(ended)
+    assert not (root / "ran").exists()
 
 
 def test_long_output_keeps_its_start_and_end(root):

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any, get_args
 
 from turnbuckle._text import did_you_mean
@@ -33,6 +34,10 @@ MAX_COMMAND = 100_000
 """The longest command, in bytes. Linux limits one argument to 128 KB."""
 
 _ONLINE = ("shell.execute", "network.access")
+
+# The shell waits for a line, which it is sent once the watchdog knows of it. If our process were killed
+# before then, nothing would end the command.
+_ON_CUE = 'read -r _ && exec "$0" -c -- "$1" </dev/null'
 
 
 class Shell(AbstractCapability[AgentDepsT]):
@@ -134,13 +139,15 @@ class Shell(AbstractCapability[AgentDepsT]):
             output.add(decoder.decode(data))
 
         with _scratch_folder() as home:
-            argv = ["/bin/bash" if Path("/bin/bash").exists() else "/bin/sh", "-c", "--", command]
+            shell = "/bin/bash" if Path("/bin/bash").exists() else "/bin/sh"
+            argv = [shell, "-c", _ON_CUE, shell, command]
             if self._sandbox:
                 access = Access(self._read, (*self._write, Path(home)), network, self._links)
                 argv = self._sandbox.argv(access, argv)
             env = {"HOME": home, "TMPDIR": home, **self._env}
             try:
-                async with child_process(argv, collect, env=env, cwd=self.root) as child:
+                async with child_process(argv, collect, env=env, cwd=self.root, stdin=PIPE) as child:
+                    child.stdin.write(b"\n")
                     finished = await child.ends_within(self._timeout)
             except OSError as error:
                 raise ToolFailed(f"The command could not be started: {error.strerror}.") from None
