@@ -4,6 +4,8 @@ import asyncio
 import random
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -223,13 +225,16 @@ async def test_a_search_finds_the_same_rows_before_and_after_they_are_indexed(st
 async def test_a_session_that_changes_during_a_search_is_listed_once(tmp_path, connect, monkeypatch):
     store, names = connect(tmp_path / "agent.db"), [f"s{number}" for number in range(64)]
     await asyncio.gather(*(write(store, name, STARTED) for name in names))  # These fill the index's batch.
-    loop, read_the_rest = asyncio.get_running_loop(), _search.SQLiteSearch._unindexed
+    loop, search, moving = asyncio.get_running_loop(), store._search.rows, iter(names)
 
-    def after_a_commit(*arguments):
-        asyncio.run_coroutine_threadsafe(write(store, "s0", ENDED), loop).result()
-        return read_the_rest(*arguments)
+    def read_then_commit(sql, *statement):
+        found = sql(*statement).fetchall()
+        asyncio.run_coroutine_threadsafe(write(store, next(moving), ENDED), loop).result()
+        return SimpleNamespace(fetchall=lambda: found)
 
-    monkeypatch.setattr(_search.SQLiteSearch, "_unindexed", after_a_commit)
+    monkeypatch.setattr(
+        store._search, "rows", lambda sql, *rest: search(partial(read_then_commit, sql), *rest)
+    )
     page = await store.list_sessions(limit=100)
     assert sorted(session.id for session in page.items) == sorted(names)
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Protocol
 
+from turnbuckle.store._codec import dump
 from turnbuckle.store._sql import Sql
 from turnbuckle.store._terms import List, Query
 
@@ -40,6 +39,11 @@ SQLITE_INDEXES = (
     ),
 )
 
+# Whether a row has a term of each clause. The clauses come as JSON, since they may have 1,000 terms each.
+_HAS_EACH = """NOT EXISTS (SELECT 1 FROM json_each(?) AS clause WHERE NOT EXISTS (
+    SELECT 1 FROM json_each(clause.value) AS term WHERE instr(' ' || terms || ' ', ' ' || term.value || ' ')
+))"""
+
 
 class Search(Protocol):
     def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
@@ -60,62 +64,37 @@ def _in_range(query: Query, columns: str) -> str:
 
 
 class SQLiteSearch:
-    """An FTS5 index yields its matches in the order of their numbers, so a page reads only its own rows.
-
-    The few rows above the index's mark are searched here.
-    """
+    """An FTS5 index yields its matches in the order of their numbers, so a page reads only its own rows."""
 
     def rows(self, sql: Sql, query: Query, limit: int) -> list[Any]:
-        columns, order = "number, session_id, key", _order(query)
-        if not query.clauses:
-            statement = f"{_in_range(query, columns)} ORDER BY number {order} LIMIT ?"
-            return sql(statement, (query.low, query.high, limit)).fetchall()
-        numbers, values = self._indexed(query)
-        statement = (
-            f"SELECT {columns} FROM {query.table} WHERE number IN ({numbers} ORDER BY rowid {order} LIMIT ?)"
-        )
-        with _one_snapshot(sql):
-            found = sql(statement, (*values, limit)).fetchall() + self._unindexed(sql, query)
-        return sorted(found, reverse=not query.oldest_first)[:limit]
+        numbers, values = self._numbers(query, limit)
+        return sql(
+            f"SELECT number, session_id, key FROM {query.table}"
+            f" WHERE number IN ({numbers}) ORDER BY number {_order(query)} LIMIT ?",
+            (*values, limit),
+        ).fetchall()
 
     def count(self, sql: Sql, query: Query) -> int:
-        if not query.clauses:
-            return int(sql(_in_range(query, "count(*)"), (query.low, query.high)).fetchall()[0][0])
-        numbers, values = self._indexed(query)
-        with _one_snapshot(sql):
-            [(indexed,)] = sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()
-            return int(indexed) + len(self._unindexed(sql, query))
+        numbers, values = self._numbers(query, limit=-1)
+        return int(sql(f"SELECT count(*) FROM ({numbers})", values).fetchall()[0][0])
 
     def purge(self, sql: Sql) -> None:
         for index in (*(f"{table}_index" for table in List), "note_index"):
             sql(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
 
-    def _indexed(self, query: Query) -> tuple[str, tuple[object, ...]]:
-        index = f"{query.table}_index"
+    def _numbers(self, query: Query, limit: int) -> tuple[str, tuple[object, ...]]:
+        """Select the numbers of the first matches in the index, and of the first ones above its mark."""
+        first, bounds = f"ORDER BY rowid {_order(query)} LIMIT ?", (query.low, query.high)
+        if not query.clauses:
+            return f"{_in_range(query, 'number')} {first}", (*bounds, limit)
+        index, mark = f"{query.table}_index", _MARK.format(table=query.table)
+        indexed = f"SELECT rowid FROM {index} WHERE {index} MATCH ? AND rowid BETWEEN ? AND ?"
+        newer = f"SELECT number FROM {query.table} WHERE number BETWEEN max(?, {mark} + 1) AND ?"
         wanted = " AND ".join('("' + '" OR "'.join(clause) + '")' for clause in query.clauses)
-        statement = f"SELECT rowid FROM {index} WHERE {index} MATCH ? AND rowid BETWEEN ? AND ?"
-        return statement, (wanted, query.low, query.high)
-
-    def _unindexed(self, sql: Sql, query: Query) -> list[Any]:
-        [(mark,)] = sql("SELECT mark FROM index_marks WHERE list = ?", (query.table,)).fetchall()
-        bounds = max(query.low, mark + 1), query.high
-        found = sql(_in_range(query, "number, session_id, key, terms"), bounds).fetchall()
-        clauses = [set(clause) for clause in query.clauses]
-        return [row[:3] for row in found if _has_each(clauses, row[3].split(" "))]
-
-
-@contextmanager
-def _one_snapshot(sql: Sql) -> Iterator[None]:
-    """Hide others' commits, or a row that moves out of the index between two reads would be found twice."""
-    sql("SAVEPOINT search")  # Unlike BEGIN, this also works inside the memory store's transaction.
-    try:
-        yield
-    finally:
-        sql("RELEASE search")
-
-
-def _has_each(clauses: list[set[str]], terms: list[str]) -> bool:
-    return not any(clause.isdisjoint(terms) for clause in clauses)
+        return (
+            f"SELECT * FROM ({indexed} {first}) UNION ALL SELECT * FROM ({newer} AND {_HAS_EACH} {first})",
+            (wanted, *bounds, limit, *bounds, dump(query.clauses).decode(), limit),
+        )
 
 
 class PostgresSearch:
