@@ -13,7 +13,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from chart import draw
-from harness import HERE, Driver, Workload, mock_api, show, table
+from harness import HERE, Driver, Workload, mock_api, ratio, show, table
 
 from tests.store.postgres import PostgresServer
 
@@ -59,16 +59,16 @@ def main_table(mock, options):
                 f", {found[name]['peak']:.0f} MB" if workload.concurrent > 1 else ""
             )
 
-        ours = seconds[OURS.name]
-        against = [f"{cell(best)} ({best})", f"{seconds[best] / ours:.1f}"] if best else ["", ""]
+        ours = found[OURS.name]
+        against = [f"{cell(best)} ({best})", f"{ratio(found[best], ours):.1f}"] if best else ["", ""]
         return [
             workload.name,
             cell("floor"),
             cell(OURS.name),
-            f"{ours / seconds['floor']:.2f}",
+            f"{ratio(ours, found['floor']):.2f}",
             *against,
             cell(SQLITE.name),
-            f"{seconds[SQLITE.name] / ours:.1f}",
+            f"{ratio(found[SQLITE.name], ours):.1f}",
         ]
 
     header = ["Workload", "Floor", "Turnbuckle", "Times the floor", "Best peer", "Times ahead", "On SQLite"]

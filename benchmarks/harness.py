@@ -115,8 +115,8 @@ class Mock:
         return {**used, "seconds": used["finished"] - began}
 
     def measure(self, workload, drivers):
-        """Each driver's medians. Drivers take turns, so that drift hits all alike."""
-        samples = {driver: [] for driver in drivers}
+        """Each driver's medians, and its seconds by round. Drivers take turns, so drift hits all alike."""
+        samples = {driver: {} for driver in drivers}
         warm_up = replace(workload, steps=min(workload.steps, 3), turns=20, concurrent=1, delay=0, pace=0)
         warm_up = replace(warm_up, deltas=min(workload.deltas, 10), result_bytes=0, argument_bytes=0)
         stride = workload.samples / workload.peer_samples
@@ -129,9 +129,9 @@ class Mock:
                 for driver in [d for d in samples if not d.is_peer or number in with_peers]:
                     try:
                         child = children[driver]
-                        samples[driver].append(
-                            self.sample(child, task) if child else self.cold_sample(driver, task)
-                        )
+                        used = self.sample(child, task) if child else self.cold_sample(driver, task)
+                        if number:  # the first round only warms up
+                            samples[driver][number] = used
                     except DriverFailed as failure:
                         if not driver.is_peer:
                             raise
@@ -139,9 +139,10 @@ class Mock:
                         del samples[driver]
         return {
             driver.name: {
-                key: statistics.median(sample[key] for sample in taken[1:])
+                key: statistics.median(sample[key] for sample in taken.values())
                 for key in ("seconds", "peak", "sent")
             }
+            | {"rounds": {number: sample["seconds"] for number, sample in taken.items()}}
             for driver, taken in samples.items()
         }
 
@@ -161,6 +162,12 @@ def mock_api():
             yield Mock(f"http://127.0.0.1:{plain}", f"https://127.0.0.1:{secure}", authority.name)
         finally:
             server.kill()
+
+
+def ratio(one, other):
+    """The median of each round's ratio. Two separate medians may come from a fast and a slow spell."""
+    above, below = one["rounds"], other["rounds"]
+    return statistics.median(above[number] / below[number] for number in above.keys() & below.keys())
 
 
 def show(seconds):
