@@ -198,8 +198,7 @@ class GatedCall:
                 return await self._wait((self._question(request, "approval", ruling),))
         assert intent is not None
         key = doubt.idempotency_key(self._ledger.turn.turn_id, intent)
-        earlier_approval = intent.attempt > 1 and any(each.approval for each in self.history.intents)
-        return Admitted(intent, key, bool(intent.approval or earlier_approval))
+        return Admitted(intent, key, any(each.approval for each in self.history.intents))
 
     def _circumstances(self) -> Circumstances:
         override = (self.override[0], self.override_digest) if self.override else None
@@ -234,7 +233,7 @@ class GatedCall:
             repeats=repeats,
             settles=settles,
             grants=grants_not_named(ruling.allowed_by, ruling.grants) if ruling.grants else (),
-            answered_by=answerers(history, given.answers) if history.asked else (),
+            answered_by=self._answerers(),
             observed=ruling.observed.verdict if ruling.observed else None,
             observed_reason=ruling.observed.reason if ruling.observed else "",
             charges=ruling.charges,

@@ -164,37 +164,36 @@ class Ledger:
         `with_next` delays the entries until the next commit. Use it only if nothing acts on them before then,
         since a crash may lose them.
         """
-        await self._lock.acquire()
-        try:
-            if self._failure:
-                raise self._failure
-            sealed, late = self._sealed(entries)
-            if with_next and self._batching and not spend:
-                self._batching.hold(sealed)
-                self._held += entries
-            elif sealed or spend or self._held:
-                if self._timer:
-                    self._timer.cancel()
-                    self._timer = None
-                await self._journal.append(sealed, spend)
-                self._held = []
-            self._opening = None
-        except Conflict:
-            raise
-        except StoreError as error:
-            self._failure = error
-            if isinstance(error, SessionBusyError):
-                held, self._held = self._held, []
-                await self.record_late(*held, *entries)
-            raise
-        except Exception as error:
-            self._failure = StoreError(f"Session {self.id!r} could not be written: {error}")
-            raise self._failure from error
-        finally:
-            self._lock.release()
-            # A running timer is left alone, or each new entry would make the first wait longer.
-            if self._held and not (self._failure or self._timer):
-                self._timer = asyncio.get_running_loop().call_later(MAX_HOLD, self._flush_in_background)
+        async with self._lock:
+            try:
+                if self._failure:
+                    raise self._failure
+                sealed, late = self._sealed(entries)
+                if with_next and self._batching and not spend:
+                    self._batching.hold(sealed)
+                    self._held += entries
+                elif sealed or spend or self._held:
+                    if self._timer:
+                        self._timer.cancel()
+                        self._timer = None
+                    await self._journal.append(sealed, spend)
+                    self._held = []
+                self._opening = None
+            except Conflict:
+                raise
+            except StoreError as error:
+                self._failure = error
+                if isinstance(error, SessionBusyError):
+                    held, self._held = self._held, []
+                    await self.record_late(*held, *entries)
+                raise
+            except Exception as error:
+                self._failure = StoreError(f"Session {self.id!r} could not be written: {error}")
+                raise self._failure from error
+            finally:
+                # A running timer is left alone, or each new entry would make the first wait longer.
+                if self._held and not (self._failure or self._timer):
+                    self._timer = asyncio.get_running_loop().call_later(MAX_HOLD, self._flush_in_background)
         if late:
             await self.record_late(*late)
 

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from turnbuckle._text import new_id
 from turnbuckle.exceptions import GuardrailBlocked, StoreError, TurnbuckleError, UserError
 from turnbuckle.gate._reviews import check_tenant
-from turnbuckle.host._history import has_media, prompt_message
-from turnbuckle.messages import ModelRequest, ModelResponse, QueuedMessageEvent, UserContent, UserPromptPart
+from turnbuckle.host._history import has_media, prompt_in, prompt_message
+from turnbuckle.messages import ModelRequest, ModelResponse, QueuedMessageEvent, UserContent
 from turnbuckle.policy import redact_text
 from turnbuckle.store._queue import Dequeue, QueuedMessage, QueueStore
 from turnbuckle.turn.envelope import Envelope, Priority, envelope_of, refusal_key
@@ -44,7 +44,7 @@ class Letter(NamedTuple):
 
     @property
     def prompt(self) -> str | Sequence[UserContent]:
-        return next((part.content for part in self.message.parts if type(part) is UserPromptPart), "")
+        return prompt_in(self.message) or ""
 
     @property
     def exchange(self) -> tuple[ModelRequest, ModelResponse] | tuple[()]:

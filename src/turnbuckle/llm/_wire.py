@@ -352,8 +352,7 @@ def wire_for(format: Format, provider: str, model: str, overrides: Overrides) ->
 
 def has_remote_effects(parameters: ModelRequestParameters) -> bool:
     """Whether the provider may act on the world while it answers, so that asking twice is unsafe."""
-    tools = parameters.native_tools
-    return any(isinstance(tool, MCPServerTool) for tool in tools) if tools else False
+    return any(isinstance(tool, MCPServerTool) for tool in parameters.native_tools)
 
 
 def _joined(fields: Json, name: str) -> bytes:

@@ -112,11 +112,13 @@ _KINDS: dict[str, tuple[type, str]] = {
 
 
 def check_options(options: Mapping[str, Any], kind: Any) -> None:
-    if not kind.__optional_keys__.issuperset(options):
-        name = next(name for name in options if name not in kind.__optional_keys__)
-        raise UserError(f"Unknown keyword {name!r}. {advice_on(name, RUN_KEYWORDS, kind.__optional_keys__)}")
-    for name in options.keys() & _KINDS.keys():
-        check_kind(name, options[name])
+    for name, value in options.items():
+        if name not in kind.__optional_keys__:
+            raise UserError(
+                f"Unknown keyword {name!r}. {advice_on(name, RUN_KEYWORDS, kind.__optional_keys__)}"
+            )
+        if name in _KINDS:
+            check_kind(name, value)
 
 
 def check_kind(name: str, value: object) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from turnbuckle.exceptions import RuntimeUnavailableError, UserError
@@ -61,8 +61,7 @@ def find_runtime(name: str) -> Any:
     """The runtime with this canonical name, or None."""
     if name not in _made:
         if name in _BUILT_IN:
-            module, _, maker = _BUILT_IN[name].partition(":")
-            _made[name] = getattr(import_module(module), maker)()
+            _made[name] = resolve_name(_BUILT_IN[name])()
         elif name in _registered:
             _made[name] = _instance(_registered[name])
         elif entry_point := _installed(tuple(sys.path)).get(name):

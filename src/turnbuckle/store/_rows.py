@@ -119,7 +119,7 @@ def append(sql: Sql, session_id: str, length: int, stamp: int, rows: list[Row]) 
     unseen = read_after(sql, session_id, length, stamp)
     if unseen is None:
         raise closed(session_id)
-    if unseen and any(type(row.entry) is not LateOutcome for row in unseen):
+    if any(type(row.entry) is not LateOutcome for row in unseen):
         raise SessionBusyError(session_id)
     add(sql, session_id, length + len(unseen), rows)
     return unseen + rows
